@@ -1,0 +1,1 @@
+"""Sources of guesses, one a file. Each implements `engine.drafter.Drafter`."""

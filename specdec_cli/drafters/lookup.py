@@ -1,0 +1,55 @@
+"""Guesses from the text itself: what followed the last few tokens before."""
+
+from collections.abc import Sequence
+
+from ..engine.drafter import Drafter
+from ..engine.protocols import Logits
+from ..engine.tree import Chances, Node
+
+# For each length of match, longest first, how many sightings it takes to make it an even bet.
+DOUBT = {12: 0.08, 7: 0.25, 4: 0.6, 3: 1.0, 2: 1.8, 1: 4.5}
+_LONGEST = max(DOUBT)
+_FOLLOWERS = 6  # kept for each context, so that a lookup costs the same however long the text is
+
+
+class LookupDrafter(Drafter):
+    source = "lookup"
+
+    def __init__(self) -> None:
+        self._followers: dict[int, dict[int, float]] = {}  # a context's hash to the count of each token
+        self._sightings: dict[int, float] = {}
+        self._indexed = 1
+
+    def propose(self, text: list[int], nodes: Sequence[Node]) -> list[Chances]:
+        self._index(text)
+        return [self._predict((*text[-_LONGEST:], *node.path)) for node in nodes]
+
+    def _predict(self, context: tuple[int, ...]) -> Chances:
+        """Each match takes its share of the probability that longer ones left over."""
+        chances: Chances = {}
+        left, explained = 1.0, 0.0
+        for length, doubt in DOUBT.items():
+            key = hash(context[-length:])
+            sightings = self._sightings.get(key, 0.0)
+            if sightings > explained:  # otherwise these are the longer match's sightings again
+                share = left / (sightings + doubt)
+                for token, seen in self._followers[key].items():
+                    chances[token] = chances.get(token, 0.0) + share * seen
+                left, explained = share * doubt, sightings
+        return chances
+
+    def _index(self, text: list[int]) -> None:
+        for position in range(self._indexed, len(text)):
+            context = tuple(text[max(position - _LONGEST, 0) : position])
+            for length in DOUBT:
+                if length <= position:
+                    self._record(context[-length:], text[position], 1.0)
+        self._indexed = len(text)
+
+    def _record(self, context: tuple[int, ...], token: int, weight: float) -> None:
+        key = hash(context)
+        self._sightings[key] = self._sightings.get(key, 0.0) + weight
+        followers = self._followers.setdefault(key, {})
+        if token not in followers and len(followers) == _FOLLOWERS:
+            del followers[min(followers, key=followers.__getitem__)]
+        followers[token] = followers.get(token, 0.0) + weight

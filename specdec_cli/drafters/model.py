@@ -1,0 +1,80 @@
+"""Guesses from a smaller model, or from the target's own multi-token head."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+import numpy as np
+
+from ..engine.costs import Costs
+from ..engine.drafter import Drafter
+from ..engine.protocols import LanguageModel, Logits, Progress
+from ..engine.rule import TokenRule
+from ..engine.sampling import top_tokens
+from ..engine.tree import Chances, Node
+
+_CONSIDERED = 12
+_SPREAD = 0.65  # how far, in logits, the target typically departs from the draft
+_COVERED = 0.93  # how often the target's pick is among the tokens considered
+_LEAST = 0.015
+
+
+class ModelDrafter(Drafter):
+    free = False
+
+    def __init__(
+        self, source: str, model: LanguageModel, costs: Costs, skill: float, rule: TokenRule, vocabulary: int
+    ) -> None:
+        self.source, self.skill = source, skill
+        self._model, self._costs, self._rule, self._vocabulary = model, costs, rule, vocabulary
+        self._started = False
+        self._asked: list[Node] = []  # in this round
+
+    def affordable(self, text: list[int], nodes: Sequence[Node]) -> list[Node]:
+        if nodes and not nodes[0].parent:
+            self._asked = []
+        room = self._model.room(text) + 1 - len(self._asked)
+        if self._model.branches:
+            return list(nodes[: max(room, 0)])
+        chain = self._asked[-1:]
+        for node in nodes:
+            if not chain or node.parent is chain[-1]:
+                chain.append(node)
+        return chain[bool(self._asked) :][: max(room, 0)]
+
+    def seconds(self, nodes: int) -> float:
+        return self._costs.seconds(nodes) + (self._costs.checkpoint or 0.0)
+
+    def catch_up_seconds(self, text: list[int]) -> float:
+        if self._model.room(text) < 0:
+            return np.inf  # the text has outgrown the draft's context
+        return self._model.backlog(text) * self._costs.per_token
+
+    def catch_up(self, text: list[int], progress: Progress | None) -> None:
+        self._model.read(text[:-1], progress, whole=True)
+        self._started = True
+
+    def propose(self, text: list[int], nodes: Sequence[Node]) -> list[Chances]:
+        if not self._started:
+            self.catch_up(text, None)
+        self._asked += nodes
+        started, width = perf_counter(), self._model.backlog(text) + len(nodes)
+        rows = self._model.evaluate(text, nodes)
+        self._costs.observe(width, perf_counter() - started)
+        return [self._chances(text, node, row) for node, row in zip(nodes, rows)]
+
+    def _chances(self, text: list[int], node: Node, logits: Logits) -> Chances:
+        """Rank tokens as the target will: same penalties, same constraint, same noise."""
+        if len(logits) < self._vocabulary:
+            logits = np.pad(logits, (0, self._vocabulary - len(logits)), constant_values=-np.inf)
+        logits = self._rule.adjusted(logits[: self._vocabulary], text, node.path)
+        best = top_tokens(logits, _CONSIDERED)
+        if not len(best) or not np.isfinite(logits[best[0]]):
+            return {}
+        tokens = np.array(list({*best.tolist(), *node.chances}))
+        scores = logits[tokens].astype(np.float64)
+        if self._rule.sampling.temp:
+            scores += self._rule.noise(len(text) + node.depth, tokens)
+        weights = np.exp((scores - scores.max()) / _SPREAD)
+        weights *= _COVERED / weights.sum()
+        pairs = zip(tokens.tolist(), weights.tolist())
+        return {token: weight for token, weight in pairs if weight >= _LEAST or token in node.chances}

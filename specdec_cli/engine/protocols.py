@@ -1,0 +1,47 @@
+"""What the engine needs of models, drafters and constraints."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .tree import Node
+
+Logits = NDArray[np.float32]
+Mask = NDArray[np.bool_]
+Progress = Callable[[int, int], None]  # tokens done, tokens in all
+
+MAX_WIDTH = 32  # nodes in a tree, the root included
+
+
+class LanguageModel(Protocol):
+    """A model that remembers what it has evaluated, and forgets guesses that the text did not follow."""
+
+    branches: bool  # whether it takes trees, or chains only
+
+    def read(self, text: list[int], progress: Progress | None = None, whole: bool = False) -> None:
+        """Turn to any text. Unless `whole`, its last tokens may be left for `evaluate`."""
+
+    def backlog(self, text: list[int]) -> int:
+        """How many tokens before the last would have to be evaluated along with it."""
+
+    def room(self, text: list[int]) -> int:
+        """How many guesses fit after this text."""
+
+    def evaluate(self, text: list[int], nodes: Sequence[Node]) -> Logits:
+        """A row for each node, valid until the next call.
+
+        `text` extends that of the last call. A node's parent comes before it, here or in an earlier call.
+        """
+
+
+class Constraint(Protocol):
+    """Which tokens may come next, after the reply so far and then a path of allowed guesses."""
+
+    def allowed(self, path: tuple[int, ...]) -> Mask: ...
+
+    def forced(self, path: tuple[int, ...]) -> list[int]:
+        """Tokens that spell the text that must follow, if any."""
+
+    def advance(self, token: int) -> None: ...

@@ -1,0 +1,49 @@
+"""The one rule that picks every token: the best of the target's candidates under the position's noise.
+
+That is an exact sample from the target, and no guess enters into it.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .noise import gumbel
+from .protocols import Constraint, Logits
+from .sampling import Sampling, Tokens
+
+
+@dataclass
+class TokenRule:
+    sampling: Sampling
+    seed: int
+    reply: int  # each reply of a conversation has noise of its own
+    prompt_tokens: int
+    constraint: Constraint | None = None
+    relaxed: float | None = None
+
+    def adjusted(self, logits: Logits, text: list[int], path: tuple[int, ...] = ()) -> Logits:
+        """Logits after the penalties and the constraint that hold at the end of `text` and `path`."""
+        logits = self.sampling.penalised(logits, text, path)
+        return np.where(self.constraint.allowed(path), logits, -np.inf) if self.constraint else logits
+
+    def noise(self, position: int, tokens: Tokens) -> NDArray[np.float64]:
+        """What sampling adds to these tokens' logits. Scaling the noise up equals scaling the logits down."""
+        return self.sampling.temp * gumbel(self.seed, self.reply, position - self.prompt_tokens, tokens)
+
+    def pick(self, logits: Logits, position: int) -> int:
+        """The target's own token, from adjusted logits."""
+        best = int(logits.argmax())
+        if not self.sampling.temp and math.isfinite(logits[best]):
+            return best
+        tokens = self.sampling.candidates(logits)
+        return int(tokens[(logits[tokens] + self.noise(position, tokens)).argmax()])
+
+    def settle_for(self, logits: Logits, picked: int, guesses: Collection[int]) -> int:
+        """The pick itself, unless relaxed acceptance takes a guess in its place."""
+        if self.relaxed is None or not guesses or picked in guesses:
+            return picked
+        best = max(guesses, key=lambda token: float(logits[token]))
+        return best if logits[best] >= logits.max() + math.log(self.relaxed) else picked

@@ -1,0 +1,42 @@
+"""The tree of guesses. Its root is the last token of the text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+Chances = dict[int, float]  # for some tokens, the probability of being the target's next pick
+
+
+class Node:
+    __slots__ = ("chances", "children", "opinions", "parent", "path", "reach", "token")
+
+    def __init__(self, token: int, parent: Node | None = None) -> None:
+        self.token, self.parent = token, parent
+        self.path: tuple[int, ...] = (*parent.path, token) if parent else ()  # the guesses down to here
+        self.reach = 1.0  # the probability that the target picks this whole path
+        self.opinions: dict[str, Chances] = {}  # what each drafter expects next
+        self.chances: Chances = {}  # those opinions, calibrated and combined
+        self.children: dict[int, Node] = {}
+
+    @property
+    def depth(self) -> int:
+        return len(self.path)
+
+    @property
+    def source(self) -> str:
+        """The drafter that was surest of this guess."""
+        opinions = self.parent.opinions if self.parent else {}
+        return max(opinions, key=lambda name: opinions[name].get(self.token, 0.0), default="")
+
+    def child(self, token: int) -> Node:
+        if token not in self.children:
+            self.children[token] = Node(token, self)
+        return self.children[token]
+
+
+def likeliest_line_first(nodes: Iterable[Node]) -> list[Node]:
+    """Order nodes depth first, given parents before children and likelier siblings first."""
+    rank: dict[Node | None, tuple[int, ...]] = {}
+    for index, node in enumerate(nodes):
+        rank[node] = (*rank.get(node.parent, ()), index)
+    return [node for node in sorted(rank, key=rank.__getitem__) if node]

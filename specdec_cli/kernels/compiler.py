@@ -1,0 +1,82 @@
+"""From a kernel's description to machine code in this process, by way of the cache."""
+
+import os
+from functools import cache
+from typing import Any, Protocol
+
+import llvmlite
+from llvmlite import binding, ir
+
+from .. import storage
+from .ggml import KernelsUnavailable
+from .isa import INSTRUCTION_SETS, InstructionSet
+
+
+class Program(Protocol):
+    """Hashable, with a repr that says everything that its code depends on."""
+
+    def __hash__(self) -> int: ...
+
+    def emit(self, module: Any, isa: InstructionSet) -> None:
+        """Add a function named `entry` to the module."""
+
+
+@cache
+def runnable_instruction_sets() -> list[InstructionSet]:
+    present = binding.get_host_cpu_features()
+    return [isa for isa in INSTRUCTION_SETS.values() if all(map(present.get, isa.features))]
+
+
+def host_instruction_set() -> InstructionSet:
+    """The best that this CPU has, or the one that SPECDEC_ISA names."""
+    wanted = os.environ.get("SPECDEC_ISA")
+    for isa in runnable_instruction_sets():
+        if not wanted or wanted == isa.name:
+            return isa
+    raise KernelsUnavailable(f"this CPU cannot run {wanted or 'any instruction set that we have kernels for'}")
+
+
+def build_identity(isa: InstructionSet) -> str:
+    """All that machine code depends on, besides the program."""
+    cpu = (binding.get_process_triple(), binding.get_host_cpu_name(), isa.name)
+    return repr((*cpu, llvmlite.__version__, storage.source_version("kernels")))
+
+
+def compile_object(program: Program, isa: InstructionSet, machine: Any) -> bytes:
+    module = ir.Module()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    program.emit(module, isa)
+    parsed = binding.parse_assembly(str(module))
+    parsed.verify()
+    options = binding.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = False
+    passes = binding.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(parsed, passes)
+    return bytes(machine.emit_object(parsed))
+
+
+def target_machine(isa: InstructionSet) -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    # Naming the CPU tunes for it; switching off its other features keeps to the instruction set.
+    absent = [f"-{name}" for name in binding.get_host_cpu_features() if name.startswith(("avx512", "avxvnni"))]
+    features = ",".join([*absent, *(f"+{name}" for name in isa.features)])
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(cpu=binding.get_host_cpu_name(), features=features, opt=2, jit=True)
+
+
+_engines = []  # machine code lives as long as its engine
+
+
+@cache
+def entry_address(program: Program, isa: InstructionSet) -> int:
+    key = build_identity(isa) + repr(program)
+    code = storage.read_entry("kernels", key)
+    if code is None:
+        code = compile_object(program, isa, target_machine(isa))
+        storage.write_entry("kernels", key, code)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(isa))
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _engines.append(engine)
+    return int(engine.get_function_address("entry"))

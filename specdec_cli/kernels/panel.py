@@ -1,0 +1,72 @@
+"""Reading one block from each of a panel's rows, turned so that lane r holds row r."""
+
+from .code import F16, F32, I16, I32, Value, vector
+from .isa import InstructionSet
+
+EACH_BYTE = 0x01010101
+
+
+class Panel:
+    def __init__(self, isa: InstructionSet, address: Value, row_bytes: int, block_bytes: int) -> None:
+        self.isa = isa
+        self._address, self._row_bytes, self._block_bytes = address, row_bytes, block_bytes
+        self._loaded: dict[int, list[Value]] = {}
+
+    def words(self, offset: int, size: int = 16) -> list[Value]:
+        """`size` bytes of each row, as one vector for every four."""
+        return [word for start in range(offset, offset + size, 16) for word in self._transposed(start)]
+
+    def word(self, offset: int) -> Value:
+        """Up to four bytes of each row, without reading past the block."""
+        start = min(offset, self._block_bytes - 16)
+        index, byte = divmod(offset - start, 4)
+        return self._transposed(start)[index] >> 8 * byte
+
+    def _transposed(self, offset: int) -> list[Value]:
+        if offset not in self._loaded:
+            lanes = self.isa.lanes
+            rows = [(self._address + (r * self._row_bytes + offset)).load(vector(I32, 4)) for r in range(lanes)]
+            a, b, c, d = (_joined(rows[first::4]) for first in range(4))
+            (ab_low, ab_high), (cd_low, cd_high) = _interleaved(a, b, 1), _interleaved(c, d, 1)
+            self._loaded[offset] = _interleaved(ab_low, cd_low, 2) + _interleaved(ab_high, cd_high, 2)
+        return self._loaded[offset]
+
+
+def _joined(parts: list[Value]) -> Value:
+    while len(parts) > 1:
+        parts = [low.shuffle(range(2 * low.lanes), high) for low, high in zip(parts[::2], parts[1::2])]
+    return parts[0]
+
+
+def _interleaved(first: Value, second: Value, run: int) -> list[Value]:
+    """The low and the high halves of each 128 bits, alternating `run` words from each vector."""
+    lanes = first.lanes
+    pattern = (0, lanes, 1, lanes + 1) if run == 1 else (0, 1, lanes, lanes + 1)
+    return [
+        first.shuffle([group + half + index for group in range(0, lanes, 4) for index in pattern], second)
+        for half in (0, 2)
+    ]
+
+
+def half(word: Value) -> Value:
+    """The 16-bit float in the low half of each lane."""
+    return word.to(I16).view(vector(F16, word.lanes)).to(F32)
+
+
+def as_float(word: Value) -> Value:
+    return word.view(vector(F32, word.lanes))
+
+
+def field(word: Value, shift: int, width: int) -> Value:
+    """One bit field from each lane."""
+    return (word >> shift) & (1 << width) - 1
+
+
+def bits(words: list[Value], shift: int, width: int, to: int = 0) -> list[Value]:
+    """The same bit field of every byte, moved to bit `to`."""
+    mask = ((1 << width) - 1 << to) * EACH_BYTE
+    return [(word >> shift - to if shift >= to else word << to - shift) & mask for word in words]
+
+
+def merged(low: list[Value], high: list[Value]) -> list[Value]:
+    return [a | b for a, b in zip(low, high)]

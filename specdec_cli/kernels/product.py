@@ -1,0 +1,146 @@
+"""Matrix products, plain and through a mixture of experts.
+
+A slot is one input row with its output row. Slots that use the same matrix form groups, and a task
+multiplies one tile of rows by one group.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .code import F32, I32, I64, POINTER, Code, Value, Variable, vector
+from .formats import FORMATS
+from .ggml import F32_TYPE, I32_TYPE, Tensor
+from .isa import InstructionSet
+from .team import Team
+from .tensor import TensorValue
+from .tile import Tile
+from .workspace import Scratch
+
+GROUP_SLOTS = 32  # enough to hide the unpacking, few enough that a group's inputs stay in the L2 cache
+_FORMAT_NAMES = {each.ggml_type: each.name for each in FORMATS.values()}
+
+
+@dataclass
+class _Table:
+    """Records of three 64-bit fields in a thread's private memory."""
+
+    address: Value
+    RECORD_BYTES = 24
+
+    def at(self, index: Value, field: int) -> Value:
+        return self.address + index * self.RECORD_BYTES + 8 * field
+
+
+_INPUT, _OUTPUT, _GROUP = range(3)  # a slot's fields
+_MATRIX, _FIRST, _COUNT = range(3)  # a group's fields
+
+
+@dataclass(frozen=True)
+class Product:
+    format: str
+    length: int
+    routed: bool = False  # whether a tensor of ids names each slot's matrix
+
+    @staticmethod
+    def serving(node: Tensor, routed: bool) -> "Product | None":
+        """The kernel for this node, if all of it is understood. The batch's width plays no part."""
+        weights, inputs, ids, *others = node.sources()
+        if not weights or not inputs or any(others) or weights.type not in _FORMAT_NAMES:
+            return None
+        format_, length = FORMATS[_FORMAT_NAMES[weights.type]], weights.ne[0]
+        understood = (
+            length % format_.block_weights == 0
+            and weights.nb[1] == format_.row_bytes(length)
+            and weights.nb[0] <= format_.block_bytes
+            and (inputs.type, inputs.nb[0], node.type, node.nb[0]) == (F32_TYPE, 4, F32_TYPE, 4)
+            and weights.ne[3] == inputs.ne[3] == 1
+            and ((ids.type, ids.nb[0]) == (I32_TYPE, 4) if ids else not routed)
+            and not any(node.op_params[1:])  # the first only asks for 32-bit sums; the rest are hints
+        )
+        return Product(format_.name, length, routed) if understood else None
+
+    def scratch(self, isa: InstructionSet, node: Tensor) -> Scratch:
+        slots, tile = node.ne[1] * node.ne[2], self._tile(isa)
+        return Scratch(slots * tile.token_bytes, self._tables_offset(tile) + 2 * slots * _Table.RECORD_BYTES)
+
+    def emit(self, module: Any, isa: InstructionSet) -> None:
+        tile = self._tile(isa)
+        row_bytes = tile.format.row_bytes(self.length)
+        multiply = tile.emit(module, row_bytes, streaming=True)
+        team = Team(module)
+        code, node = team.code, team.node
+        sums, padded = team.private, team.private + GROUP_SLOTS * tile.sum_bytes
+        slot_count = node.size(1) * node.size(2)
+        slots = _Table(team.private + self._tables_offset(tile))
+        groups = _Table(slots.at(slot_count, 0))
+        slot_count, group_count = self._gather(code, node, slots, groups)
+        if self.routed:
+            with code.when(team.thread.equals(0)):
+                self._clear_unrouted(code, node)
+
+        with team.prepare(slot_count) as slot:
+            group = slots.at(slot, _GROUP).load(I64)
+            first, count = groups.at(group, _FIRST).load(I64), groups.at(group, _COUNT).load(I64)
+            records = team.shared + first * tile.token_bytes
+            tile.store_input(slots.at(slot, _INPUT).load(POINTER), records, slot - first, count)
+
+        rows = node.size(0)
+        tiles = rows.ceil_div(isa.rows)
+        with team.tasks(group_count * tiles) as task:
+            group, row = task // tiles, task % tiles * isa.rows
+            first, count = groups.at(group, _FIRST).load(I64), groups.at(group, _COUNT).load(I64)
+            weights = groups.at(group, _MATRIX).load(POINTER) + row * row_bytes
+            partial = rows - row < isa.rows
+            with code.when(partial):  # a tile reads all its rows, which must not run past the matrix
+                code.copy(padded, weights, (rows - row) * row_bytes)
+            code.call(multiply, partial.choose(padded, weights), team.shared + first * tile.token_bytes, count, sums)
+            with code.loop(count) as token:
+                output = slots.at(first + token, _OUTPUT).load(POINTER) + row * 4
+                result = sums + token * tile.sum_bytes
+                with code.when(partial):
+                    code.copy(output, result, (rows - row) * 4)
+                with code.when(partial ^ 1):
+                    output.store(result.load(vector(F32, isa.rows)))
+
+    def _gather(self, code: Code, node: TensorValue, slots: _Table, groups: _Table) -> tuple[Value, Value]:
+        """Fill the tables, matrix by matrix, and return their lengths."""
+        weights, inputs = node.source(0), node.source(1)
+        slot_count, group_count = Variable(code.value(0)), Variable(code.value(0))
+        with code.loop(weights.size(2)) as matrix:
+            filled = Variable(code.value(0))
+            with code.loop(node.size(2)) as outer, code.loop(node.size(1)) as inner:
+                with code.when(self._matrix_of(node, inner, outer).equals(matrix)):
+                    slot, place = slot_count.get(), filled.get() % GROUP_SLOTS
+                    group = place.equals(0).choose(group_count.get(), group_count.get() - 1)
+                    slots.at(slot, _INPUT).store(inputs.row(inner % inputs.size(1), outer))
+                    slots.at(slot, _OUTPUT).store(node.row(inner, outer))
+                    slots.at(slot, _GROUP).store(group)
+                    groups.at(group, _MATRIX).store(weights.data + matrix * weights.stride(2))
+                    groups.at(group, _FIRST).store(slot - place)
+                    groups.at(group, _COUNT).store(place + 1)
+                    slot_count.set(slot + 1)
+                    group_count.set(group + 1)
+                    filled.set(place + 1)
+        return slot_count.get(), group_count.get()
+
+    def _matrix_of(self, node: TensorValue, inner: Value, outer: Value) -> Value:
+        if not self.routed:
+            return outer // (node.size(2) // node.source(0).size(2))
+        ids = node.source(2)
+        return (ids.data + outer * ids.stride(1) + inner * 4).load(I32).to(I64)
+
+    def _clear_unrouted(self, code: Code, node: TensorValue) -> None:
+        """ggml gives zeros for the id -1."""
+        with (
+            code.loop(node.size(2)) as outer,
+            code.loop(node.size(1)) as inner,
+            code.when(self._matrix_of(node, inner, outer) < 0),
+            code.loop(node.size(0)) as row,
+        ):
+            (node.row(inner, outer) + row * 4).store(code.value(0.0, F32))
+
+    def _tile(self, isa: InstructionSet) -> Tile:
+        return Tile.of(isa, FORMATS[self.format], self.length)
+
+    def _tables_offset(self, tile: Tile) -> int:
+        return GROUP_SLOTS * tile.sum_bytes + tile.isa.rows * tile.format.row_bytes(self.length)

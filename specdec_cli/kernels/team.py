@@ -1,0 +1,60 @@
+"""The frame of a ggml custom op, which every thread enters, and how those threads share its work."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from .code import I32, I64, POINTER, Code, Value
+from .tensor import TensorValue
+from .workspace import CURSOR_BYTES, Layout
+
+
+class Team:
+    def __init__(self, module: Any) -> None:
+        self.code = Code(module, "entry", [POINTER, I32, I32, POINTER])
+        node, thread, threads, self._workspace = self.code.arguments
+        self.node = TensorValue(node)
+        self.thread, self.threads = thread.to(I64), threads.to(I64)
+        self.shared = self._field("shared").load(POINTER)
+        self.private = self._cursor(self.thread) + CURSOR_BYTES
+
+    @contextlib.contextmanager
+    def prepare(self, count: Value) -> Iterator[Value]:
+        """Run the block once for each of `count` items, on any thread; go on when all are done."""
+        code = self.code
+        with code.repeat(lambda: code.fetch_add(self._field("claimed"), 1), count) as item:
+            yield item
+            code.fetch_add(self._field("prepared"), 1)
+        with code.repeat(lambda: code.load_shared(self._field("prepared")), count):
+            pass
+
+    @contextlib.contextmanager
+    def tasks(self, count: Value) -> Iterator[Value]:
+        """Run the block once for each task, and end the op.
+
+        A thread first takes a contiguous share, so that memory streams, and then helps with what is left
+        of the others', so that fast cores do not wait for slow ones.
+        """
+        code = self.code
+        with code.loop(self.threads) as turn:
+            owner = (self.thread + turn) % self.threads
+            first, end = count * owner // self.threads, count * (owner + 1) // self.threads
+            cursor = self._cursor(owner)
+            with (
+                code.when(first + code.load_shared(cursor) < end),
+                code.repeat(lambda: first + code.fetch_add(cursor, 1), end) as task,
+            ):
+                yield task
+        with code.when(code.fetch_add(self._field("finished"), 1).equals(self.threads - 1)):
+            for counter in ("claimed", "prepared", "finished"):
+                self._field(counter).store(0)
+            with code.loop(self.threads) as owner:
+                self._cursor(owner).store(0)
+        code.finish()
+
+    def _field(self, name: str) -> Value:
+        offset: int = getattr(Layout, name).offset
+        return self._workspace + offset
+
+    def _cursor(self, thread: Value) -> Value:
+        return self._field("private").load(POINTER) + thread * self._field("private_stride").load(I64)

@@ -1,0 +1,28 @@
+"""ggml's tensor as generated code reads it."""
+
+from .code import I64, POINTER, Value
+from .ggml import Tensor
+
+
+class TensorValue:
+    """The fields of a `Tensor` that generated code has the address of."""
+
+    def __init__(self, address: Value) -> None:
+        self._address = address
+
+    @property
+    def data(self) -> Value:
+        return (self._address + Tensor.data.offset).load(POINTER)
+
+    def size(self, axis: int) -> Value:
+        return (self._address + (Tensor.ne.offset + 8 * axis)).load(I64)
+
+    def stride(self, axis: int) -> Value:
+        return (self._address + (Tensor.nb.offset + 8 * axis)).load(I64)
+
+    def source(self, index: int) -> "TensorValue":
+        return TensorValue((self._address + (Tensor.src.offset + 8 * index)).load(POINTER))
+
+    def row(self, first: Value, second: Value) -> Value:
+        """The address of the row at these indices of axes 1 and 2."""
+        return self.data + first * self.stride(1) + second * self.stride(2)

@@ -1,0 +1,162 @@
+"""One llama.cpp context: batches in, logits out, and its memory of sequences."""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..engine.protocols import MAX_WIDTH, Logits
+from ..errors import SpecdecError
+from . import hooking
+from .devices import without_accelerators
+from .library import api, log, native_call
+from .model import STOCK, Model
+
+if TYPE_CHECKING:
+    from ..kernels.hook import Hook
+
+State = NDArray[np.uint8]
+
+
+class Row(NamedTuple):
+    token: int
+    position: int
+    sequences: list[int]
+
+
+@dataclass(frozen=True)
+class Shape:
+    cells: int
+    sequences: int = 1
+    snapshots: int = 0  # recurrent states kept for rolling back
+    head: bool = False  # run the multi-token head instead of the trunk
+
+
+class Context:
+    def __init__(self, model: Model, shape: Shape, observer: Any = None) -> None:
+        """An `observer` is shown each node in place of our hook, so llama.cpp computes them all."""
+        self._model, placement = model, model.placement
+        ours = placement.kernels != STOCK
+        options = api.llama_context_default_params()
+        options.n_ctx, options.n_seq_max, options.n_rs_seq = shape.cells, shape.sequences, shape.snapshots
+        options.n_batch = options.n_ubatch = 256 if ours else 512
+        options.n_threads = options.n_threads_batch = placement.threads
+        options.n_outputs_max, options.kv_unified, options.no_perf = MAX_WIDTH, True, True
+        if shape.head:
+            options.ctx_type = api.LLAMA_CONTEXT_TYPE_MTP
+        self.hook: Hook | None = hooking.new_hook(placement) if ours and not observer else None
+        if self.hook:
+            options.cb_eval = ctypes.cast(self.hook.callback, api.ggml_backend_sched_eval_callback)
+            options.cb_eval_user_data = self.hook.user_data
+        elif observer:
+            options.cb_eval = observer
+        with _suiting_our_kernels() if ours else contextlib.nullcontext(), native_call():
+            self.handle = api.llama_init_from_model(model.handle, options)
+        if not self.handle:
+            raise SpecdecError(f"no context of {shape.cells} tokens could be made: {log.reason()}; try a smaller --ctx")
+        self._memory = api.llama_get_memory(self.handle)
+        if not self._memory:
+            raise SpecdecError("the model keeps no state between tokens, so it cannot generate text")
+        self.batch_size: int = api.llama_n_batch(self.handle)
+        self.snapshots: int = api.llama_n_rs_seq(self.handle)
+        self._batch = api.llama_batch_init(self.batch_size, 0, shape.sequences)
+
+    def decode(self, rows: Sequence[Row], outputs: int, hidden: NDArray[np.float32] | None = None) -> Logits:
+        """Evaluate the rows; return the logits of the last `outputs`, valid until the next call."""
+        batch, vocabulary = self._batch, self._model.tokenizer.size
+        batch.n_tokens = len(rows)
+        tokens, positions, counts, members, wanted = batch.token, batch.pos, batch.n_seq_id, batch.seq_id, batch.logits
+        for index, (token, position, sequences) in enumerate(rows):
+            tokens[index] = token if token < vocabulary else 0  # a draft may lack the target's last tokens
+            positions[index], counts[index], wanted[index] = position, len(sequences), index >= len(rows) - outputs
+            for place, sequence in enumerate(sequences):
+                members[index][place] = sequence
+        if hidden is not None:
+            batch = api.llama_batch.from_buffer_copy(batch)
+            batch.embd = hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        with native_call() as interrupted, self._stopping_on(interrupted if len(rows) > MAX_WIDTH else None):
+            status = api.llama_decode(self.handle, batch)
+        if self.hook and self.hook.error:
+            raise SpecdecError(f"our kernels failed ({self.hook.error!r}); run with --kernels stock")
+        if status:
+            raise SpecdecError(f"llama.cpp failed to evaluate a batch: {log.reason()} (status {status})")
+        return _matrix(api.llama_get_logits(self.handle) if outputs else None, outputs, vocabulary)
+
+    def keep_hidden_states(self, outputs_only: bool) -> None:
+        api.llama_set_embeddings_nextn(self.handle, True, outputs_only)
+
+    def hidden_states(self, rows: int) -> NDArray[np.float32]:
+        start = api.llama_get_embeddings_nextn(self.handle) if rows else None
+        return _matrix(start, rows, self._model.hidden_size).copy()
+
+    def truncate(self, sequence: int, length: int) -> bool:
+        """False, with nothing changed, if a recurrent state cannot go back that far."""
+        return bool(api.llama_memory_seq_rm(self._memory, sequence, length, -1))
+
+    def share(self, source: int, destination: int, start: int, end: int) -> None:
+        api.llama_memory_seq_cp(self._memory, source, destination, start, end)
+
+    def first_position(self) -> int:
+        return int(api.llama_memory_seq_pos_min(self._memory, 0))
+
+    def clear(self) -> None:
+        api.llama_memory_clear(self._memory, False)
+
+    def save(self, partial: bool) -> State:
+        """Sequence 0. A `partial` state leaves out what `truncate` can roll back by itself."""
+        state = np.empty(api.llama_state_seq_get_size_ext(self.handle, 0, int(partial)), np.uint8)
+        if not api.llama_state_seq_get_data_ext(self.handle, _bytes(state), len(state), 0, int(partial)):
+            raise SpecdecError(f"llama.cpp failed to save its state: {log.reason()}")
+        return state
+
+    def restore(self, state: State, partial: bool) -> bool:
+        return bool(api.llama_state_seq_set_data_ext(self.handle, _bytes(state), len(state), 0, int(partial)))
+
+    def close(self) -> None:
+        if self.handle:
+            api.llama_batch_free(self._batch)
+            api.llama_free(self.handle)
+            self.handle = None
+
+    @contextlib.contextmanager
+    def _stopping_on(self, interrupted: list[int] | None) -> Iterator[None]:
+        """Let Ctrl-C end a long pass. The check costs a call into Python for each node."""
+        if interrupted is None:
+            yield
+            return
+        check = api.ggml_abort_callback(lambda _: bool(interrupted))
+        api.llama_set_abort_callback(self.handle, check, None)
+        try:
+            yield
+        finally:
+            api.llama_set_abort_callback(self.handle, api.ggml_abort_callback(), None)
+
+
+@contextlib.contextmanager
+def _suiting_our_kernels() -> Iterator[None]:
+    """Our attention reads the whole cache under a mask, not through llama.cpp's lists of cells."""
+    name = "LLAMA_KV_ROWS_DISABLE"
+    ours = name not in os.environ
+    os.environ.setdefault(name, "1")
+    try:
+        with without_accelerators():
+            yield
+    finally:
+        if ours:
+            del os.environ[name]
+
+
+def _matrix(start: Any, rows: int, columns: int) -> NDArray[np.float32]:
+    if not rows:
+        return np.empty((0, columns), np.float32)
+    memory = (ctypes.c_float * (rows * columns)).from_address(ctypes.addressof(start.contents))
+    return np.frombuffer(memory, np.float32).reshape(rows, columns)
+
+
+def _bytes(state: State) -> Any:
+    return state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

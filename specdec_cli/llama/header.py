@@ -1,0 +1,93 @@
+"""A GGUF file's header, read by ggml in milliseconds and without touching the weights."""
+
+import ctypes
+import os
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import SpecdecError
+from .library import bind, log, native_call
+
+_STRING, _ARRAY = 8, 9
+_NUMBERS: dict[int, Any] = {
+    0: ctypes.c_uint8,
+    1: ctypes.c_int8,
+    2: ctypes.c_uint16,
+    3: ctypes.c_int16,
+    4: ctypes.c_uint32,
+    5: ctypes.c_int32,
+    6: ctypes.c_float,
+    7: ctypes.c_bool,
+    10: ctypes.c_uint64,
+    11: ctypes.c_int64,
+    12: ctypes.c_double,
+}
+_LONGEST_ARRAY = 1024  # per-layer settings are kept, a tokenizer's tables are not
+_SAMPLED_TOKENS = 512
+
+
+class _Options(ctypes.Structure):
+    _fields_ = [("no_alloc", c_bool), ("context", c_void_p)]
+
+
+@dataclass
+class Header:
+    metadata: dict[str, Any]
+    tensor_bytes: dict[str, int]
+    expected_size: int  # of the whole file
+    vocabulary_size: int
+    token_sample: dict[int, bytes]  # evenly spaced; reading every token would take most of the time
+
+
+def read_header(path: Path) -> Header:
+    with native_call():
+        file = bind("gguf_init_from_file", c_void_p, c_char_p, _Options)(os.fsencode(path), _Options(True, None))
+    if not file:
+        raise SpecdecError(f"{path} is a cut-off or damaged GGUF ({log.reason()}); download it again")
+    try:
+        return _Reader(file).header()
+    finally:
+        bind("gguf_free", None, c_void_p)(file)
+
+
+class _Reader:
+    def __init__(self, file: int) -> None:
+        self._file = file
+
+    def header(self) -> Header:
+        keys = {_text(self._get("key", c_char_p, index)): index for index in range(self._get("n_kv", c_int64))}
+        tensors = range(self._get("n_tensors", c_int64))
+        sizes = [self._get("tensor_size", c_size_t, index) for index in tensors]
+        names = [_text(self._get("tensor_name", c_char_p, index)) for index in tensors]
+        end = 0
+        if sizes:
+            end = self._get("data_offset", c_size_t) + self._get("tensor_offset", c_size_t, tensors[-1]) + sizes[-1]
+        metadata = {key: self._value(index) for key, index in keys.items()}
+        return Header(metadata, dict(zip(names, sizes)), end, *self._tokens(keys.get("tokenizer.ggml.tokens")))
+
+    def _tokens(self, key: int | None) -> tuple[int, dict[int, bytes]]:
+        if key is None or self._get("kv_type", c_int, key) != _ARRAY or self._get("arr_type", c_int, key) != _STRING:
+            return 0, {}
+        size = self._get("arr_n", c_size_t, key)
+        stride = 1 << (size // _SAMPLED_TOKENS).bit_length()  # a power of two, so that samples overlap
+        return size, {token: self._get("arr_str", c_char_p, key, token) for token in range(0, size, stride)}
+
+    def _value(self, key: int) -> Any:
+        kind = self._get("kv_type", c_int, key)
+        if kind == _STRING:
+            return _text(self._get("val_str", c_char_p, key))
+        if kind != _ARRAY:
+            return _NUMBERS[kind].from_address(self._get("val_data", c_void_p, key)).value
+        kind, size = self._get("arr_type", c_int, key), self._get("arr_n", c_size_t, key)
+        if kind not in _NUMBERS or not 0 < size <= _LONGEST_ARRAY:
+            return None
+        return list((_NUMBERS[kind] * size).from_address(self._get("arr_data", c_void_p, key)))
+
+    def _get(self, name: str, result: Any, *indices: int) -> Any:
+        return bind(f"gguf_get_{name}", result, c_void_p, *[c_int64] * len(indices))(self._file, *indices)
+
+
+def _text(raw: bytes) -> str:
+    return raw.decode(errors="replace")

@@ -1,0 +1,95 @@
+"""Loading llama.cpp, reaching its unbound functions, and catching its log."""
+
+import contextlib
+import ctypes
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..errors import SpecdecError
+
+TESTED_RELEASE = "0.3.38"
+_REINSTALL = f"run `pip install --force-reinstall --no-cache-dir llama-cpp-python=={TESTED_RELEASE}`"
+
+try:
+    import llama_cpp as api
+    from llama_cpp._ctypes_extensions import load_shared_library
+except (ImportError, OSError, RuntimeError, AttributeError) as error:
+    raise SpecdecError(f"llama-cpp-python does not load ({error}); {_REINSTALL}") from None
+
+__all__ = ["api"]
+RELEASE: str = api.__version__
+FOLDER = Path(api.llama_cpp._base_path)
+
+if not all(hasattr(api.llama_context_params, name) for name in ("n_rs_seq", "n_outputs_max", "ctx_type")):
+    raise SpecdecError(f"llama-cpp-python {RELEASE} lacks functions that specdec needs; {_REINSTALL}")
+
+
+@cache
+def bind(name: str, result: Any, *arguments: Any) -> Any:
+    """A function of ggml. Windows does not look for it in a library's dependencies, so we do."""
+    for library in ("ggml-base", "ggml"):
+        with contextlib.suppress(AttributeError):
+            return ctypes.CFUNCTYPE(result, *arguments)((name, load_shared_library(library, FOLDER)))
+    raise SpecdecError(f"llama-cpp-python {RELEASE} lacks {name}; {_REINSTALL}")
+
+
+def build_identity() -> str:
+    """Changes when llama.cpp is rebuilt, for another back end or from another release."""
+    files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in FOLDER.iterdir())
+    return repr((RELEASE, api.llama_print_system_info(), files))
+
+
+class _Log:
+    """llama.cpp's log: silent unless someone listens, with the errors kept to explain a failure."""
+
+    _ERROR = 4
+
+    def __init__(self) -> None:
+        self.listener: Callable[[str], None] | None = None
+        self._errors: deque[str] = deque(maxlen=16)
+        self._callback = api.llama_log_callback(self._receive)
+        api.llama_log_set(self._callback, None)
+
+    def _receive(self, level: int, line: bytes, _: object) -> None:
+        if level == self._ERROR:
+            self._errors.append(line.decode(errors="replace"))
+        if self.listener:
+            self.listener(line.decode(errors="replace"))
+
+    def forget(self) -> None:
+        self._errors.clear()
+
+    def reason(self) -> str:
+        """The first error since `forget`, less the name of the function that logged it."""
+        first = self._errors[0] if self._errors else "llama.cpp gave no reason"
+        return " ".join(first.split(": ", 1)[-1].split())
+
+
+log = _Log()
+api.llama_backend_init()
+
+
+@contextlib.contextmanager
+def native_call() -> Iterator[list[int]]:
+    """Hold Ctrl-C back until llama.cpp returns: raised inside one of its callbacks, it would be lost.
+
+    The list is non-empty once Ctrl-C was pressed, so that a callback can ask llama.cpp to stop.
+    """
+    log.forget()
+    pressed: list[int] = []
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield pressed
+        return
+    signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if pressed:
+            previous(signal.SIGINT, None)

@@ -1,0 +1,63 @@
+"""A model's weights, loaded for our kernels or for llama.cpp's."""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import SpecdecError
+from .library import api, log, native_call
+from .tokenizer import Tokenizer
+
+STOCK = "stock"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how a model runs."""
+
+    threads: int
+    gpu_layers: int = 0
+    kernels: str = STOCK  # or the name of an instruction set
+
+
+class Model:
+    def __init__(
+        self,
+        shards: Sequence[Path],
+        placement: Placement,
+        with_head: bool = False,
+        progress: Callable[[float], None] | None = None,
+    ) -> None:
+        self.placement = placement
+        options = api.llama_model_default_params()
+        options.n_gpu_layers, options.load_mtp = placement.gpu_layers, with_head
+        options.use_extra_bufts = placement.kernels == STOCK  # ours read the file as it is, not repacked
+        no_devices = (ctypes.c_void_p * 1)()
+        if not placement.gpu_layers:  # or a GPU would still take wide products, custom ops among them
+            options.devices = ctypes.addressof(no_devices)
+        paths = (ctypes.c_char_p * len(shards))(*map(os.fsencode, shards))
+        with native_call() as interrupted:
+
+            def report(fraction: float, _: object) -> bool:
+                if progress:
+                    progress(fraction)
+                return not interrupted
+
+            options.progress_callback = api.llama_progress_callback(report)
+            self.handle = api.llama_model_load_from_splits(paths, len(paths), options)
+        if not self.handle:
+            raise SpecdecError(f"llama.cpp cannot load {shards[0]}: {log.reason()}")
+        if api.llama_model_has_encoder(self.handle) or api.llama_model_is_diffusion(self.handle):
+            raise SpecdecError(f"{shards[0]} is an encoder or diffusion model; choose an autoregressive one")
+        self.tokenizer = Tokenizer(api.llama_model_get_vocab(self.handle))
+        self.recurrent = bool(api.llama_model_is_recurrent(self.handle) or api.llama_model_is_hybrid(self.handle))
+        self.window: int = api.llama_model_n_swa(self.handle)
+        self.hidden_size: int = api.llama_model_n_embd_out(self.handle)
+
+    def close(self) -> None:
+        """Close the model's contexts first."""
+        if self.handle:
+            api.llama_model_free(self.handle)
+            self.handle = None

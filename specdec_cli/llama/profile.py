@@ -1,0 +1,111 @@
+"""What is known of one model on this machine. It is measured on first use, in a process of its own.
+
+llama.cpp aborts on what it cannot do. In a child, that only tells us which feature to leave out.
+"""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from .. import machine, storage
+from ..errors import SpecdecError
+from ..kernels.ggml import KernelsUnavailable
+from . import hooking, library
+from .cache import Rollback
+from .model import STOCK, Placement
+
+
+@dataclass
+class Request:
+    shards: list[str]
+    head_shards: list[str]  # the same files, if the model has a head of its own; empty for no head
+    threads: int
+    gpu_layers: int
+    kernels: str
+    failed: dict[str, str] = field(default_factory=dict)  # features to leave out, and why
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.threads, self.gpu_layers, STOCK if KERNELS in self.failed else self.kernels)
+
+
+@dataclass
+class Profile:
+    kernels: str
+    rollback: Rollback
+    width_invariant: bool
+    rounding: float  # the largest change of a logit that came from the batch's width alone
+    seconds: list[tuple[int, float]]  # of one pass, by width
+    checkpoint_seconds: float
+    predictions: list[int]  # on a built-in text; a draft that shares none with the target is useless
+    head_seconds: list[tuple[int, float]]
+    failed: dict[str, str]
+
+
+KERNELS, HEAD, MODEL = "kernels", "head", "model"
+STAGES = {MODEL: "Measuring the cost of a pass", KERNELS: "Compiling and checking kernels", HEAD: "Trying the head"}
+
+
+def load_profile(
+    shards: Sequence[Path],
+    head_shards: Sequence[Path],
+    threads: int,
+    gpu_layers: int,
+    use_kernels: bool,
+    announce: Callable[[str], None],
+    remeasure: bool = False,
+) -> Profile:
+    request = Request([str(path) for path in shards], [str(path) for path in head_shards], threads, gpu_layers, STOCK)
+    machine_code = ""
+    if use_kernels and not gpu_layers:
+        try:
+            request.kernels, machine_code = hooking.host_kernels()
+        except KernelsUnavailable as reason:
+            request.failed[KERNELS] = str(reason)
+    files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in (*shards, *head_shards)]
+    build = (machine.cpu_name(), library.build_identity(), machine_code, storage.source_version("llama"))
+    key = repr((files, threads, gpu_layers, request.failed, build))
+    stored = None if remeasure else storage.read_entry("profiles", key)
+    if stored is None:
+        stored = _measure(request, announce)
+        storage.write_entry("profiles", key, stored)
+    profile = Profile(**json.loads(stored))
+    profile.rollback = Rollback(profile.rollback)
+    return profile
+
+
+def _measure(request: Request, announce: Callable[[str], None]) -> bytes:
+    while True:
+        stage, report, last_words = _run_probe(request, announce)
+        if "profile" in report:
+            return json.dumps(report["profile"]).encode()
+        reason = str(report.get("error") or f"llama.cpp crashed on {request.shards[0]}: {last_words}")
+        if stage == MODEL and "error" not in report and request.placement.kernels != STOCK:
+            stage = KERNELS
+        if stage == MODEL or stage in request.failed:
+            raise SpecdecError(reason)
+        request.failed[stage] = reason
+
+
+def _run_probe(request: Request, announce: Callable[[str], None]) -> tuple[str, dict[str, object], str]:
+    """The last stage that the child entered, its last message, and the gist of what it wrote to stderr."""
+    # -P keeps the current folder, which may hold anyone's modules, off the child's path.
+    command = [sys.executable, "-P", "-m", f"{__package__}.probe", json.dumps(asdict(request))]
+    stage, message = MODEL, {}
+    errors: list[bytes] = []
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child:
+        try:
+            for line in child.stdout or ():
+                if not line.startswith(b'{"'):
+                    errors.append(line)
+                elif "stage" in (message := json.loads(line)):
+                    stage = message["stage"]
+                    announce(STAGES.get(stage, "Checking that guesses roll back"))
+        except BaseException:
+            child.kill()
+            raise
+    gist = b" ".join(b" ".join(errors[-1:]).split()).decode(errors="replace")
+    return stage, message, gist[:200] or f"status {child.returncode}"

@@ -1,0 +1,62 @@
+"""What this process may use of the machine: cores and memory."""
+
+import contextlib
+import math
+import platform
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical cores within the affinity mask and the container's quota. Hyperthreads add no bandwidth."""
+    cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
+    if hasattr(psutil.Process, "cpu_affinity"):
+        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        allowed = psutil.Process().cpu_affinity() or []
+        cores = min(cores, len({_read(Path(topology.format(cpu))) or cpu for cpu in allowed}))
+    quotas = [_read(folder / "cpu.max").split() for folder in _own_cgroups()]
+    quotas.append([_read(_CGROUPS / "cpu" / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")])
+    shares = [int(each[0]) / int(each[1]) for each in quotas if each and each[0].isdigit()]
+    return max(1, math.floor(min([cores, *shares])))
+
+
+def available_memory() -> int:
+    limits = [_read(folder / "memory.max") for folder in _own_cgroups()]
+    limits.append(_read(_CGROUPS / "memory/memory.limit_in_bytes"))
+    return min([psutil.virtual_memory().available, *(int(each) for each in limits if each.isdigit())])
+
+
+def peak_memory() -> int:
+    """The most that this process has had resident, mapped weights included."""
+    if platform.system() == "Windows":
+        return int(getattr(psutil.Process().memory_info(), "peak_wset"))  # noqa: B009
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+
+@cache
+def cpu_name() -> str:
+    lines = _read(Path("/proc/cpuinfo")).splitlines()
+    named = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(named, "") or platform.processor() or platform.machine()
+
+
+def readable_size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.{0 if size >= 1e7 else 1}f} MB"
+
+
+def _own_cgroups() -> list[Path]:
+    """This process's control group and those above it, any of which may set a limit."""
+    unified = [line[4:] for line in _read(Path("/proc/self/cgroup")).splitlines() if line.startswith("0::/")]
+    return [_CGROUPS / folder for own in map(Path, unified) for folder in (own, *own.parents)]
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text().strip()
+    return ""

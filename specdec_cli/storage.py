@@ -1,0 +1,81 @@
+"""The cache folder: atomic writes, and entries that are read only if private and intact."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+SECTIONS = ("models", "kernels", "profiles")
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("SPECDEC_CACHE") or platformdirs.user_cache_dir("specdec", appauthor=False))
+
+
+def make_section(section: str) -> Path:
+    folder = cache_root() / section
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+@contextlib.contextmanager
+def atomic_path(destination: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes `destination` only if the block completes."""
+    handle, name = tempfile.mkstemp(dir=destination.parent, suffix=".part")
+    os.close(handle)
+    temporary = Path(name)
+    try:
+        yield temporary
+        with temporary.open("r+b") as written:
+            os.fsync(written.fileno())
+        temporary.replace(destination)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read_entry(section: str, key: str) -> bytes | None:
+    """What `write_entry` stored under this key, or None if it is absent, damaged or not ours alone."""
+    path = _entry_path(section, key)
+    try:
+        with path.open("rb") as file:
+            if not (_is_private(path.parent.stat()) and _is_private(os.fstat(file.fileno()))):
+                return None
+            digest, payload = file.read(_DIGEST_BYTES), file.read()
+    except OSError:
+        return None
+    return payload if digest == _digest(key, payload) else None
+
+
+def write_entry(section: str, key: str, payload: bytes) -> None:
+    """Store an entry if possible: a full or read-only disk only means computing it again next time."""
+    with contextlib.suppress(OSError):
+        make_section(section)
+        with atomic_path(_entry_path(section, key)) as temporary:
+            temporary.write_bytes(_digest(key, payload) + payload)
+
+
+@cache
+def source_version(package: str) -> str:
+    """A digest of one of our packages, so that what it cached goes stale when its code changes."""
+    sources = sorted((Path(__file__).parent / package).glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _entry_path(section: str, key: str) -> Path:
+    return cache_root() / section / f"{_digest(key, b'').hex()[:32]}.entry"
+
+
+def _digest(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(os.fsencode(key) + payload).digest()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    if not hasattr(os, "geteuid"):  # Windows guards the profile folder with access lists instead
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022

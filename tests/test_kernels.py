@@ -1,0 +1,190 @@
+"""The kernels against NumPy, on every instruction set that this CPU can run."""
+
+import gguf
+import numpy as np
+import pytest
+from ggml_nodes import guarded, run, tensor, weight_tensor
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from specdec_cli.kernels.attention import Attention
+from specdec_cli.kernels.code import I8, I32, vector
+from specdec_cli.kernels.compiler import runnable_instruction_sets
+from specdec_cli.kernels.formats import FORMATS, Quantised
+from specdec_cli.kernels.isa import Avx2, Avx512Vnni
+from specdec_cli.kernels.product import Product
+
+
+class WideOnAvx2(Avx512Vnni):
+    """AVX-512's tile shape with its two special instructions spelt out, for hosts that lack them."""
+
+    name, features = "wide-on-avx2", Avx2.features
+
+    def dot(self, total, weights, inputs, peak):
+        for weight, value in zip(weights, inputs):
+            for shift in (0, 8, 16, 24):
+                total += ((weight >> shift) & 255) * (value << 24 - shift).signed_shift(24)
+        return total
+
+    def look_up(self, table, indices):
+        low, high = (Avx2().look_up(table, indices.shuffle(range(start, start + 8))) for start in (0, 8))
+        return low.shuffle(range(16), high).view(vector(I8, 64)).view(vector(I32, 16))
+
+
+NATIVE = runnable_instruction_sets()
+SETS = NATIVE + [WideOnAvx2()] * ([isa.name for isa in NATIVE][:1] in (["avx2"], ["avx-vnni"]))
+every_set = pytest.mark.parametrize("isa", SETS, ids=lambda isa: isa.name)
+quick = settings(max_examples=12, derandomize=True, deadline=None, database=None)
+seeds = st.integers(0, 2**32)
+
+SCALE_OFFSETS = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q2_K": (80, 82)}
+SCALE_OFFSETS |= {"Q3_K": (108,), "Q6_K": (208,), "MXFP4": ()}
+
+
+def random_weights(random, name, shape, length):
+    """Raw blocks with every bit pattern but sane scales, and what they stand for."""
+    format_, kind = FORMATS[name], gguf.GGMLQuantizationType[name]
+    if isinstance(format_, Quantised):
+        blocks = random.integers(0, 256, (*shape, length // format_.block_weights, format_.block_bytes), np.uint8)
+        for offset in SCALE_OFFSETS.get(name, (0,)):
+            blocks[..., offset : offset + 2] = random.normal(0, 0.01, (*blocks.shape[:-1], 1)).astype("f2").view("u1")
+        if name == "MXFP4":
+            blocks[..., 0] = random.integers(118, 126, blocks.shape[:-1])
+        blocks = blocks.reshape(*shape, -1)
+    else:
+        blocks = gguf.quantize(random.normal(0, 1, (*shape, length)).astype("f4"), kind).view("u1")
+    return guarded(blocks), gguf.dequantize(blocks, kind).astype("f8")
+
+
+def multiply(isa, name, blocks, inputs, threads=1, ids=None):
+    shape = (*(inputs.shape[:-1] if ids is None else ids.shape), blocks.shape[-2])
+    sources = [weight_tensor(blocks, FORMATS[name]), tensor(guarded(inputs)), ids is not None and tensor(ids)]
+    node = tensor(guarded(np.zeros(shape, "f4")), *sources)
+    return run(Product.serving(node, routed=ids is not None), isa, node, threads)
+
+
+def exact_inputs(random, *shape):
+    """Values that 8 bits hold exactly, so that any error is the kernel's."""
+    levels = random.integers(-63, 64, (*shape[:-1], shape[-1] // 32, 32)).astype("f4")
+    levels[..., :2] = 127, 0
+    return (levels * 2.0 ** random.integers(-8, 2, (*levels.shape[:-1], 1))).astype("f4").reshape(shape)
+
+
+def assert_close(result, expected, tolerance=1e-5):
+    assert np.abs(result - expected).max() <= tolerance * np.abs(expected).max()
+
+
+@every_set
+@pytest.mark.parametrize("name", FORMATS)
+@quick
+@given(seed=seeds, rows=st.integers(1, 100), width=st.integers(1, 70), threads=st.sampled_from([1, 2, 3, 16]))
+def test_product_matches_numpy_and_ignores_width(isa, name, seed, rows, width, threads):
+    random = np.random.default_rng(seed)
+    blocks, weights = random_weights(random, name, (rows,), 512)
+    inputs = exact_inputs(random, width, 512)
+    assert_close(multiply(isa, name, blocks, inputs, threads), inputs @ weights.T, 1e-4)
+
+    inputs = random.normal(0, 1, (width, 512)).astype("f4")
+    together = multiply(isa, name, blocks, inputs, threads)
+    assert np.array_equal(multiply(isa, name, blocks, inputs[-1:]), together[-1:])
+    assert np.linalg.norm(together - inputs @ weights.T) < 0.02 * np.linalg.norm(weights) * width**0.5
+
+
+@every_set
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q4_K", "Q6_K"])
+def test_rows_of_a_70b_model_on_16_threads(isa, name):
+    random = np.random.default_rng(0)
+    blocks, weights = random_weights(random, name, (70,), 28672)
+    inputs = exact_inputs(random, 40, 28672)
+    assert_close(multiply(isa, name, blocks, inputs, threads=16), inputs @ weights.T, 1e-4)
+
+
+@every_set
+@pytest.mark.parametrize("name", [name for name, each in FORMATS.items() if isinstance(each, Quantised)])
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
+def test_extreme_values_do_not_saturate(isa, name, byte):
+    blocks, _ = random_weights(np.random.default_rng(0), name, (4,), 512)
+    cells = blocks.reshape(-1, FORMATS[name].block_bytes)
+    scales = [offset + extra for offset in SCALE_OFFSETS.get(name, (0,)) for extra in (0, 1)] or [0]
+    cells[:, np.setdiff1d(np.arange(cells.shape[1]), scales)] = byte
+    weights = gguf.dequantize(blocks, gguf.GGMLQuantizationType[name]).astype("f8")
+    inputs = np.outer([1, -1, 1e20, 1e-20, 0], np.ones(512)).astype("f4")
+    bound = 0.01 * np.abs(inputs) @ np.abs(weights).T
+    assert (np.abs(multiply(isa, name, blocks, inputs) - inputs @ weights.T) <= bound).all()
+
+
+@every_set
+@quick
+@given(seed=seeds, width=st.integers(1, 50), used=st.integers(1, 3), own_inputs=st.booleans())
+def test_expert_products(isa, seed, width, used, own_inputs):
+    random = np.random.default_rng(seed)
+    blocks, weights = random_weights(random, "Q4_K", (3, 37), 512)
+    inputs = exact_inputs(random, width, used if own_inputs else 1, 512)
+    ids = random.integers(-1, 3, (width, used), np.int32)
+    expected = np.einsum("turk,tuk->tur", weights[ids], inputs.repeat(used // inputs.shape[1], 1))
+    assert_close(multiply(isa, "Q4_K", blocks, inputs, 3, ids), expected * (ids >= 0)[..., None], 1e-4)
+
+
+@every_set
+def test_stacked_matrices_are_broadcast(isa):
+    random = np.random.default_rng(0)
+    blocks, weights = random_weights(random, "Q8_0", (2, 20), 512)
+    inputs = exact_inputs(random, 4, 5, 512)
+    assert_close(multiply(isa, "Q8_0", blocks, inputs, 2), inputs @ weights.repeat(2, 0).transpose(0, 2, 1), 1e-4)
+
+
+def test_products_that_are_not_understood_are_declined():
+    blocks, _ = random_weights(np.random.default_rng(0), "Q8_0", (8,), 64)
+
+    def node(inputs, params=()):
+        return tensor(np.zeros((2, 8), "f4"), weight_tensor(blocks, FORMATS["Q8_0"]), tensor(inputs), params=params)
+
+    assert Product.serving(node(np.zeros((2, 64), "f4")), False)
+    assert not Product.serving(node(np.zeros((2, 64), "f2")), False)
+    assert not Product.serving(node(np.zeros((64, 2), "f4").T), False)
+    assert not Product.serving(node(np.zeros((2, 64), "f4"), params=(0, 1)), False)
+
+
+def attend(isa, queries, keys, values, mask, soft_cap=0.0, sinks=None, threads=1):
+    """Arrays are [token or cell, head, dimension], as llama.cpp stores them."""
+    sources = [tensor(guarded(each).transpose(1, 0, 2)) for each in (queries, keys, values)]
+    sources += [tensor(guarded(mask)), sinks is not None and tensor(sinks)]
+    result = guarded(np.zeros((*queries.shape[:2], values.shape[2]), "f4"))
+    node = tensor(result, *sources, params=(0.125, 0, soft_cap))
+    return run(Attention.serving(node), isa, node, threads)
+
+
+@every_set
+@pytest.mark.parametrize(
+    ("size", "value_size", "heads", "sharing", "soft_cap", "sinks"),
+    [
+        (64, 64, 8, 1, 0, False),
+        (64, 64, 3, 3, 0, True),
+        (80, 80, 2, 2, 0, False),
+        (128, 128, 2, 7, 0, False),
+        (192, 128, 1, 80, 0, False),
+        (256, 256, 1, 4, 5, False),
+    ],
+)
+@quick
+@given(seed=seeds, width=st.integers(1, 40), window=st.integers(1, 300), threads=st.sampled_from([1, 2, 16]))
+def test_attention_matches_numpy_and_ignores_gaps(
+    isa, size, value_size, heads, sharing, soft_cap, sinks, seed, width, window, threads
+):
+    random = np.random.default_rng(seed)
+    queries = random.normal(0, 3, (width, heads * sharing, size)).astype("f4")
+    keys, values = (random.normal(0, 1, (256, heads, each)).astype("f2") for each in (size, value_size))
+    sinks = random.normal(0, 5, heads * sharing).astype("f4") if sinks else None
+    last, cells = random.integers(0, 256, (width, 1)), np.arange(256)
+    visible = (cells == last) | (cells < last) & (cells > last - window) & (random.random((width, 256)) < 0.8)
+    mask = np.where(visible, 0, -np.inf).astype("f2")
+    result = attend(isa, queries, keys, values, mask, soft_cap, sinks, threads)
+
+    scores = np.einsum("thd,chd->thc", queries.astype("f8"), keys.repeat(sharing, 1)) * 0.125
+    weights = np.exp((np.tanh(scores / soft_cap) * soft_cap if soft_cap else scores) + mask[:, None])
+    weights /= (weights.sum(-1) + (0 if sinks is None else np.exp(sinks)))[..., None]
+    assert_close(result, np.einsum("thc,chd->thd", weights, values.repeat(sharing, 1)), 2e-5)
+
+    packed = np.argsort(~visible[-1], kind="stable")
+    alone = attend(isa, queries[-1:], keys[packed], values[packed], mask[-1:, packed], soft_cap, sinks)
+    assert np.array_equal(alone, result[-1:])
