@@ -8,15 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specdec_cli.kernels.attention import Attention
-from specdec_cli.kernels.code import I8, I32, vector
 from specdec_cli.kernels.compiler import runnable_instruction_sets
-from specdec_cli.kernels.formats import FORMATS, Quantised
+from specdec_cli.kernels.formats import FORMATS, FloatFormat
 from specdec_cli.kernels.isa import Avx2, Avx512Vnni
 from specdec_cli.kernels.product import Product
 
 
 class WideOnAvx2(Avx512Vnni):
-    """AVX-512's tile shape with its two special instructions spelt out, for hosts that lack them."""
+    """AVX-512's tile shape with its special instructions spelt out, for hosts that lack them."""
 
     name, features = "wide-on-avx2", Avx2.features
 
@@ -26,9 +25,16 @@ class WideOnAvx2(Avx512Vnni):
                 total += ((weight >> shift) & 255) * (value << 24 - shift).signed_shift(24)
         return total
 
+    def pair_dot(self, left, right):
+        return by_halves(Avx2().pair_dot, left, right)
+
     def look_up(self, table, indices):
-        low, high = (Avx2().look_up(table, indices.shuffle(range(start, start + 8))) for start in (0, 8))
-        return low.shuffle(range(16), high).view(vector(I8, 64)).view(vector(I32, 16))
+        return by_halves(lambda half: Avx2().look_up(table, half), indices)
+
+
+def by_halves(operation, *vectors):
+    low, high = (operation(*(each.shuffle(range(start, start + 8)) for each in vectors)) for start in (0, 8))
+    return low.shuffle(range(16), high)
 
 
 NATIVE = runnable_instruction_sets()
@@ -44,7 +50,7 @@ SCALE_OFFSETS |= {"Q3_K": (108,), "Q6_K": (208,), "MXFP4": ()}
 def random_weights(random, name, shape, length):
     """Raw blocks with every bit pattern but sane scales, and what they stand for."""
     format_, kind = FORMATS[name], gguf.GGMLQuantizationType[name]
-    if isinstance(format_, Quantised):
+    if not isinstance(format_, FloatFormat):
         blocks = random.integers(0, 256, (*shape, length // format_.block_weights, format_.block_bytes), np.uint8)
         for offset in SCALE_OFFSETS.get(name, (0,)):
             blocks[..., offset : offset + 2] = random.normal(0, 0.01, (*blocks.shape[:-1], 1)).astype("f2").view("u1")
@@ -65,8 +71,8 @@ def multiply(isa, name, blocks, inputs, threads=1, ids=None):
 
 def exact_inputs(random, *shape):
     """Values that 8 bits hold exactly, so that any error is the kernel's."""
-    levels = random.integers(-63, 64, (*shape[:-1], shape[-1] // 32, 32)).astype("f4")
-    levels[..., :2] = 127, 0
+    levels = random.integers(-63, 64, (*shape[:-1], shape[-1] // 256, 256)).astype("f4")
+    levels[..., ::32], levels[..., 1::32] = 127, 0
     return (levels * 2.0 ** random.integers(-8, 2, (*levels.shape[:-1], 1))).astype("f4").reshape(shape)
 
 
@@ -100,7 +106,7 @@ def test_rows_of_a_70b_model_on_16_threads(isa, name):
 
 
 @every_set
-@pytest.mark.parametrize("name", [name for name, each in FORMATS.items() if isinstance(each, Quantised)])
+@pytest.mark.parametrize("name", [name for name, each in FORMATS.items() if not isinstance(each, FloatFormat)])
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_extreme_values_do_not_saturate(isa, name, byte):
     blocks, _ = random_weights(np.random.default_rng(0), name, (4,), 512)

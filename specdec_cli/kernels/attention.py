@@ -16,7 +16,7 @@ from .isa import InstructionSet
 from .panel import as_float
 from .team import Team
 from .tensor import TensorValue
-from .tile import CACHE_LINE, Tile
+from .tile import CACHE_LINE, tile_for
 from .workspace import Scratch
 
 TASK_QUERIES = 64  # queries that a task holds scores for
@@ -66,7 +66,7 @@ class Attention:
         return Scratch(0, 4 * self._capacity * (self.key_size + self.value_size + 1 + cells))
 
     def emit(self, module: Any, isa: InstructionSet) -> None:
-        tile = Tile.of(isa, FORMATS["F16"], self.key_size)
+        tile = tile_for(isa, FORMATS["F16"], self.key_size)
         score = tile.emit(module, self.key_stride, streaming=False)
         blend = self._emit_blend(module, isa)
         team = Team(module)

@@ -160,7 +160,7 @@ class Code:
 
     def call_pointer(self, address: Value, result: Type, *arguments: Value) -> Value:
         signature = ir.FunctionType(result, [each.type for each in arguments])
-        return self.call(self.builder.bitcast(address.ir, ir.PointerType(signature)), *arguments)
+        return self.call(self.builder.inttoptr(address.ir, ir.PointerType(signature)), *arguments)
 
     def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value:
         """Call `llvm.<name>`. LLVM corrects the type suffix, which here only keeps overloads apart."""
@@ -178,8 +178,7 @@ class Code:
         self.intrinsic("memcpy", VOID, destination, source, size, self.value(0, BOOL))
 
     def fetch_add(self, address: Value, amount: int) -> Value:
-        counter = self.builder.bitcast(address.ir, ir.PointerType(I64))
-        return Value(self, self.builder.atomic_rmw("add", counter, self.value(amount).ir, "acq_rel"))
+        return Value(self, self.builder.atomic_rmw("add", address.ir, self.value(amount).ir, "acq_rel"))
 
     def load_shared(self, address: Value) -> Value:
         """Read a counter that other threads advance, and see what they wrote before."""

@@ -43,7 +43,7 @@ class _Retagger:
             key = _hash_node(code, node)
             answer = state + _State.answers.offset + key % _ANSWERS * 16
             with code.when(answer.load(I64).differs(key)):
-                (answer + 8).store(code.call_pointer((state + _State.ask.offset).load(POINTER), I64, node))
+                (answer + 8).store(code.call_pointer((state + _State.ask.offset).load(I64), I64, node))
                 answer.store(key)
             kernel, params = (answer + 8).load(I64), node + Tensor.op_params.offset
             with code.when(kernel.differs(0)):

@@ -6,13 +6,14 @@ from operator import add
 
 from .code import I8, I16, I32, Value, vector
 
+Words = Sequence[Value]
+
 
 class InstructionSet:
     name: str
     features: tuple[str, ...]  # LLVM's names for what the CPU must have
     lanes: int  # 32-bit lanes in a vector; a panel has one weight row a lane
     panels: int  # panels in a tile: each keeps eight weight vectors in registers
-    signed_weights = False  # whether `dot` reads weight bytes as signed
     saturates = False  # whether `dot` clips sums of two products to 16 bits
 
     @property
@@ -23,8 +24,16 @@ class InstructionSet:
         """Each of `count` consecutive 32-bit words, in every lane."""
         return [(address + 4 * index).load(I32).splat(self.lanes) for index in range(count)]
 
-    def dot(self, total: Value, weights: Sequence[Value], inputs: Sequence[Value], peak: int) -> Value:
+    def dot(self, total: Value, weights: Words, inputs: Words, peak: int) -> Value:
         """Add to each lane the products of its weight bytes (at most `peak`) and signed input bytes."""
+        raise NotImplementedError
+
+    def scaled_dot(self, total: Value, weights: Words, inputs: Words, peak: int, multiple: Value) -> Value:
+        """Likewise, with the products multiplied by a small integer for each lane."""
+        return total + self.dot(total.like(0), weights, inputs, peak) * multiple
+
+    def pair_dot(self, left: Value, right: Value) -> Value:
+        """For each lane, the sum of the products of its two signed 16-bit halves."""
         raise NotImplementedError
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
@@ -36,7 +45,11 @@ class InstructionSet:
 
 
 class X86(InstructionSet):
-    byte_shuffle = "x86.avx2.pshuf.b"
+    byte_shuffle, pair_product = "x86.avx2.pshuf.b", "x86.avx2.pmadd.wd"
+
+    def pair_dot(self, left: Value, right: Value) -> Value:
+        shorts = vector(I16, 2 * self.lanes)
+        return left.code.intrinsic(self.pair_product, vector(I32, self.lanes), left.view(shorts), right.view(shorts))
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         index_bytes = self.as_bytes(indices)
@@ -48,7 +61,10 @@ class Avx2(X86):
     name, lanes, panels, saturates = "avx2", 8, 1, True
     features = ("avx2", "fma", "f16c")
 
-    def dot(self, total: Value, weights: Sequence[Value], inputs: Sequence[Value], peak: int) -> Value:
+    def dot(self, total: Value, weights: Words, inputs: Words, peak: int) -> Value:
+        return self.scaled_dot(total, weights, inputs, peak, total.like(1))
+
+    def scaled_dot(self, total: Value, weights: Words, inputs: Words, peak: int, multiple: Value) -> Value:
         code, shorts = total.code, vector(I16, 16)
         pairs = [
             code.intrinsic("x86.avx2.pmadd.ub.sw", shorts, self.as_bytes(weight), self.as_bytes(value))
@@ -57,8 +73,7 @@ class Avx2(X86):
         # Widening takes the multiplier too, so narrow weights stay in 16 bits for as long as they fit.
         fit = max(1, 32767 // (2 * peak * 127))
         for start in range(0, len(pairs), fit):
-            partial = reduce(add, pairs[start : start + fit])
-            total += code.intrinsic("x86.avx2.pmadd.wd", total.type, partial, partial.like(1))
+            total += self.pair_dot(reduce(add, pairs[start : start + fit]), paired(multiple, multiple))
         return total
 
 
@@ -66,7 +81,7 @@ class AvxVnni(X86):
     name, lanes, panels = "avx-vnni", 8, 1
     features: tuple[str, ...] = (*Avx2.features, "avxvnni")
 
-    def dot(self, total: Value, weights: Sequence[Value], inputs: Sequence[Value], peak: int) -> Value:
+    def dot(self, total: Value, weights: Words, inputs: Words, peak: int) -> Value:
         instruction = f"x86.avx512.vpdpbusd.{32 * self.lanes}"
         for weight, value in zip(weights, inputs):
             total = total.code.intrinsic(instruction, total.type, total, *map(self.as_bytes, (weight, value)))
@@ -76,7 +91,12 @@ class AvxVnni(X86):
 class Avx512Vnni(AvxVnni):
     name, lanes, panels = "avx512-vnni", 16, 2
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
-    byte_shuffle = "x86.avx512.pshuf.b.512"
+    byte_shuffle, pair_product = "x86.avx512.pshuf.b.512", "x86.avx512.pmaddw.d.512"
+
+
+def paired(low: Value, high: Value) -> Value:
+    """Two small signed integers as the 16-bit halves of each lane."""
+    return low & 0xFFFF | high << 16
 
 
 INSTRUCTION_SETS = {each.name: each for each in (Avx512Vnni(), AvxVnni(), Avx2())}  # the best first

@@ -13,7 +13,7 @@ from .ggml import F32_TYPE, I32_TYPE, Tensor
 from .isa import InstructionSet
 from .team import Team
 from .tensor import TensorValue
-from .tile import Tile
+from .tile import Tile, tile_for
 from .workspace import Scratch
 
 GROUP_SLOTS = 32  # enough to hide the unpacking, few enough that a group's inputs stay in the L2 cache
@@ -140,7 +140,7 @@ class Product:
             (node.row(inner, outer) + row * 4).store(code.value(0.0, F32))
 
     def _tile(self, isa: InstructionSet) -> Tile:
-        return Tile.of(isa, FORMATS[self.format], self.length)
+        return tile_for(isa, FORMATS[self.format], self.length)
 
     def _tables_offset(self, tile: Tile) -> int:
         return GROUP_SLOTS * tile.sum_bytes + tile.isa.rows * tile.format.row_bytes(self.length)

@@ -1,147 +1,189 @@
 """The tile: a few rows of weights times any number of tokens.
 
-Weights unpack into registers once, then one loop takes the tokens in turn. Every token thus runs the very
+Weights unpack into registers once, then a loop takes the tokens in turn. Every token thus runs the very
 same instructions whatever the width, and a wider pass costs only that inner loop.
 
-Inputs are stored as records, [step of the row][token], which is the order in which the tile reads them.
+Inputs are stored as records, [block of the row][token], which is the order in which the tile reads them.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
-from .code import F32, I8, I32, I64, POINTER, Code, Value, vector
-from .formats import Floating, Quantised, Run
-from .isa import InstructionSet
-from .panel import EACH_BYTE, Panel, as_float
+from .code import F32, I8, I16, I32, I64, POINTER, Code, Value, vector
+from .formats import BlockFormat, FloatFormat, Format, SuperBlockFormat
+from .isa import InstructionSet, paired
+from .panel import Panel, as_float
 
 CACHE_LINE = 64
-Step = Callable[[Value, list[Value]], list[Value]]  # a token's record and its sums, one a panel, to new sums
+Step = Callable[[Value, Value], Value]  # a token's record, and where its sums for one panel are: new sums
 
 
 class Tile(ABC):
-    step_weights: int
     record_bytes: int
+    steps = 1  # loops over the tokens for each block
+    sum_vectors = 1
 
-    def __init__(self, isa: InstructionSet, format_: Quantised | Floating, length: int) -> None:
-        self.isa, self.format, self.length = isa, format_, length
-        self.sum_bytes = 4 * isa.rows
-
-    @staticmethod
-    def of(isa: InstructionSet, format_: Quantised | Floating, length: int) -> "Tile":
-        return (IntegerTile if isinstance(format_, Quantised) else FloatTile)(isa, format_, length)
-
-    @property
-    def token_bytes(self) -> int:
-        return self.length // self.step_weights * self.record_bytes
+    def __init__(self, isa: InstructionSet, format_: Format, length: int) -> None:
+        self.isa, self.format, self.blocks = isa, format_, length // format_.block_weights
+        self.token_bytes = self.blocks * self.record_bytes
+        self.sum_bytes = 4 * isa.rows * self.sum_vectors
+        self._floats = vector(F32, isa.lanes)
 
     def store_input(self, source: Value, records: Value, token: Value, tokens: Value) -> None:
         """Write one token's row of floats into records that hold `tokens` of them."""
-        with source.code.loop(self.length // self.step_weights) as step:
-            values = (source + step * (4 * self.step_weights)).load(vector(F32, self.step_weights))
-            self._store_record(values, records + (step * tokens + token) * self.record_bytes)
+        with source.code.loop(self.blocks) as block:
+            values = source + block * (4 * self.format.block_weights)
+            self._store_record(values, records + (block * tokens + token) * self.record_bytes)
 
     def emit(self, module: Any, row_bytes: int, streaming: bool) -> Any:
         """`tile(weights, records, tokens, sums)` fills `sums[token][row]`. `streaming` fetches the next tile."""
         code = Code(module, "tile", [POINTER, POINTER, I64, POINTER])
         weights, records, tokens, sums = code.arguments
         code.assume(tokens > 0)
-        isa, block_bytes, floats = self.isa, self.format.block_bytes, vector(F32, self.isa.lanes)
-        steps = self.format.block_weights // self.step_weights
+        isa, block_bytes = self.isa, self.format.block_bytes
+        first_rows = range(0, isa.rows, isa.lanes)
         with code.loop(tokens) as token:
             (sums + token * self.sum_bytes).store(code.value(0.0, vector(F32, isa.rows)))
-        with code.loop(self.length // self.format.block_weights) as block:
-            starts = (weights + block * block_bytes + row * row_bytes for row in range(0, isa.rows, isa.lanes))
-            panels = [Panel(isa, start, row_bytes, block_bytes) for start in starts]
+        with code.loop(self.blocks) as block:
+            start, first_record = weights + block * block_bytes, records + block * tokens * self.record_bytes
+            panels = [Panel(isa, start + row * row_bytes, row_bytes, block_bytes) for row in first_rows]
             # Rows are read across, but memory streams best front to back, so fetch the next tile that way.
             upcoming = weights + isa.rows * row_bytes + block * (isa.rows * block_bytes)
             lines = range(0, isa.rows * block_bytes if streaming else 0, CACHE_LINE)
-            for index, step in enumerate(self._steps(panels)):
-                for line in lines[index * len(lines) // steps : (index + 1) * len(lines) // steps]:
+            for index in range(self.steps):
+                for line in lines[index * len(lines) // self.steps : (index + 1) * len(lines) // self.steps]:
                     code.prefetch(upcoming + line)
-                first = records + (block * steps + index) * tokens * self.record_bytes
+                steps = [self._unpack(panel, index) for panel in panels]
                 with code.loop(tokens) as token:
-                    places = [sums + token * self.sum_bytes + 4 * row for row in range(0, isa.rows, isa.lanes)]
-                    totals = step(first + token * self.record_bytes, [place.load(floats) for place in places])
-                    for place, total in zip(places, totals):
-                        place.store(total)
+                    places = [sums + token * self.sum_bytes + 4 * row for row in first_rows]
+                    record = first_record + token * self.record_bytes
+                    # Storing last lets the panels share their loads of the record.
+                    for place, total in [(place, step(record, place)) for place, step in zip(places, steps)]:
+                        (place if total.is_float else self._integer_sums(place)).store(total)
         return code.finish()
 
     @abstractmethod
-    def _store_record(self, values: Value, record: Value) -> None: ...
+    def _store_record(self, values: Value, record: Value) -> None:
+        """Turn the block of floats at `values` into a record."""
 
     @abstractmethod
-    def _steps(self, panels: list[Panel]) -> Iterator[Step]:
-        """Unpack the panels' block a step at a time, yielding what each token then does with it."""
+    def _unpack(self, panel: Panel, index: int) -> Step:
+        """Unpack what one step needs, and return what each token then does with it."""
+
+    def _integer_sums(self, place: Value) -> Value:
+        return place + 4 * self.isa.rows
+
+    def _quantise(self, values: Value, record: Value, peak: int) -> list[Value]:
+        """Store a block as signed bytes followed by their scale; return the bytes' values, 32 at a time."""
+        count = self.format.block_weights
+        parts = [(values + 4 * start).load(vector(F32, 32)) for start in range(0, count, 32)]
+        sizes = parts[0].like(0.0)
+        for part in parts:
+            sizes = part.abs().max(sizes)
+            if self.isa.saturates and peak > 127:
+                # Scaling so that neighbours also sum to at most 128 keeps 255 times that within 16 bits.
+                sizes = (part + part.shuffle([lane ^ 1 for lane in range(32)])).abs().max(sizes)
+        largest = sizes.view(vector(I32, 32)).reduce("smax").view(F32)  # positive floats order as integers
+        inverse = (largest > 1e-30).choose(largest.like(127.0) / largest, 0.0)
+        levels = [(part * inverse.splat(32)).rounded().to(I32) for part in parts]
+        for index, part in enumerate(levels):
+            (record + 32 * index).store(part.to(I8))
+        (record + count).store(largest * (1 / 127))
+        return levels
 
 
 class FloatTile(Tile):
-    format: Floating
-    step_weights, record_bytes = 8, 32
+    format: FloatFormat
+    record_bytes = 32
 
     def _store_record(self, values: Value, record: Value) -> None:
-        record.store(values)
+        record.store(values.load(vector(F32, 8)))
 
-    def _steps(self, panels: list[Panel]) -> Iterator[Step]:
-        yield partial(self._multiply, [self.format.unpack(panel) for panel in panels])
+    def _unpack(self, panel: Panel, index: int) -> Step:
+        weights = self.format.unpack(panel)
 
-    def _multiply(self, panels: list[list[Value]], record: Value, sums: list[Value]) -> list[Value]:
-        inputs = [as_float(word) for word in self.isa.spread(record, 8)]
-        return [total + _sum_of_products(list(zip(weights, inputs))) for weights, total in zip(panels, sums)]
+        def step(record: Value, sums: Value) -> Value:
+            inputs = [as_float(word) for word in self.isa.spread(record, 8)]
+            totals = [sums.load(self._floats), inputs[0].like(0.0)]  # two chains halve the wait
+            for position, (weight, value) in enumerate(zip(weights, inputs)):
+                totals[position % 2] = weight.fma(value, totals[position % 2])
+            return totals[0] + totals[1]
+
+        return step
 
 
-class IntegerTile(Tile):
-    """A record is 32 signed bytes, their scale, and for each run what its zero point or offset needs."""
+class BlockTile(Tile):
+    """A record is 32 signed bytes, their scale, and their sum as the zero point or the offset needs it."""
 
-    format: Quantised
-    step_weights = 32
-    SCALE, SUMS = 32, 36
-
-    def __init__(self, isa: InstructionSet, format_: Quantised, length: int) -> None:
-        super().__init__(isa, format_, length)
-        self.record_bytes = self.SUMS + 4 * format_.runs
-        self._recentre = isa.signed_weights and format_.peak > 127
-        self._zero = format_.zero - 128 * self._recentre
+    format: BlockFormat
+    record_bytes = 40
 
     def _store_record(self, values: Value, record: Value) -> None:
-        sizes = values.abs()
-        if self.isa.saturates and self.format.peak > 127:
-            # Scaling so that neighbours also sum to at most 128 keeps 255 times that within 16 bits.
-            sizes = sizes.max((values + values.shuffle([lane ^ 1 for lane in range(32)])).abs())
-        largest = sizes.view(vector(I32, 32)).reduce("smax").view(F32)  # positive floats order as integers
-        inverse = (largest > 1e-30).choose(largest.like(127.0) / largest, 0.0)
-        levels = (values * inverse.splat(32)).rounded().to(I32)
-        record.store(levels.to(I8))
-        (record + self.SCALE).store(largest * (1 / 127))
-        size = 32 // self.format.runs
-        for run in range(self.format.runs):
-            total = levels.shuffle(range(run * size, (run + 1) * size)).reduce("add")
-            (record + self.SUMS + 4 * run).store(total * -self._zero if self.format.zero else total.to(F32))
+        total = self._quantise(values, record, self.format.peak)[0].reduce("add")
+        zero = self.format.zero
+        (record + 36).store(total * -zero if zero else total.to(F32) * (record + 32).load(F32))
 
-    def _steps(self, panels: list[Panel]) -> Iterator[Step]:
-        for runs in zip(*map(self.format.unpack, panels)):
-            yield partial(self._multiply, runs)
+    def _unpack(self, panel: Panel, index: int) -> Step:
+        block = self.format.unpack(panel)
 
-    def _multiply(self, panels: tuple[list[Run], ...], record: Value, sums: list[Value]) -> list[Value]:
-        inputs, size = self.isa.spread(record, 8), 8 // self.format.runs
-        scale, *input_sums = self.isa.spread(record + self.SCALE, 1 + self.format.runs)
-        totals = []
-        for runs, total in zip(panels, sums):
-            terms = []
-            for index, (run, input_sum) in enumerate(zip(runs, input_sums)):
-                words = [word ^ 0x80 * EACH_BYTE for word in run.words] if self._recentre else run.words
-                start = input_sum if self._zero else input_sum.like(0)
-                product = self.isa.dot(start, words, inputs[index * size :], self.format.peak)
-                terms.append((product.to(F32), run.scale))
-                if run.offset:
-                    terms.append((as_float(input_sum), run.offset))
-            totals.append(_sum_of_products(terms).fma(as_float(scale), total))
-        return totals
+        def step(record: Value, sums: Value) -> Value:
+            *inputs, scale, input_sum = self.isa.spread(record, 10)
+            total, start = sums.load(self._floats), input_sum
+            if block.offset:
+                total, start = block.offset.fma(as_float(input_sum), total), input_sum.like(0)
+            product = self.isa.dot(start, block.words, inputs, self.format.peak)
+            return product.to(F32).fma(block.scale * as_float(scale), total)
+
+        return step
 
 
-def _sum_of_products(terms: list[tuple[Value, Value]]) -> Value:
-    total = terms[0][0] * terms[0][1]
-    for left, right in terms[1:]:
-        total = left.fma(right, total)
-    return total
+class SuperBlockTile(Tile):
+    """A record is 256 signed bytes, their one scale, and a 16-bit sum for each run.
+
+    Eight steps add up the parts in integers, and a ninth applies the floors and the scales.
+    """
+
+    format: SuperBlockFormat
+    record_bytes, steps, sum_vectors = 292, 9, 2
+
+    def _store_record(self, values: Value, record: Value) -> None:
+        size, parts = 32 // self.format.runs, self._quantise(values, record, self.format.peak)
+        runs = [part.shuffle(range(start, start + size)) for part in parts for start in range(0, 32, size)]
+        for index, run in enumerate(runs):
+            (record + 260 + 2 * index).store(run.reduce("add").to(I16))
+
+    def _unpack(self, panel: Panel, index: int) -> Step:
+        return self._part(panel, index) if index < 8 else self._close(panel)
+
+    def _part(self, panel: Panel, part: int) -> Step:
+        runs = self.format.unpack(panel, part)
+
+        def step(record: Value, sums: Value) -> Value:
+            inputs, zero = self.isa.spread(record + 32 * part, 8), runs[0].multiple.like(0)
+            total = self._integer_sums(sums).load(zero.type) if part else zero
+            for index, run in enumerate(runs):
+                total = self.isa.scaled_dot(total, run.words, inputs[4 * index :], self.format.peak, run.multiple)
+            return total
+
+        return step
+
+    def _close(self, panel: Panel) -> Step:
+        floors = [run.floor for part in range(8) for run in self.format.unpack(panel, part)]
+        pairs = [paired(*floors[index : index + 2]) for index in range(0, len(floors), 2)]
+        scale, floor_scale = self.format.scales(panel)
+
+        def step(record: Value, sums: Value) -> Value:
+            input_scale, *input_sums = self.isa.spread(record + 256, 1 + len(pairs))
+            floor = pairs[0].like(0)
+            for pair, input_sum in zip(pairs, input_sums):
+                floor += self.isa.pair_dot(pair, input_sum)
+            product = self._integer_sums(sums).load(floor.type).to(F32) * scale
+            return floor.to(F32).fma(floor_scale * -1.0, product).fma(as_float(input_scale), sums.load(self._floats))
+
+        return step
+
+
+def tile_for(isa: InstructionSet, format_: Format, length: int) -> Tile:
+    kinds = {FloatFormat: FloatTile, BlockFormat: BlockTile, SuperBlockFormat: SuperBlockTile}
+    return kinds[type(format_)](isa, format_, length)
