@@ -29,6 +29,7 @@ LIMITS = {
     "penalty_last_n": Range(-1, _COUNT),
     "seed": Range(0, 2**64 - 1),
     "max_tokens": Range(1, _COUNT),
+    "seeds": Range(0, 1000),
     "relaxed": Range(0.001, 1),
     "ctx": Range(2, 1 << 24),
     "threads": Range(1, 256),

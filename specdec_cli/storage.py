@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from functools import cache
@@ -11,6 +12,7 @@ from pathlib import Path
 import platformdirs
 
 SECTIONS = ("models", "kernels", "profiles")
+_OUR_NAMES = re.compile(r"[0-9a-f]{32}\.entry|specdec-\w+\.part|.+--.+\.v\d+\.gguf")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -24,19 +26,30 @@ def make_section(section: str) -> Path:
     return folder
 
 
+def cached_files() -> list[Path]:
+    """What we put in the cache, and nothing else that may share its folder."""
+    paths = (path for section in SECTIONS for path in (cache_root() / section).glob("*"))
+    return sorted(path for path in paths if _OUR_NAMES.fullmatch(path.name) and path.is_file())
+
+
+@contextlib.contextmanager
+def temporary_path(folder: Path) -> Iterator[Path]:
+    handle, name = tempfile.mkstemp(dir=folder, prefix="specdec-", suffix=".part")
+    os.close(handle)
+    try:
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def atomic_path(destination: Path) -> Iterator[Path]:
     """Yield a temporary path that becomes `destination` only if the block completes."""
-    handle, name = tempfile.mkstemp(dir=destination.parent, suffix=".part")
-    os.close(handle)
-    temporary = Path(name)
-    try:
+    with temporary_path(destination.parent) as temporary:
         yield temporary
         with temporary.open("r+b") as written:
             os.fsync(written.fileno())
         temporary.replace(destination)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def read_entry(section: str, key: str) -> bytes | None:

@@ -47,12 +47,17 @@ def run(kernel, isa, node, threads=1):
     """Run twice, since the counters must be back at zero, with exactly the scratch that was asked for."""
     need = kernel.scratch(isa, node)
     stride = -(-(CURSOR_BYTES + need.per_thread) // 8) * 8
-    shared, private = guarded(np.zeros(need.shared + 1, np.uint8)), guarded(np.zeros(threads * stride, np.uint8))
+    shared, private = (
+        guarded(np.zeros(need.shared + 1, np.uint8)),
+        guarded(np.zeros(threads * stride, np.uint8)),
+    )
     layout = Layout(shared.ctypes.data + 1, private.ctypes.data, stride)
     entry = _Run(entry_address(kernel, isa))
     for _ in range(2):
         node.alive[0][...] = np.nan
-        arguments = [(ctypes.addressof(node), each, threads, ctypes.addressof(layout)) for each in range(threads)]
+        arguments = [
+            (ctypes.addressof(node), each, threads, ctypes.addressof(layout)) for each in range(threads)
+        ]
         team = [threading.Thread(target=entry, args=each) for each in arguments]
         for thread in team:
             thread.start()

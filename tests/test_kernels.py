@@ -51,9 +51,13 @@ def random_weights(random, name, shape, length):
     """Raw blocks with every bit pattern but sane scales, and what they stand for."""
     format_, kind = FORMATS[name], gguf.GGMLQuantizationType[name]
     if not isinstance(format_, FloatFormat):
-        blocks = random.integers(0, 256, (*shape, length // format_.block_weights, format_.block_bytes), np.uint8)
+        blocks = random.integers(
+            0, 256, (*shape, length // format_.block_weights, format_.block_bytes), np.uint8
+        )
         for offset in SCALE_OFFSETS.get(name, (0,)):
-            blocks[..., offset : offset + 2] = random.normal(0, 0.01, (*blocks.shape[:-1], 1)).astype("f2").view("u1")
+            blocks[..., offset : offset + 2] = (
+                random.normal(0, 0.01, (*blocks.shape[:-1], 1)).astype("f2").view("u1")
+            )
         if name == "MXFP4":
             blocks[..., 0] = random.integers(118, 126, blocks.shape[:-1])
         blocks = blocks.reshape(*shape, -1)
@@ -106,7 +110,9 @@ def test_rows_of_a_70b_model_on_16_threads(isa, name):
 
 
 @every_set
-@pytest.mark.parametrize("name", [name for name, each in FORMATS.items() if not isinstance(each, FloatFormat)])
+@pytest.mark.parametrize(
+    "name", [name for name, each in FORMATS.items() if not isinstance(each, FloatFormat)]
+)
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_extreme_values_do_not_saturate(isa, name, byte):
     blocks, _ = random_weights(np.random.default_rng(0), name, (4,), 512)
@@ -136,14 +142,18 @@ def test_stacked_matrices_are_broadcast(isa):
     random = np.random.default_rng(0)
     blocks, weights = random_weights(random, "Q8_0", (2, 20), 512)
     inputs = exact_inputs(random, 4, 5, 512)
-    assert_close(multiply(isa, "Q8_0", blocks, inputs, 2), inputs @ weights.repeat(2, 0).transpose(0, 2, 1), 1e-4)
+    assert_close(
+        multiply(isa, "Q8_0", blocks, inputs, 2), inputs @ weights.repeat(2, 0).transpose(0, 2, 1), 1e-4
+    )
 
 
 def test_products_that_are_not_understood_are_declined():
     blocks, _ = random_weights(np.random.default_rng(0), "Q8_0", (8,), 64)
 
     def node(inputs, params=()):
-        return tensor(np.zeros((2, 8), "f4"), weight_tensor(blocks, FORMATS["Q8_0"]), tensor(inputs), params=params)
+        return tensor(
+            np.zeros((2, 8), "f4"), weight_tensor(blocks, FORMATS["Q8_0"]), tensor(inputs), params=params
+        )
 
     assert Product.serving(node(np.zeros((2, 64), "f4")), False)
     assert not Product.serving(node(np.zeros((2, 64), "f2")), False)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ..engine.drafter import Drafter
-from ..engine.protocols import Logits
 from ..engine.tree import Chances, Node
 
 # For each length of match, longest first, how many sightings it takes to make it an even bet.

@@ -11,11 +11,15 @@ _SLOPE_STIFFNESS = 30.0  # timing noise must not bend the curve
 
 
 class Costs:
-    def __init__(self, measured: Mapping[int, float], checkpoint: float | None = None, adaptive: bool = False):
+    def __init__(
+        self, measured: Mapping[int, float], checkpoint: float | None = None, adaptive: bool = False
+    ):
         self.checkpoint = checkpoint  # seconds to save and restore, if a rejection means replaying tokens
         self.adaptive = adaptive
         widths = sorted(measured)
-        self._stored: list[float] = np.interp(range(MAX_WIDTH + 1), widths, [measured[w] for w in widths]).tolist()
+        self._stored: list[float] = np.interp(
+            range(MAX_WIDTH + 1), widths, [measured[w] for w in widths]
+        ).tolist()
         self.per_token = self._stored[-1] / MAX_WIDTH  # in a wide pass
         # A longer context adds a cost to each pass and one to each token: fit both to the errors.
         self._offset = self._slope = 0.0

@@ -16,10 +16,10 @@ def decode(
     rule: TokenRule,
     prompt: list[int],
     max_tokens: int,
-    emit: Callable[[int], bool],
+    emit: Callable[[Pick], bool],
     progress: Progress | None = None,
 ) -> Iterator[Round]:
-    """Yield rounds until `max_tokens` are picked or `emit`, which gets each token, returns False."""
+    """Yield rounds until `max_tokens` are picked or `emit`, which gets each pick, returns False."""
     text, end, going = list(prompt), len(prompt) + max_tokens, True
     target.read(text, progress)
     while going and len(text) < end:
@@ -43,9 +43,8 @@ def decode(
             node = guesses.get(token)
             picks.append(Pick(token, node, token != own, adjusted))
             text.append(token)
-            going = emit(token)
-            if going and rule.constraint:
-                rule.constraint.advance(token)
+            rule.advance(token)
+            going = emit(picks[-1])
         finished = perf_counter()
         if first and going:
             policy.prepare(text, end - len(text), progress)

@@ -16,4 +16,4 @@ def gumbel(seed: int, reply: int, index: int, tokens: NDArray[np.intp]) -> NDArr
     bits = (bits ^ bits >> 30) * _MIX_1
     bits = (bits ^ bits >> 27) * _MIX_2
     uniform = (((bits ^ bits >> 31) >> 12) + 0.5) / 2.0**52  # exact in float64, so never 0 or 1
-    return -np.log(-np.log(uniform))
+    return np.asarray(-np.log(-np.log(uniform)))

@@ -30,7 +30,9 @@ class _Record:
             self.claimed[_band(claim)] += claim
             self.hits[_band(claim)] += token == picked
         overall = (sum(self.hits) + _PRIOR) / (sum(self.claimed) + _PRIOR)
-        self.trust = [(hit + _PRIOR * overall) / (claim + _PRIOR) for hit, claim in zip(self.hits, self.claimed)]
+        self.trust = [
+            (hit + _PRIOR * overall) / (claim + _PRIOR) for hit, claim in zip(self.hits, self.claimed)
+        ]
         right = max(claims, key=claims.__getitem__, default=None) == picked
         self.skill += (right - self.skill) * 0.04
 

@@ -106,7 +106,9 @@ class Policy:
                 if drafter.source not in node.opinions:
                     self._ask(drafter, text, [node])
             chances = node.chances
-            for token in chances if self._target.branches else heapq.nlargest(1, chances, chances.__getitem__):
+            for token in (
+                chances if self._target.branches else heapq.nlargest(1, chances, chances.__getitem__)
+            ):
                 reach = node.reach * chances[token]
                 if reach >= _LEAST_REACH and not self._ends_reply(token):
                     heapq.heappush(waiting, (-reach, next(order), node, token))

@@ -39,6 +39,10 @@ class LanguageModel(Protocol):
 class Constraint(Protocol):
     """Which tokens may come next, after the reply so far and then a path of allowed guesses."""
 
+    @property
+    def complete(self) -> bool:
+        """Whether the reply may end here."""
+
     def allowed(self, path: tuple[int, ...]) -> Mask: ...
 
     def forced(self, path: tuple[int, ...]) -> list[int]:

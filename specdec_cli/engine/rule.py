@@ -47,3 +47,7 @@ class TokenRule:
             return picked
         best = max(guesses, key=lambda token: float(logits[token]))
         return best if logits[best] >= logits.max() + math.log(self.relaxed) else picked
+
+    def advance(self, token: int) -> None:
+        if self.constraint:
+            self.constraint.advance(token)

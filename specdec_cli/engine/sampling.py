@@ -53,7 +53,9 @@ class Sampling:
         weights = np.exp(logits[tokens] - logits[tokens].max(), dtype=np.float64)
         total = weights.sum()
         # Below the second bound a token cannot be within top-p; dropping those spares a long sort.
-        kept = np.flatnonzero((weights >= max(self.min_p, (1 - self.top_p) * total / len(tokens))) & (weights > 0))
+        kept = np.flatnonzero(
+            (weights >= max(self.min_p, (1 - self.top_p) * total / len(tokens))) & (weights > 0)
+        )
         if self.top_p < 1:
             kept = kept[np.argsort(-weights[kept], kind="stable")]
             kept = kept[: np.searchsorted(weights[kept].cumsum(), self.top_p * total) + 1]

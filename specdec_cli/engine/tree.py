@@ -34,6 +34,13 @@ class Node:
         return self.children[token]
 
 
+def chain(root: int, guesses: Iterable[int]) -> list[Node]:
+    nodes = [Node(root)]
+    for token in guesses:
+        nodes.append(nodes[-1].child(token))
+    return nodes
+
+
 def likeliest_line_first(nodes: Iterable[Node]) -> list[Node]:
     """Order nodes depth first, given parents before children and likelier siblings first."""
     rank: dict[Node | None, tuple[int, ...]] = {}

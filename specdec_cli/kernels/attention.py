@@ -79,7 +79,9 @@ class Attention:
 
         # A task is some tokens on some neighbouring heads, whose cells lie side by side in the cache.
         task_tokens = queries.size(1).min(max(1, HEAD_QUERIES // self.sharing))
-        task_heads = (keys.size(2) // (team.threads * 2)).min(code.value(TASK_QUERIES) // (task_tokens * self.sharing))
+        task_heads = (keys.size(2) // (team.threads * 2)).min(
+            code.value(TASK_QUERIES) // (task_tokens * self.sharing)
+        )
         task_heads = task_heads.max(1)
         token_blocks = queries.size(1).ceil_div(task_tokens)
         with team.tasks(keys.size(2).ceil_div(task_heads) * token_blocks) as task:
@@ -104,7 +106,9 @@ class Attention:
                 (blended + query * (4 * self.value_size)).store(code.value(0.0, vector(F32, self.value_size)))
             with code.loop(end, start, isa.rows) as cell, code.loop(heads) as head:
                 rows = _fetch_ahead(isa, keys, cell, first_head + head, self.key_size)
-                code.call(score, rows, records + head * each * tile.token_bytes, each, scores_of(cell, head * each))
+                code.call(
+                    score, rows, records + head * each * tile.token_bytes, each, scores_of(cell, head * each)
+                )
             with code.loop(count) as query:
                 token, head = locate(query)
                 sink = (sinks.data + head * 4).load(F32) * LOG2_E if self.sinks else code.value(-1e30, F32)
@@ -144,7 +148,7 @@ class Attention:
         return result + _exp2(sink - peak) if self.sinks else result
 
     def _emit_blend(self, module: Any, isa: InstructionSet) -> Any:
-        """`blend(values, stride, weights, queries, blended)` adds one tile of cells to each query's result."""
+        """`blend(values, stride, weights, queries, blended)` adds a tile of cells to each result."""
         code = Code(module, "blend", [POINTER, I64, POINTER, I64, POINTER])
         values, stride, weights, queries, blended = code.arguments
         code.assume(queries > 0)
@@ -157,7 +161,9 @@ class Attention:
                     for column in columns[first : first + at_once]
                 }
                 with code.loop(queries) as query:
-                    shares = [as_float(word) for word in isa.spread(weights + (query * isa.rows + cell) * 4, 4)]
+                    shares = [
+                        as_float(word) for word in isa.spread(weights + (query * isa.rows + cell) * 4, 4)
+                    ]
                     for column, cells in held.items():
                         place = blended + query * (4 * self.value_size) + 4 * column
                         result = place.load(vector(F32, isa.lanes))
@@ -181,7 +187,9 @@ class _Row:
         return self.scores + (cell - self.start) * self.bytes_per_cell
 
 
-def _visible_cells(isa: InstructionSet, mask: TensorValue, first: Value, tokens: Value) -> tuple[Value, Value]:
+def _visible_cells(
+    isa: InstructionSet, mask: TensorValue, first: Value, tokens: Value
+) -> tuple[Value, Value]:
     """The range of whole tiles outside which these tokens see nothing."""
     code = first.code
     start, end = Variable(mask.size(0)), Variable(code.value(0))

@@ -168,7 +168,9 @@ class Code:
         if arguments and not name.startswith("llvm.x86."):
             name += f".v{arguments[0].lanes}{arguments[0].element}"
         signature = ir.FunctionType(result, [each.type for each in arguments])
-        return self.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), *arguments)
+        return self.call(
+            self.module.globals.get(name) or ir.Function(self.module, signature, name), *arguments
+        )
 
     def prefetch(self, address: Value) -> None:
         read, into_every_cache, data = (self.value(flag, I32) for flag in (0, 3, 1))

@@ -33,7 +33,9 @@ def host_instruction_set() -> InstructionSet:
     for isa in runnable_instruction_sets():
         if not wanted or wanted == isa.name:
             return isa
-    raise KernelsUnavailable(f"this CPU cannot run {wanted or 'any instruction set that we have kernels for'}")
+    raise KernelsUnavailable(
+        f"this CPU cannot run {wanted or 'any instruction set that we have kernels for'}"
+    )
 
 
 def build_identity(isa: InstructionSet) -> str:
@@ -59,13 +61,15 @@ def target_machine(isa: InstructionSet) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     # Naming the CPU tunes for it; switching off its other features keeps to the instruction set.
-    absent = [f"-{name}" for name in binding.get_host_cpu_features() if name.startswith(("avx512", "avxvnni"))]
+    absent = [
+        f"-{name}" for name in binding.get_host_cpu_features() if name.startswith(("avx512", "avxvnni"))
+    ]
     features = ",".join([*absent, *(f"+{name}" for name in isa.features)])
     target = binding.Target.from_triple(binding.get_process_triple())
     return target.create_target_machine(cpu=binding.get_host_cpu_name(), features=features, opt=2, jit=True)
 
 
-_engines = []  # machine code lives as long as its engine
+_engines: list[Any] = []  # machine code lives as long as its engine
 
 
 @cache

@@ -130,7 +130,9 @@ def mxfp4(panel: Panel) -> Block:
 def q2_k(panel: Panel, part: int) -> list[Run]:
     words = bits(panel.words(16 + 32 * (part // 4), 32), 2 * (part % 4), 2)
     packed = panel.words(0)[part // 2] >> 16 * (part % 2)
-    return [Run(words[4 * i : 4 * i + 4], field(packed, 8 * i, 4), field(packed, 8 * i + 4, 4)) for i in (0, 1)]
+    return [
+        Run(words[4 * i : 4 * i + 4], field(packed, 8 * i, 4), field(packed, 8 * i + 4, 4)) for i in (0, 1)
+    ]
 
 
 def q3_k(panel: Panel, part: int) -> list[Run]:

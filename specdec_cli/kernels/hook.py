@@ -39,7 +39,9 @@ class _Retagger:
         code = Code(module, "entry", [POINTER, BOOL, POINTER], I8)
         node, _, state = code.arguments
         op = (node + Tensor.op.offset).load(I32)
-        with code.when(op.equals(self.ops.product) | op.equals(self.ops.expert_product) | op.equals(self.ops.attention)):
+        with code.when(
+            op.equals(self.ops.product) | op.equals(self.ops.expert_product) | op.equals(self.ops.attention)
+        ):
             key = _hash_node(code, node)
             answer = state + _State.answers.offset + key % _ANSWERS * 16
             with code.when(answer.load(I64).differs(key)):
@@ -74,7 +76,9 @@ def _hash_node(code: Code, node: Value) -> Value:
 class Hook:
     """Pass `callback` and `user_data` to one context as its `cb_eval`, and keep this object alive."""
 
-    def __init__(self, isa: InstructionSet, ops: Ops, threads: int, is_weight: Callable[[Tensor], bool]) -> None:
+    def __init__(
+        self, isa: InstructionSet, ops: Ops, threads: int, is_weight: Callable[[Tensor], bool]
+    ) -> None:
         self.isa, self.ops, self._is_weight = isa, ops, is_weight
         self.declined = False  # whether a product or attention was left to llama.cpp
         self.error: Exception | None = None  # raised inside the callback, where it could not propagate
@@ -87,7 +91,11 @@ class Hook:
         if node.op == self.ops.attention:
             return Attention.serving(node)
         if node.op in (self.ops.product, self.ops.expert_product):
-            return Product.serving(node, node.op == self.ops.expert_product) if self._reads_weights(node) else None
+            return (
+                Product.serving(node, node.op == self.ops.expert_product)
+                if self._reads_weights(node)
+                else None
+            )
         return None
 
     def run_alone(self, kernel: Kernel, node: Tensor) -> None:

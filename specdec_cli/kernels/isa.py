@@ -49,12 +49,16 @@ class X86(InstructionSet):
 
     def pair_dot(self, left: Value, right: Value) -> Value:
         shorts = vector(I16, 2 * self.lanes)
-        return left.code.intrinsic(self.pair_product, vector(I32, self.lanes), left.view(shorts), right.view(shorts))
+        return left.code.intrinsic(
+            self.pair_product, vector(I32, self.lanes), left.view(shorts), right.view(shorts)
+        )
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         index_bytes = self.as_bytes(indices)
         entries = indices.code.value(list(table) * (self.lanes // 4), index_bytes.type)
-        return indices.code.intrinsic(self.byte_shuffle, entries.type, entries, index_bytes).view(indices.type)
+        return indices.code.intrinsic(self.byte_shuffle, entries.type, entries, index_bytes).view(
+            indices.type
+        )
 
 
 class Avx2(X86):

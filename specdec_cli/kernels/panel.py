@@ -25,7 +25,9 @@ class Panel:
     def _transposed(self, offset: int) -> list[Value]:
         if offset not in self._loaded:
             lanes = self.isa.lanes
-            rows = [(self._address + (r * self._row_bytes + offset)).load(vector(I32, 4)) for r in range(lanes)]
+            rows = [
+                (self._address + (r * self._row_bytes + offset)).load(vector(I32, 4)) for r in range(lanes)
+            ]
             a, b, c, d = (_joined(rows[first::4]) for first in range(4))
             (ab_low, ab_high), (cd_low, cd_high) = _interleaved(a, b, 1), _interleaved(c, d, 1)
             self._loaded[offset] = _interleaved(ab_low, cd_low, 2) + _interleaved(ab_high, cd_high, 2)

@@ -93,7 +93,9 @@ class Product:
             partial = rows - row < isa.rows
             with code.when(partial):  # a tile reads all its rows, which must not run past the matrix
                 code.copy(padded, weights, (rows - row) * row_bytes)
-            code.call(multiply, partial.choose(padded, weights), team.shared + first * tile.token_bytes, count, sums)
+            code.call(
+                multiply, partial.choose(padded, weights), team.shared + first * tile.token_bytes, count, sums
+            )
             with code.loop(count) as token:
                 output = slots.at(first + token, _OUTPUT).load(POINTER) + row * 4
                 result = sums + token * tile.sum_bytes
@@ -108,19 +110,22 @@ class Product:
         slot_count, group_count = Variable(code.value(0)), Variable(code.value(0))
         with code.loop(weights.size(2)) as matrix:
             filled = Variable(code.value(0))
-            with code.loop(node.size(2)) as outer, code.loop(node.size(1)) as inner:
-                with code.when(self._matrix_of(node, inner, outer).equals(matrix)):
-                    slot, place = slot_count.get(), filled.get() % GROUP_SLOTS
-                    group = place.equals(0).choose(group_count.get(), group_count.get() - 1)
-                    slots.at(slot, _INPUT).store(inputs.row(inner % inputs.size(1), outer))
-                    slots.at(slot, _OUTPUT).store(node.row(inner, outer))
-                    slots.at(slot, _GROUP).store(group)
-                    groups.at(group, _MATRIX).store(weights.data + matrix * weights.stride(2))
-                    groups.at(group, _FIRST).store(slot - place)
-                    groups.at(group, _COUNT).store(place + 1)
-                    slot_count.set(slot + 1)
-                    group_count.set(group + 1)
-                    filled.set(place + 1)
+            with (
+                code.loop(node.size(2)) as outer,
+                code.loop(node.size(1)) as inner,
+                code.when(self._matrix_of(node, inner, outer).equals(matrix)),
+            ):
+                slot, place = slot_count.get(), filled.get() % GROUP_SLOTS
+                group = place.equals(0).choose(group_count.get(), group_count.get() - 1)
+                slots.at(slot, _INPUT).store(inputs.row(inner % inputs.size(1), outer))
+                slots.at(slot, _OUTPUT).store(node.row(inner, outer))
+                slots.at(slot, _GROUP).store(group)
+                groups.at(group, _MATRIX).store(weights.data + matrix * weights.stride(2))
+                groups.at(group, _FIRST).store(slot - place)
+                groups.at(group, _COUNT).store(place + 1)
+                slot_count.set(slot + 1)
+                group_count.set(group + 1)
+                filled.set(place + 1)
         return slot_count.get(), group_count.get()
 
     def _matrix_of(self, node: TensorValue, inner: Value, outer: Value) -> Value:

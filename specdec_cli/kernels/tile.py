@@ -37,7 +37,7 @@ class Tile(ABC):
             self._store_record(values, records + (block * tokens + token) * self.record_bytes)
 
     def emit(self, module: Any, row_bytes: int, streaming: bool) -> Any:
-        """`tile(weights, records, tokens, sums)` fills `sums[token][row]`. `streaming` fetches the next tile."""
+        """`tile(weights, records, tokens, sums)` fills `sums[token][row]`."""
         code = Code(module, "tile", [POINTER, POINTER, I64, POINTER])
         weights, records, tokens, sums = code.arguments
         code.assume(tokens > 0)
@@ -163,7 +163,9 @@ class SuperBlockTile(Tile):
             inputs, zero = self.isa.spread(record + 32 * part, 8), runs[0].multiple.like(0)
             total = self._integer_sums(sums).load(zero.type) if part else zero
             for index, run in enumerate(runs):
-                total = self.isa.scaled_dot(total, run.words, inputs[4 * index :], self.format.peak, run.multiple)
+                total = self.isa.scaled_dot(
+                    total, run.words, inputs[4 * index :], self.format.peak, run.multiple
+                )
             return total
 
         return step
@@ -179,11 +181,19 @@ class SuperBlockTile(Tile):
             for pair, input_sum in zip(pairs, input_sums):
                 floor += self.isa.pair_dot(pair, input_sum)
             product = self._integer_sums(sums).load(floor.type).to(F32) * scale
-            return floor.to(F32).fma(floor_scale * -1.0, product).fma(as_float(input_scale), sums.load(self._floats))
+            return (
+                floor.to(F32)
+                .fma(floor_scale * -1.0, product)
+                .fma(as_float(input_scale), sums.load(self._floats))
+            )
 
         return step
 
 
 def tile_for(isa: InstructionSet, format_: Format, length: int) -> Tile:
-    kinds = {FloatFormat: FloatTile, BlockFormat: BlockTile, SuperBlockFormat: SuperBlockTile}
+    kinds: dict[type, type[Tile]] = {
+        FloatFormat: FloatTile,
+        BlockFormat: BlockTile,
+        SuperBlockFormat: SuperBlockTile,
+    }
     return kinds[type(format_)](isa, format_, length)

@@ -42,7 +42,9 @@ def audit_kernels(model: Model, tokens: list[int]) -> None:
 
     context = Context(model, Shape(256), api.ggml_backend_sched_eval_callback(observe))
     try:
-        logits = context.decode([Row(token, position, [0]) for position, token in enumerate(tokens)], len(tokens))
+        logits = context.decode(
+            [Row(token, position, [0]) for position, token in enumerate(tokens)], len(tokens)
+        )
         damaged = not np.isfinite(logits.max())
     finally:
         context.close()

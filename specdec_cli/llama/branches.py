@@ -24,7 +24,7 @@ class Branches:
         return node in self._sequence_of
 
     def add(self, rows: list[Row], nodes: Sequence[Node], root_position: int) -> list[int]:
-        """Append a row for each node to `rows`, which may hold text; return the tokens that join sequence 0."""
+        """Append the nodes to `rows`, which may hold text; return the tokens that join sequence 0."""
         text_rows, row_of, line = list(rows), dict[Node, Row](), []
         if not self._tips:
             self._text_length = rows[0].position if rows else root_position

@@ -15,6 +15,7 @@ from .context import Context, Row, Shape, State
 from .model import Model
 
 SNAPSHOTS = 7
+HEADROOM = 512  # cells beyond the text in a new context; each costs time and memory at once
 _REPLY_MARGIN = 8  # a template may spell the end of a prompt differently once the reply is history
 _CELL_BLOCK = 256  # llama.cpp rounds a context up to this
 
@@ -32,7 +33,7 @@ class Rollback(StrEnum):
 @dataclass
 class Sizing:
     limit: int  # the most tokens that the context may grow to
-    headroom: int = 1024  # beyond the text, when the context is made; every cell costs memory at once
+    headroom: int = HEADROOM
     portable: bool = True  # whether cached tokens stay valid in a larger context; LongRoPE's do not
 
     def capacity(self, length: int) -> int:
@@ -45,13 +46,14 @@ class CachedModel:
         self.model, self.rollback, self.sizing = model, rollback, sizing
         self.branches = rollback is Rollback.TREE
         self.recurrent = model.recurrent
-        self.evaluated = 0  # tokens, in all
+        self.reused = 0  # tokens of the last text read that were cached already
         self._context: Context | None = None
         self._capacity = 0
         self._text: list[int] = []  # the engine's own list, so it includes what was picked since
         self._cached: list[int] = []  # sequence 0, guesses included
         self._settled = 0  # how many of those are known to be `_text`
         self._checkpoints: dict[str, tuple[int, State]] = {}
+        self._busy = False  # still set if a call was cut short, by Ctrl-C for one
 
     @property
     def context(self) -> Context:
@@ -59,18 +61,23 @@ class CachedModel:
         return self._context
 
     def read(self, text: list[int], progress: Progress | None = None, whole: bool = False) -> None:
-        end = len(text) if whole else len(text) - 1
+        if self._busy:
+            self._recover()
+        self._busy, end = True, len(text) if whole else len(text) - 1
         known = _common_length(self._text[:-1], text[:end])
         self._text, self._settled = text, 0
         self._align(text[:known])
         self._fit(len(text))
-        start = len(self._cached)
+        self.reused = len(self._cached)
         # Catching up with the last reply apart leaves the same chunks with and without speculation.
-        self._feed(text, known, progress, start)
+        self._feed(text, known, progress)
         if self.recurrent and end - _REPLY_MARGIN > len(self._cached):
-            self._feed(text, end - _REPLY_MARGIN, progress, start)
+            self._feed(text, end - _REPLY_MARGIN, progress)
             self._checkpoint("reply")
-        self._feed(text, end if whole else end - (end - len(self._cached)) % self.context.batch_size, progress, start)
+        self._feed(
+            text, end if whole else end - (end - len(self._cached)) % self.context.batch_size, progress
+        )
+        self._busy = False
 
     def backlog(self, text: list[int]) -> int:
         if text is not self._text:
@@ -86,6 +93,7 @@ class CachedModel:
 
     def evaluate(self, text: list[int], nodes: Sequence[Node]) -> Logits:
         rows: list[Row] = []
+        self._busy = True
         if not nodes[0].parent:
             self._text = text
             self._align(text, len(text) - 1)
@@ -96,9 +104,9 @@ class CachedModel:
         if nodes[-1].parent and self._needs_checkpoint(text, len(rows) + len(nodes)):
             self._checkpoint("round")
         joining = [row.token for row in rows] + self._branches.add(rows, nodes, len(text) - 1)
-        logits = self._decode(rows, nodes)
+        logits = self._run(rows, nodes)
         self._cached += joining
-        self._settled = len(text)
+        self._settled, self._busy = len(text), False
         return logits
 
     def forget(self) -> None:
@@ -118,23 +126,15 @@ class CachedModel:
         """Evaluate rows, the last of which are these nodes."""
         return self.context.decode(rows, len(nodes))
 
-    def _decode(self, rows: list[Row], nodes: Sequence[Node]) -> Logits:
-        self.evaluated += len(rows)
-        try:
-            return self._run(rows, nodes)
-        except BaseException:
-            self.forget()  # a pass that was cut short leaves the cache in an unknown state
-            raise
-
     def _rows(self, text: list[int], end: int) -> list[Row]:
         return [Row(text[position], position, [0]) for position in range(len(self._cached), end)]
 
-    def _feed(self, text: list[int], end: int, progress: Progress | None = None, start: int = 0) -> None:
+    def _feed(self, text: list[int], end: int, progress: Progress | None = None) -> None:
         while len(self._cached) < end:
             if progress:
-                progress(len(self._cached) - start, len(text) - start)
+                progress(len(self._cached) - self.reused, len(text) - self.reused)
             rows = self._rows(text, min(end, len(self._cached) + self.context.batch_size))
-            self._decode(rows, ())
+            self._run(rows, ())
             self._cached += (row.token for row in rows)
             self._settled = len(self._cached)
 
@@ -154,12 +154,23 @@ class CachedModel:
         """How much of what is cached past the settled part can stay."""
         return _common_length(cached, text)
 
-    def _rewind(self, length: int) -> None:
+    def _recover(self) -> None:
+        """Keep only what was settled before the call that was cut short."""
+        if self._context:
+            for sequence in range(1, MAX_WIDTH if self.branches else 1):
+                self._context.truncate(sequence, 0)
+            self._branches = Branches(self._context)
+            self._rewind(min(self._settled, len(self._cached)), torn=True)
+
+    def _rewind(self, length: int, torn: bool = False) -> None:
         """Go back to `length` tokens or, where the cache cannot, to the latest point before."""
         self._checkpoints = {name: each for name, each in self._checkpoints.items() if each[0] <= length}
-        if self.rollback in (Rollback.CHECKPOINT, Rollback.NONE) or not self._truncate(length):
+        replays = self.rollback in (Rollback.CHECKPOINT, Rollback.NONE) or (torn and self.recurrent)
+        if replays or not self._truncate(length):
             length, state = max(self._checkpoints.values(), key=lambda each: each[0], default=(0, None))
-            if state is None or not (self.context.restore(state, partial=True) and self.context.truncate(0, length)):
+            if state is None or not (
+                self.context.restore(state, partial=True) and self.context.truncate(0, length)
+            ):
                 self._clear()
                 return
         del self._cached[length:]
@@ -203,4 +214,6 @@ class CachedModel:
 
 
 def _common_length(first: list[int], second: list[int]) -> int:
-    return next((index for index, (a, b) in enumerate(zip(first, second)) if a != b), min(len(first), len(second)))
+    return next(
+        (index for index, (a, b) in enumerate(zip(first, second)) if a != b), min(len(first), len(second))
+    )

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ..kernels.hook import Hook
 
 State = NDArray[np.uint8]
+_ABORTED = 2
 
 
 class Row(NamedTuple):
@@ -40,7 +41,7 @@ class Shape:
 class Context:
     def __init__(self, model: Model, shape: Shape, observer: Any = None) -> None:
         """An `observer` is shown each node in place of our hook, so llama.cpp computes them all."""
-        self._model, placement = model, model.placement
+        self._model, self._observer, placement = model, observer, model.placement
         ours = placement.kernels != STOCK
         options = api.llama_context_default_params()
         options.n_ctx, options.n_seq_max, options.n_rs_seq = shape.cells, shape.sequences, shape.snapshots
@@ -58,7 +59,9 @@ class Context:
         with _suiting_our_kernels() if ours else contextlib.nullcontext(), native_call():
             self.handle = api.llama_init_from_model(model.handle, options)
         if not self.handle:
-            raise SpecdecError(f"no context of {shape.cells} tokens could be made: {log.reason()}; try a smaller --ctx")
+            raise SpecdecError(
+                f"no context of {shape.cells} tokens could be made: {log.reason()}; try a smaller --ctx"
+            )
         self._memory = api.llama_get_memory(self.handle)
         if not self._memory:
             raise SpecdecError("the model keeps no state between tokens, so it cannot generate text")
@@ -70,10 +73,20 @@ class Context:
         """Evaluate the rows; return the logits of the last `outputs`, valid until the next call."""
         batch, vocabulary = self._batch, self._model.tokenizer.size
         batch.n_tokens = len(rows)
-        tokens, positions, counts, members, wanted = batch.token, batch.pos, batch.n_seq_id, batch.seq_id, batch.logits
+        tokens, positions, counts, members, wanted = (
+            batch.token,
+            batch.pos,
+            batch.n_seq_id,
+            batch.seq_id,
+            batch.logits,
+        )
         for index, (token, position, sequences) in enumerate(rows):
             tokens[index] = token if token < vocabulary else 0  # a draft may lack the target's last tokens
-            positions[index], counts[index], wanted[index] = position, len(sequences), index >= len(rows) - outputs
+            positions[index], counts[index], wanted[index] = (
+                position,
+                len(sequences),
+                index >= len(rows) - outputs,
+            )
             for place, sequence in enumerate(sequences):
                 members[index][place] = sequence
         if hidden is not None:
@@ -83,6 +96,8 @@ class Context:
             status = api.llama_decode(self.handle, batch)
         if self.hook and self.hook.error:
             raise SpecdecError(f"our kernels failed ({self.hook.error!r}); run with --kernels stock")
+        if status == _ABORTED:
+            raise KeyboardInterrupt
         if status:
             raise SpecdecError(f"llama.cpp failed to evaluate a batch: {log.reason()} (status {status})")
         return _matrix(api.llama_get_logits(self.handle) if outputs else None, outputs, vocabulary)
@@ -155,7 +170,7 @@ def _matrix(start: Any, rows: int, columns: int) -> NDArray[np.float32]:
     if not rows:
         return np.empty((0, columns), np.float32)
     memory = (ctypes.c_float * (rows * columns)).from_address(ctypes.addressof(start.contents))
-    return np.frombuffer(memory, np.float32).reshape(rows, columns)
+    return np.frombuffer(memoryview(memory), np.float32).reshape(rows, columns)
 
 
 def _bytes(state: State) -> Any:

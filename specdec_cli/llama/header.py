@@ -43,7 +43,9 @@ class Header:
 
 def read_header(path: Path) -> Header:
     with native_call():
-        file = bind("gguf_init_from_file", c_void_p, c_char_p, _Options)(os.fsencode(path), _Options(True, None))
+        file = bind("gguf_init_from_file", c_void_p, c_char_p, _Options)(
+            os.fsencode(path), _Options(True, None)
+        )
     if not file:
         raise SpecdecError(f"{path} is a cut-off or damaged GGUF ({log.reason()}); download it again")
     try:
@@ -57,18 +59,30 @@ class _Reader:
         self._file = file
 
     def header(self) -> Header:
-        keys = {_text(self._get("key", c_char_p, index)): index for index in range(self._get("n_kv", c_int64))}
+        keys = {
+            _text(self._get("key", c_char_p, index)): index for index in range(self._get("n_kv", c_int64))
+        }
         tensors = range(self._get("n_tensors", c_int64))
         sizes = [self._get("tensor_size", c_size_t, index) for index in tensors]
         names = [_text(self._get("tensor_name", c_char_p, index)) for index in tensors]
         end = 0
         if sizes:
-            end = self._get("data_offset", c_size_t) + self._get("tensor_offset", c_size_t, tensors[-1]) + sizes[-1]
+            end = (
+                self._get("data_offset", c_size_t)
+                + self._get("tensor_offset", c_size_t, tensors[-1])
+                + sizes[-1]
+            )
         metadata = {key: self._value(index) for key, index in keys.items()}
-        return Header(metadata, dict(zip(names, sizes)), end, *self._tokens(keys.get("tokenizer.ggml.tokens")))
+        return Header(
+            metadata, dict(zip(names, sizes)), end, *self._tokens(keys.get("tokenizer.ggml.tokens"))
+        )
 
     def _tokens(self, key: int | None) -> tuple[int, dict[int, bytes]]:
-        if key is None or self._get("kv_type", c_int, key) != _ARRAY or self._get("arr_type", c_int, key) != _STRING:
+        if (
+            key is None
+            or self._get("kv_type", c_int, key) != _ARRAY
+            or self._get("arr_type", c_int, key) != _STRING
+        ):
             return 0, {}
         size = self._get("arr_n", c_size_t, key)
         stride = 1 << (size // _SAMPLED_TOKENS).bit_length()  # a power of two, so that samples overlap

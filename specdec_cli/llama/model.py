@@ -52,7 +52,9 @@ class Model:
         if api.llama_model_has_encoder(self.handle) or api.llama_model_is_diffusion(self.handle):
             raise SpecdecError(f"{shards[0]} is an encoder or diffusion model; choose an autoregressive one")
         self.tokenizer = Tokenizer(api.llama_model_get_vocab(self.handle))
-        self.recurrent = bool(api.llama_model_is_recurrent(self.handle) or api.llama_model_is_hybrid(self.handle))
+        self.recurrent = bool(
+            api.llama_model_is_recurrent(self.handle) or api.llama_model_is_hybrid(self.handle)
+        )
         self.window: int = api.llama_model_n_swa(self.handle)
         self.hidden_size: int = api.llama_model_n_embd_out(self.handle)
 

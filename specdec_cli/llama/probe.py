@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from ..engine.protocols import MAX_WIDTH, Logits
-from ..engine.tree import Node, likeliest_line_first
+from ..engine.tree import Node, chain, likeliest_line_first
 from ..errors import SpecdecError
 from ..kernels.ggml import KernelsUnavailable
 from .audit import audit_kernels
@@ -22,8 +22,8 @@ from .model import STOCK, Model
 from .profile import HEAD, KERNELS, MODEL, Profile, Request
 
 _TEXT = (
-    "To make a cup of tea, first bring some water to a boil. Then pour the water over the tea bag, let it steep "
-    "for a few minutes, and add milk or sugar if you like. To make a cup of coffee, first grind the beans."
+    "To make a cup of tea, first bring some water to a boil. Then pour the water over the tea bag, let it "
+    "steep for a few minutes, and add milk or sugar if you like. To make a cup of coffee, grind the beans."
 )
 _PROMPT, _COMPARED = 4, 12  # tokens before those whose logits are compared, and how many are
 _TIMING_SECONDS = 2.5
@@ -45,7 +45,9 @@ def measure(request: Request) -> Profile:
         together = _evaluate_chain(plain, tokens[:_PROMPT], tokens[_PROMPT : _PROMPT + MAX_WIDTH - 1]).copy()
         declined = bool(plain.context.hook and plain.context.hook.declined)
     if not np.isfinite(alone.max()) or not np.ptp(alone):
-        raise SpecdecError(f"{request.shards[0]} gives no usable output, so its weights are damaged; download it again")
+        raise SpecdecError(
+            f"{request.shards[0]} gives no usable output, so its weights are damaged; download it again"
+        )
     rounding = _distance(together[:_COMPARED], alone)
     rollback, invariant = _find_rollback(model, request, tokens, alone, rounding)
     _report(stage=MODEL)
@@ -54,13 +56,23 @@ def measure(request: Request) -> Profile:
     head_seconds = []
     if request.head_shards and HEAD not in request.failed and rollback is not Rollback.NONE:
         _report(stage=HEAD)
-        head_model = model if own_head else Model([Path(each) for each in request.head_shards], model.placement, True)
+        head_model = (
+            model if own_head else Model([Path(each) for each in request.head_shards], model.placement, True)
+        )
         head_seconds = _time_head(model, head_model, rollback, tokens)
     invariant = invariant and not rounding and not declined
     predictions = together.argmax(axis=1).tolist()
     kernels = model.placement.kernels
     return Profile(
-        kernels, rollback, invariant, rounding, seconds, checkpoint_seconds, predictions, head_seconds, request.failed
+        kernels,
+        rollback,
+        invariant,
+        rounding,
+        seconds,
+        checkpoint_seconds,
+        predictions,
+        head_seconds,
+        request.failed,
     )
 
 
@@ -89,13 +101,12 @@ def _speculate(cache: CachedModel, tokens: list[int]) -> Logits:
     cache.read(text)
     while len(rows) < _COMPARED:
         first, second, third = tokens[len(text) : len(text) + 3]
-        right = [root := Node(text[-1]), root.child(first), root.child(first).child(second)]
-        wrong = [right[-1].child(int(not third)), right[-1].child(int(not third)).child(first)]
+        root, *guesses = chain(text[-1], [first, second, int(not third), first])
         # Every other round, the right line is not the one that stays cached.
         rival = [root.child(int(not first))] if cache.branches and len(rows) % 2 else []
-        nodes = likeliest_line_first([root, *rival, *right[1:], *wrong])
+        nodes = likeliest_line_first([root, *rival, *guesses])
         logits = cache.evaluate(text, nodes)
-        rows += (logits[nodes.index(node)].copy() for node in right)
+        rows += (logits[nodes.index(node)].copy() for node in (root, *guesses[:2]))
         text += (first, second, third)
     return np.stack(rows)
 
@@ -120,14 +131,16 @@ def _time_passes(cache: CachedModel, tokens: list[int]) -> list[tuple[int, float
 
 
 def _time_checkpoint(cache: CachedModel) -> float:
-    if cache.rollback is not Rollback.CHECKPOINT:
+    if not (cache.recurrent or cache.rollback is Rollback.CHECKPOINT):
         return 0.0
     started = time.perf_counter()
     cache.context.restore(cache.context.save(partial=True), partial=True)
     return time.perf_counter() - started
 
 
-def _time_head(model: Model, head_model: Model, rollback: Rollback, tokens: list[int]) -> list[tuple[int, float]]:
+def _time_head(
+    model: Model, head_model: Model, rollback: Rollback, tokens: list[int]
+) -> list[tuple[int, float]]:
     if head_model.hidden_size != model.hidden_size:
         raise SpecdecError("it was made for a model of another width")
     head = Head(head_model, Sizing(256))
@@ -145,7 +158,9 @@ def _sample_tokens(model: Model) -> list[int]:
     tokenizer = model.tokenizer
     tokens = [tokenizer.bos or 0] * tokenizer.wants_bos + tokenizer.encode(_TEXT, control=False)
     if len(tokens) < _PROMPT + MAX_WIDTH:
-        raise SpecdecError("the model's tokenizer cannot spell plain text, so the file is damaged; download it again")
+        raise SpecdecError(
+            "the model's tokenizer cannot spell plain text, so the file is damaged; download it again"
+        )
     return tokens
 
 
@@ -162,11 +177,8 @@ def _step(cache: CachedModel, text: list[int], then: int) -> Logits:
 
 
 def _evaluate_chain(cache: CachedModel, text: list[int], guesses: list[int]) -> Logits:
-    nodes = [Node(text[-1])]
-    for token in guesses:
-        nodes.append(nodes[-1].child(token))
     cache.read(text)
-    return cache.evaluate(text, nodes)
+    return cache.evaluate(text, chain(text[-1], guesses))
 
 
 def _distance(first: Logits, second: Logits) -> float:

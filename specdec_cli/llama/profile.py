@@ -8,9 +8,11 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from operator import eq
 from pathlib import Path
 
 from .. import machine, storage
+from ..engine.costs import Costs
 from ..errors import SpecdecError
 from ..kernels.ggml import KernelsUnavailable
 from . import hooking, library
@@ -44,9 +46,23 @@ class Profile:
     head_seconds: list[tuple[int, float]]
     failed: dict[str, str]
 
+    def costs(self, rollback: Rollback, adaptive: bool) -> Costs:
+        checkpoint = self.checkpoint_seconds if rollback is Rollback.CHECKPOINT else None
+        return Costs(dict(self.seconds), checkpoint, adaptive)
 
+    def agreement(self, draft: "Profile") -> float:
+        """A first estimate of how often a draft is right. A short text cannot rule a real draft out."""
+        same = sum(map(eq, self.predictions, draft.predictions)) / len(self.predictions)
+        return min(2 * same, (same + _USUAL_AGREEMENT) / 2)
+
+
+_USUAL_AGREEMENT = 0.65
 KERNELS, HEAD, MODEL = "kernels", "head", "model"
-STAGES = {MODEL: "Measuring the cost of a pass", KERNELS: "Compiling and checking kernels", HEAD: "Trying the head"}
+STAGES = {
+    MODEL: "Measuring the cost of a pass",
+    KERNELS: "Compiling and checking kernels",
+    HEAD: "Trying the head",
+}
 
 
 def load_profile(
@@ -58,14 +74,19 @@ def load_profile(
     announce: Callable[[str], None],
     remeasure: bool = False,
 ) -> Profile:
-    request = Request([str(path) for path in shards], [str(path) for path in head_shards], threads, gpu_layers, STOCK)
+    request = Request(
+        [str(path) for path in shards], [str(path) for path in head_shards], threads, gpu_layers, STOCK
+    )
     machine_code = ""
     if use_kernels and not gpu_layers:
         try:
             request.kernels, machine_code = hooking.host_kernels()
         except KernelsUnavailable as reason:
             request.failed[KERNELS] = str(reason)
-    files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in (*shards, *head_shards)]
+    files = [
+        (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns)
+        for path in (*shards, *head_shards)
+    ]
     build = (machine.cpu_name(), library.build_identity(), machine_code, storage.source_version("llama"))
     key = repr((files, threads, gpu_layers, request.failed, build))
     stored = None if remeasure else storage.read_entry("profiles", key)
@@ -96,7 +117,9 @@ def _run_probe(request: Request, announce: Callable[[str], None]) -> tuple[str, 
     command = [sys.executable, "-P", "-m", f"{__package__}.probe", json.dumps(asdict(request))]
     stage, message = MODEL, {}
     errors: list[bytes] = []
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as child:
         try:
             for line in child.stdout or ():
                 if not line.startswith(b'{"'):

@@ -3,6 +3,7 @@
 import ctypes
 import re
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from ..errors import SpecdecError
@@ -17,7 +18,10 @@ class Tokenizer:
     def __init__(self, vocabulary: Any) -> None:
         self._vocabulary = vocabulary
         self.size: int = api.llama_vocab_n_tokens(vocabulary)
-        self.bos, self.eos = self._valid(api.llama_vocab_bos(vocabulary)), self._valid(api.llama_vocab_eos(vocabulary))
+        self.bos, self.eos = (
+            self._valid(api.llama_vocab_bos(vocabulary)),
+            self._valid(api.llama_vocab_eos(vocabulary)),
+        )
         self.wants_bos = self.bos is not None and bool(api.llama_vocab_get_add_bos(vocabulary))
         self._kind = api.llama_vocab_type(vocabulary)
         if self._kind == api.LLAMA_VOCAB_TYPE_NONE:
@@ -30,12 +34,14 @@ class Tokenizer:
         if self._kind == api.LLAMA_VOCAB_TYPE_BPE:
             runs = (run.span() for run in _RUNS.finditer(text))
             cuts[1:1] = (cut for start, end in runs for cut in range(start + _LONGEST_RUN, end, _LONGEST_RUN))
-        return [token for start, end in zip(cuts, cuts[1:]) for token in self._encode(text[start:end], control)]
+        return [token for start, end in pairwise(cuts) for token in self._encode(text[start:end], control)]
 
     def piece(self, token: int, control: bool = False) -> bytes:
         """A token's bytes. A control token has none, unless `control`."""
         buffer = ctypes.create_string_buffer(64)
-        while (size := api.llama_token_to_piece(self._vocabulary, token, buffer, len(buffer), 0, control)) < 0:
+        while (
+            size := api.llama_token_to_piece(self._vocabulary, token, buffer, len(buffer), 0, control)
+        ) < 0:
             buffer = ctypes.create_string_buffer(-size)
         return buffer.raw[:size]
 

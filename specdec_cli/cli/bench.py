@@ -1,0 +1,148 @@
+"""`specdec bench`."""
+
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from ..machine import readable_size
+from ..measure.bench import DEFAULT_TOKENS, Benchmark
+from ..measure.prompts import SUITE, read_cases
+from ..pair import Setup, find_files
+from . import tables
+from .console import print_json, reporting
+from .options import Machine
+from .safe import one_line
+from .tables import Table
+
+Report = dict[str, Any]
+
+
+def bench(
+    target: str | None,
+    drafts: list[str],
+    plain: bool,
+    prompts: Path | None,
+    request: dict[str, Any],
+    machine: Machine,
+    as_json: bool,
+    markdown: bool,
+) -> None:
+    cases, relaxed = read_cases(prompts or SUITE), request.pop("relaxed")
+    request |= {
+        name: value
+        for name, value in (("temp", 0.0), ("seed", 0), ("max_tokens", DEFAULT_TOKENS))
+        if request[name] is None
+    }
+    with reporting(machine.verbose) as reporter:
+        files = find_files(target, drafts, reporter)
+        report = Benchmark(*files, Setup(**machine.setup()), request, reporter, plain, relaxed).run(
+            cases, timed=not prompts
+        )
+    if as_json:
+        print_json(report)
+    elif markdown:
+        blocks = [*map(tables.markdown_text, _heading(report)), *map(tables.markdown_table, _tables(report))]
+        blocks += [
+            *map(tables.markdown_text, _verdict(report)),
+            textwrap.indent(one_line(report["command"]), "    "),
+        ]
+        print("\n\n".join(blocks))
+    else:
+        for line in _heading(report):
+            tables.print_line(line, "dim")
+        for table in _tables(report):
+            tables.print_table(table)
+        for line in ("", *_verdict(report)):
+            tables.print_line(line)
+        tables.print_line(report["command"], "bold")
+    if report["interrupted"]:
+        raise KeyboardInterrupt
+
+
+def _heading(report: Report) -> list[str]:
+    settings = report["settings"]
+    run = (
+        f"{report['prompts']} prompts, up to {settings['max_tokens']} tokens, "
+        f"temperature {settings['temp']:g}, seed {settings['seed']}"
+    )
+    return [
+        tables.machine_line(report["machine"]),
+        f"{report['models']['target']} · {run}{' · interrupted' * report['interrupted']}",
+    ]
+
+
+def _tables(report: Report) -> list[Table]:
+    groups = [*report["groups"].items(), ("all", report)]
+    largest = max(each["speedup"] for _, each in groups)
+    speeds = [
+        [
+            name,
+            *(f"{speed:.1f}" for speed in each["tokens_per_second"].values()),
+            _ratio(each, "speedup"),
+            tables.bar(each["speedup"], largest),
+        ]
+        for name, each in groups
+    ]
+    rounds = [
+        [
+            name,
+            " / ".join(f"{each['first_token_seconds'][way]:.2f}" for way in ("llama.cpp", "speculative")),
+            f"{each['mean_accepted_length']:.2f}",
+            " / ".join(f"{milliseconds:.1f}" for milliseconds in each["round_ms"].values()),
+            " ".join(f"{share:.0%}" for share in each["acceptance_by_depth"][:4]),
+            ", ".join(
+                f"{source} {share:.0%}" for source, share in sorted(each["acceptance_by_drafter"].items())
+            ),
+            "yes" if each["identical"] else "no",
+        ]
+        for name, each in groups
+    ]
+    ranking = [
+        [
+            each["name"],
+            f"{each['tokens_per_second']['speculative']:.1f}",
+            _ratio(each, "speedup"),
+            _ratio(each, "speculation_speedup"),
+        ]
+        for each in report["ranking"]
+    ]
+    round_columns = [
+        "",
+        "first token s llama.cpp/ours",
+        "tokens a round",
+        "ms to draft / verify / pick",
+        "accepted by depth",
+        "by drafter",
+        "same text",
+    ]
+    return [
+        Table("Tokens a second", ["", "llama.cpp", "plain", "speculative", "speedup (95%)", ""], speeds),
+        Table("Rounds", round_columns, rounds),
+        tables.cost_table(report["cost_ms"]),
+        Table("Drafts, the fastest first", ["", "tokens/s", "over llama.cpp", "over plain"], ranking),
+    ]
+
+
+def _verdict(report: Report) -> list[str]:
+    lines = [
+        f"Kernels {_ratio(report, 'kernel_speedup')} and speculation "
+        f"{_ratio(report, 'speculation_speedup')} make {_ratio(report, 'speedup')}.",
+        f"Peak memory: {readable_size(report['peak_memory_bytes'])}.",
+    ]
+    if report["speculation_speedup_interval"][0] <= 1 <= report["speculation_speedup_interval"][1]:
+        lines.append("Against plain decoding, that is no difference.")
+    if not report["identical"]:
+        lines.append("Some texts differ from plain decoding's; `specdec verify` tells rounding from a fault.")
+    if relaxed := report.get("relaxed"):
+        logs = relaxed["log_probability"]
+        cost = (
+            f"changes {relaxed['changed_share']:.1%} of tokens, "
+            f"and the log-probability of a token from {logs['plain']:.3f} to {logs['speculative']:.3f}"
+        )
+        lines.append(f"--relaxed {relaxed['ratio']:g} gives {_ratio(relaxed, 'speedup')}; it {cost}.")
+    return [*lines, "The fastest:"]
+
+
+def _ratio(figures: Report, name: str) -> str:
+    low, high = figures[f"{name}_interval"]
+    return f"{figures[name]:.2f}x ({low:.2f}-{high:.2f})"

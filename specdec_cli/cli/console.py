@@ -1,0 +1,96 @@
+"""Standard error as the place for progress, notices and questions."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from ..reporting import Reporter
+from .safe import one_line, printable
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+# No markup or highlighting: names and text from users and models stay as they are.
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+_ANNOUNCED_IN_LOGS = ("Downloading", "Converting", "Compiling", "Timing")
+
+
+def is_live(console: Console) -> bool:
+    """Whether the cursor can be moved."""
+    return console.file.isatty() and not console.is_dumb_terminal and not console.legacy_windows
+
+
+def say(message: str, style: str = "dim") -> None:
+    err.print(one_line(message), style=style, soft_wrap=True)
+
+
+def print_json(record: dict[str, Any]) -> None:
+    print(json.dumps(record))
+
+
+class ConsoleReporter(Reporter):
+    """A bar on a terminal. In a log, one line for each activity that takes long."""
+
+    def __init__(self) -> None:
+        self._bar: Progress | None = None
+        self._activity = ""
+
+    def progress(self, activity: str, done: float = 0, total: float = 0) -> None:
+        changed, self._activity = activity != self._activity, activity
+        if not is_live(err):
+            if changed and activity.startswith(_ANNOUNCED_IN_LOGS):
+                say(activity)
+            return
+        if not self._bar:
+            self._bar = _new_bar()
+            self._bar.start()
+        if changed or not self._bar.task_ids:
+            for task in self._bar.task_ids:
+                self._bar.remove_task(task)
+            self._bar.add_task(one_line(activity), total=None)
+        self._bar.update(self._bar.task_ids[0], completed=done, total=total or None)
+
+    def notice(self, message: str) -> None:
+        self.clear()
+        say(message, "yellow")
+
+    def confirm(self, question: str) -> bool:
+        if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+            return True
+        err.print(f"{question} [Y/n] ", end="")
+        answer = sys.stdin.readline()
+        return bool(answer) and answer.strip().lower() in ("", "y", "yes")
+
+    def clear(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+
+@contextlib.contextmanager
+def reporting(verbose: bool = False) -> Iterator[ConsoleReporter]:
+    if verbose:
+        from ..llama.library import log
+
+        log.listener = lambda line: print(printable(line), end="", file=sys.stderr)
+    reporter = ConsoleReporter()
+    try:
+        yield reporter
+    finally:
+        reporter.clear()
+
+
+def _new_bar() -> "Progress":
+    from rich import progress
+
+    label = progress.TextColumn("{task.description}", style="dim", markup=False)
+    columns = (label, progress.BarColumn(24), progress.TaskProgressColumn(), progress.TimeElapsedColumn())
+    return progress.Progress(
+        *columns, console=err, transient=True, refresh_per_second=4, redirect_stdout=False
+    )

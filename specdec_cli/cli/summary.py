@@ -1,0 +1,72 @@
+"""What is said about a reply once it has ended."""
+
+from typing import Any
+
+from rich.text import Text
+
+from ..engine.rounds import TARGET
+from ..reply import Reply
+from ..session import Session
+from .console import err, say
+from .live import COLOURS
+
+_ENOUGH_TO_JUDGE = 8  # tokens
+
+
+def print_summary(session: Session, reply: Reply) -> None:
+    statistics, tokens = reply.statistics, len(reply.token_ids)
+    line = Text(f"{tokens} token{'s' * (tokens != 1)}", style="dim")
+    if statistics.accepted:
+        counts = {**statistics.accepted_by_source, TARGET: tokens - statistics.accepted}
+        parts = (Text(f"{count} {source}", COLOURS[source]) for source, count in counts.items())
+        line += Text.assemble(" (", Text(", ").join(parts), ")")
+    facts = [f"{reply.tokens_per_second:.1f} tokens/s"] * bool(reply.decode_seconds)
+    if statistics.drafted:
+        facts.append(f"{statistics.accepted / statistics.drafted:.0%} of guesses accepted")
+    facts += [f"prompt {reply.prefill_seconds:.2f} s", f"seed {reply.seed}"]
+    err.print(line.append("".join(f" · {fact}" for fact in facts)), soft_wrap=True)
+    print_warnings(session, reply)
+
+
+def print_warnings(session: Session, reply: Reply) -> None:
+    if reply.rule.relaxed is not None:
+        say(
+            f"Lossy: {reply.statistics.changed} tokens are not those that plain decoding would have picked.",
+            "yellow",
+        )
+    elif reply.statistics.drafted and not session.target.profile.width_invariant:
+        say(
+            "This back end rounds differently by batch width, "
+            "so a near-tie may fall otherwise than with --plain."
+        )
+    if _draft_helped(session, reply) is False:
+        say("The draft did not help here; `specdec bench` compares it with no draft.", "yellow")
+    if reply.finish_reason == "context":
+        say(f"The context is full at {session.target.limit:,} tokens, so the answer ends there.", "yellow")
+
+
+def reply_record(session: Session, reply: Reply, load_seconds: float) -> dict[str, Any]:
+    statistics, profile = reply.statistics, session.target.profile
+    shown = ("text", "thinking", "token_ids", "finish_reason", "seed", "prompt_tokens")
+    timed = ("prefill_seconds", "decode_seconds", "tokens_per_second")
+    return {
+        **{name: getattr(reply, name) for name in shown},
+        "load_seconds": load_seconds,
+        **{name: getattr(reply, name) for name in timed},
+        **{
+            name: getattr(statistics, name)
+            for name in ("rounds", "drafted", "accepted", "accepted_by_source", "changed")
+        },
+        "draft_helped": _draft_helped(session, reply),
+        "lossless": reply.rule.relaxed is None,
+        "width_invariant": profile.width_invariant,
+        "kernels": profile.kernels,
+    }
+
+
+def _draft_helped(session: Session, reply: Reply) -> bool | None:
+    """Whether its accepted guesses saved more passes than drafting cost; None if that cannot be told."""
+    if not session.draft or reply.decoded_tokens < _ENOUGH_TO_JUDGE:
+        return None
+    saved = reply.statistics.accepted_by_source["draft"] * dict(session.target.profile.seconds)[1]
+    return saved > reply.statistics.seconds["draft"]

@@ -1,0 +1,80 @@
+"""Reports as tables, for a terminal or as Markdown."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rich import box
+from rich.table import Table as RichTable
+
+from .console import out
+from .safe import one_line
+
+_BAR_CELLS = 24
+
+
+class Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def bar(value: float, largest: float) -> str:
+    whole, eighths = divmod(round(8 * _BAR_CELLS * value / largest), 8)
+    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+def cost_table(curves: Mapping[str, Mapping[str, float]]) -> Table:
+    widths = [
+        width for width in next(iter(curves.values())) if all(width in curve for curve in curves.values())
+    ][:-1]
+    largest = max(curve[width] for curve in curves.values() for width in widths)
+    rows = [
+        [width, *(f"{curve[width]:6.1f} {bar(curve[width], largest)}" for curve in curves.values())]
+        for width in widths
+    ]
+    return Table("Milliseconds for one pass", ["width", *curves], rows)
+
+
+def machine_line(machine: Mapping[str, Any]) -> str:
+    build = f"specdec {machine['specdec']}, llama-cpp-python {machine['llama_cpp_python']}"
+    return (
+        f"{machine['cpu']}, {machine['threads']} threads, {machine['system']} · "
+        f"{machine['backend']}, {machine['kernels']} kernels · {build}"
+    )
+
+
+def print_line(text: str, style: str = "") -> None:
+    out.print(one_line(text), style=style or None, soft_wrap=True)
+
+
+def print_table(table: Table) -> None:
+    drawn = RichTable(
+        box=box.SIMPLE_HEAD,
+        show_header=any(table.columns),
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for column in table.columns:
+        drawn.add_column(column, overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*map(one_line, row))
+    if table.title:
+        out.print(f"\n{table.title}", style="bold")
+    if not out.is_terminal:
+        out.width = 200  # a file or a pipe has no edge to fold at
+    out.print(drawn)
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~])", r"\\\1", one_line(text))
+
+
+def markdown_table(table: Table) -> str:
+    rows = [
+        map(markdown_text, table.columns),
+        ["---"] * len(table.columns),
+        *(map(markdown_text, row) for row in table.rows),
+    ]
+    return f"**{table.title}**\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)

@@ -1,0 +1,1 @@
+"""Benchmarks and checks. They return records and print nothing."""

@@ -1,0 +1,57 @@
+"""Lists of prompts: JSON Lines with `prompt` and an optional `group`, or plain text with a prompt a line."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import SpecdecError
+from ..session import Session
+from ..text.reading import read_file
+
+SUITE = Path(__file__).with_name("suite.jsonl")
+_UNGROUPED = "prompts"
+
+
+class Case(NamedTuple):
+    group: str
+    prompt: str
+    place: str  # its file and line
+
+
+def read_cases(path: Path) -> list[Case]:
+    lines = [
+        (number, line.strip()) for number, line in enumerate(read_file(path).split("\n"), 1) if line.strip()
+    ]
+    if not lines:
+        raise SpecdecError(f"{path} holds no prompts")
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or lines[0][1].replace(
+        " ", ""
+    ).startswith('{"')
+    places = [(f"{path}, line {number}", line) for number, line in lines]
+    return [_parse(line, place) if is_json else Case(_UNGROUPED, line, place) for place, line in places]
+
+
+def check_cases(cases: list[Case], session: Session, request: dict[str, Any]) -> None:
+    """Find a prompt that cannot run before minutes go into the others."""
+    for case in cases:
+        try:
+            session.encode(case.prompt, request.get("system"), request.get("raw", False))
+        except SpecdecError as error:
+            raise SpecdecError(f"{case.place}: {error}") from None
+
+
+def _parse(line: str, place: str) -> Case:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise SpecdecError(
+            f"{place}: not JSON ({getattr(error, 'msg', error)}); write one object a line"
+        ) from None
+    if (
+        not isinstance(record, dict)
+        or not isinstance(record.get("prompt"), str)
+        or not record["prompt"].strip()
+    ):
+        raise SpecdecError(f'{place}: expected an object whose "prompt" is a non-empty string')
+    group = record.get("group")
+    return Case(_UNGROUPED if group in (None, "") else str(group), record["prompt"], place)

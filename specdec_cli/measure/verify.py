@@ -1,0 +1,135 @@
+"""`specdec verify`: same tokens as plain decoding, the right distribution, and sound kernels."""
+
+import contextlib
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ..engine.protocols import MAX_WIDTH, Logits
+from ..engine.rule import TokenRule
+from ..engine.sampling import Sampling
+from ..engine.tree import chain
+from ..llama.model import STOCK
+from ..llama.sampler import reference_distribution
+from ..pair import Loaded, Setup, load
+from ..reporting import Reporter
+from ..session import Session
+from .comparison import FAULT, Comparison, compare
+from .environment import describe_machine
+from .prompts import Case, check_cases
+from .statistics import chi_square_p, log_probabilities
+
+DEFAULT_TOKENS = 40
+SUITE_PROMPTS = 4
+SIGNIFICANCE = 1e-5  # a sound rule must practically never be called broken
+_DRAWS = 4000
+_POSITIONS = 3
+
+
+def verify(
+    speculative: Session,
+    cases: list[Case],
+    request: dict[str, Any],
+    seeds: int,
+    relaxed: float | None,
+    setup: Setup,
+    reporter: Reporter,
+) -> dict[str, Any]:
+    """After Ctrl-C, the report covers what was finished, and says `interrupted`."""
+    target, first_seed = speculative.target, request.get("seed") or 0
+    sampling = speculative.sampling(request)
+    variants: list[dict[str, Any]] = [{"temp": 0.0, "seed": first_seed}]
+    variants += [
+        {"temp": sampling.temp, "seed": first_seed + offset}
+        for offset in range(seeds if sampling.temp else 0)
+    ]
+    trials = [(case, variant) for case in cases for variant in variants]
+    check_cases(cases, speculative, request)
+    comparisons: list[Comparison] = []
+    report: dict[str, Any] = {"distribution": None, "kernels_against_stock": None, "interrupted": False}
+    try:
+        with contextlib.closing(Session(target, None, plain=True)) as plain:
+            for case, variant in trials:
+                reporter.progress("Comparing tokens", len(comparisons), len(trials))
+                comparisons.append(compare(plain, speculative, case.prompt, request | variant, relaxed))
+            reporter.progress("Checking the distribution and the kernels")
+            text = plain.encode(cases[0].prompt, request.get("system"), request.get("raw", False)).tokens
+            answer = (
+                plain.generate(cases[0].prompt, **request | variants[0] | {"max_tokens": MAX_WIDTH})
+                .wait()
+                .token_ids[:-1]
+            )
+        logits = _logits_along(target, text, answer)
+        report["distribution"] = check_distribution(
+            logits, text, answer, replace(sampling, temp=sampling.temp or 0.8)
+        )
+        if target.profile.kernels != STOCK:
+            with load(target.file, replace(setup, kernels=STOCK), reporter) as stock:
+                report["kernels_against_stock"] = _distance(logits, _logits_along(stock, text, answer))
+    except KeyboardInterrupt:
+        if not comparisons:
+            raise
+        report["interrupted"] = True
+    divergences = [
+        {"prompt": case.place, **variant, **each.divergence}
+        for (case, variant), each in zip(trials, comparisons)
+        if each.divergence
+    ]
+    faulty = any(each["kind"] == FAULT for each in divergences)
+    return report | {
+        "identical": not divergences,
+        "compared": sum(each.compared for each in comparisons),
+        "runs": len(comparisons),
+        "divergences": divergences,
+        "promise_kept": not faulty and (report["distribution"] or {}).get("passed", True),
+        "width_invariant": target.profile.width_invariant,
+        "relaxed": relaxed and _relaxation(comparisons, relaxed),
+        "machine": describe_machine(target),
+    }
+
+
+def check_distribution(
+    logits: Logits, text: list[int], answer: list[int], sampling: Sampling
+) -> dict[str, Any]:
+    """Draw with our rule under many seeds, where the target is least sure, against llama.cpp's sampler."""
+    p_values = []
+    for index in np.argsort([log_probabilities(row).max() for row in logits])[:_POSITIONS]:
+        before = text + answer[:index]
+        rules = [TokenRule(sampling, seed, 0, len(text)) for seed in range(_DRAWS)]
+        adjusted = rules[0].adjusted(logits[index], before)
+        counts = np.bincount([rule.pick(adjusted, len(before)) for rule in rules], minlength=len(adjusted))
+        p_values.append(chi_square_p(counts, reference_distribution(logits[index], sampling, before)))
+    return {"draws": _DRAWS, "p_values": p_values, "passed": min(p_values) > SIGNIFICANCE}
+
+
+def _logits_along(model: Loaded, text: list[int], answer: list[int]) -> Logits:
+    with contextlib.closing(Session(model, None, plain=True)) as session:
+        session.cache.read(text)
+        return session.cache.evaluate(text, chain(text[-1], answer)).copy()
+
+
+def _distance(ours: Logits, stock: Logits) -> dict[str, Any]:
+    logs = [(log_probabilities(a), log_probabilities(b)) for a, b in zip(ours, stock)]
+    usable = np.isfinite(stock).all(axis=0)
+    return {
+        "positions": len(ours),
+        "largest_logit_difference": float(np.abs(ours[:, usable] - stock[:, usable]).max()),
+        "mean_kl_divergence": fmean(
+            float((np.exp(b[usable]) * (b[usable] - a[usable])).sum()) for a, b in logs
+        ),
+        "same_top_token": float((ours.argmax(axis=1) == stock.argmax(axis=1)).mean()),
+    }
+
+
+def _relaxation(comparisons: list[Comparison], ratio: float) -> dict[str, Any]:
+    logs = {
+        name: [value for each in comparisons for value in each.log_probabilities[name]]
+        for name in ("plain", "speculative")
+    }
+    return {
+        "ratio": ratio,
+        "changed_share": sum(each.changed for each in comparisons) / len(logs["speculative"]),
+        "log_probability": {name: fmean(values) for name, values in logs.items()},
+    }

@@ -1,0 +1,91 @@
+"""Our cache of models converted from safetensors."""
+
+import contextlib
+import hashlib
+import json
+from pathlib import Path
+
+from .. import storage
+from ..errors import SpecdecError
+from ..llama.quantise import QUANTS, quantise
+from ..reporting import Reporter
+from . import hub
+from .file import ModelFile, read_model_file
+
+_VERSION = 1  # raise it when a conversion would come out differently
+_DEFAULT_QUANT = "Q8_0"
+_UNQUANTISED = ("F16", "BF16", "F32")
+
+
+def find(repo: str, quant: str | None) -> ModelFile | None:
+    path = _path(repo, quant)
+    return read_model_file(path) if _is_intact(path) else None
+
+
+def create(repo: str, quant: str | None, names: list[str], reporter: Reporter) -> ModelFile:
+    from filelock import FileLock
+
+    from .conversion import Conversion
+
+    path, quant = _path(repo, quant), (quant or _DEFAULT_QUANT).upper()
+    if quant not in (*QUANTS, *_UNQUANTISED):
+        raise SpecdecError(
+            f"{repo} cannot be converted to {quant}; choose from {', '.join((*QUANTS, *_UNQUANTISED))}"
+        )
+    # The small files decide whether the large ones are worth fetching.
+    weights = [name for name in names if name.endswith(".safetensors")]
+    conversion = Conversion(
+        repo, hub.download(repo, [name for name in names if name not in weights], reporter)[0].parent
+    )
+    sources = hub.download(repo, weights, reporter)
+    reporter.progress(f"Converting {repo} to {quant}")
+    try:
+        with FileLock(storage.make_section("models") / "conversion.lock"):
+            for leftover in path.parent.glob("specdec-*.part"):  # of a conversion that was killed
+                leftover.unlink()
+            if not _is_intact(path):
+                with storage.atomic_path(path) as result:
+                    if quant in _UNQUANTISED:
+                        conversion.write(sources, result, quant)
+                    else:
+                        with storage.temporary_path(path.parent) as unquantised:
+                            conversion.write(sources, unquantised, "F16")
+                            quantise(unquantised, result, quant)
+                _stamp(path, _digest(path))
+    except OSError as error:
+        raise SpecdecError(
+            f"cannot write to {path.parent} ({error.strerror or error}); free space or set SPECDEC_CACHE"
+        ) from None
+    return read_model_file(path)
+
+
+def _path(repo: str, quant: str | None) -> Path:
+    name = f"{repo}-{(quant or _DEFAULT_QUANT).upper()}.v{_VERSION}.gguf"
+    return storage.cache_root() / "models" / name.replace("/", "--")
+
+
+def _is_intact(path: Path) -> bool:
+    """Hashing takes seconds, so it is repeated only for a file that was touched since."""
+    stamp = storage.read_entry("models", path.name)
+    with contextlib.suppress(OSError):
+        if stamp:
+            digest, *status = json.loads(stamp)
+            if status == _status(path):
+                return True
+            if digest == _digest(path):
+                _stamp(path, digest)
+                return True
+    return False
+
+
+def _stamp(path: Path, digest: str) -> None:
+    storage.write_entry("models", path.name, json.dumps([digest, *_status(path)]).encode())
+
+
+def _status(path: Path) -> list[int]:
+    return [path.stat().st_size, path.stat().st_mtime_ns]
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,154 @@
+"""A GGUF on disk, with all its shards, as far as headers can tell."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import SpecdecError
+from ..llama.header import Header, read_header
+
+SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)
+
+_IMPOSTORS = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the model; run `git lfs pull`",
+    rb"(?i)\s*<(!doctype|html|\?xml)": "a web page, not the model; download the file itself",
+    rb'(?s).{8}\{\s*"': (
+        "a safetensors file; name its Hub repo, or convert it with llama.cpp's convert_hf_to_gguf.py"
+    ),
+    rb"lmgg|fmgg|tjgg": "in the old GGML format; fetch a GGUF of the model",
+    rb"\x00*\Z": "empty or all zeros, as a failed download is; download it again",
+}
+_OTHER_ARCHITECTURES = {
+    "clip": "a vision or audio projector",
+    "eagle3": "an EAGLE-3 draft head, which specdec cannot run",
+    "dflash": "a DFlash draft head, which specdec cannot run",
+    "gemma4-assistant": "a Gemma 4 assistant draft head, which specdec cannot run",
+}
+_OTHER_TYPES = {
+    "mmproj": _OTHER_ARCHITECTURES["clip"],
+    "adapter": "a LoRA adapter",
+    "imatrix": "an importance matrix",
+}
+
+
+@dataclass
+class ModelFile:
+    shards: list[Path]
+    header: Header  # the first shard's
+    tensor_bytes: dict[str, int]  # of all shards
+
+    @property
+    def path(self) -> Path:
+        return self.shards[0]
+
+    @property
+    def size(self) -> int:
+        return sum(self.tensor_bytes.values())
+
+    @property
+    def architecture(self) -> str:
+        return str(self.header.metadata.get("general.architecture", ""))
+
+    @property
+    def layers(self) -> int:
+        return self.number("block_count")
+
+    @property
+    def trained_context(self) -> int:
+        return self.number("context_length")
+
+    @property
+    def has_head(self) -> bool:
+        """Whether it holds multi-token-prediction layers. The metadata may say so when it does not."""
+        first = self.layers - self.number("nextn_predict_layers")
+        return f"blk.{first}.nextn.eh_proj.weight" in self.tensor_bytes
+
+    @property
+    def is_head_only(self) -> bool:
+        return self.has_head and not any(name.startswith("blk.0.") for name in self.tensor_bytes)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """An estimate: 16-bit keys and values in each layer that has attention."""
+        heads = self.number("attention.head_count")
+        size = self.number("embedding_length") // max(heads, 1)
+        pair = (self.number("attention.key_length") or size) + (self.number("attention.value_length") or size)
+        recurrent = {
+            name.split(".")[1] for name in self.tensor_bytes if re.search(r"\.(ssm_|shortconv)", name)
+        }
+        attending = self.layers - sum(
+            f"blk.{layer}.attn_output.weight" not in self.tensor_bytes for layer in recurrent
+        )
+        return 2 * pair * (self.number("attention.head_count_kv") or heads) * attending
+
+    def setting(self, name: str) -> Any:
+        return self.header.metadata.get(f"{self.architecture}.{name}")
+
+    def number(self, name: str) -> int:
+        """An integer setting: 0 if absent, and the largest if it is given by layer."""
+        value = self.setting(name)
+        return int(max(value) if isinstance(value, list) else value if isinstance(value, int) else 0)
+
+    def other_kind(self) -> str | None:
+        """What the file is, if not a model or a multi-token head that we can generate with."""
+        kind = _OTHER_ARCHITECTURES.get(self.architecture) or _OTHER_TYPES.get(
+            str(self.header.metadata.get("general.type"))
+        )
+        if not kind and (self.setting("attention.causal") is False or self.number("pooling_type") > 0):
+            return (
+                "a diffusion model"
+                if "diffusion.shift_logits" in self.header.metadata
+                else "an embedding model"
+            )
+        if not kind and not (self.tensor_bytes and self.layers and self.trained_context):
+            return "a GGUF without a language model's weights"
+        return kind
+
+
+def read_model_file(path: Path) -> ModelFile:
+    """Any shard stands for its whole set."""
+    header = _checked_header(path)
+    count, named = header.metadata.get("split.count", 0), SHARD_NAME.fullmatch(path.name)
+    if not isinstance(count, int) or count <= 1:
+        return ModelFile([path], header, header.tensor_bytes)
+    if not named:
+        raise SpecdecError(
+            f"{path} is one of {count} shards; give them back their names, NAME-00001-of-{count:05}.gguf"
+        )
+    shards = [path.with_name(name) for name in shard_names(path.name)]
+    for shard in shards:
+        if not shard.exists():
+            raise SpecdecError(f"the shard {shard} is missing; put all {count} in one folder")
+    headers = [header if shard == path else _checked_header(shard) for shard in shards]
+    return ModelFile(
+        shards, headers[0], {name: size for each in headers for name, size in each.tensor_bytes.items()}
+    )
+
+
+def shard_names(name: str) -> list[str]:
+    """The whole set that a file belongs to, in order."""
+    if not (shard := SHARD_NAME.fullmatch(name)):
+        return [name]
+    start, end = shard.span("number")
+    return [f"{name[:start]}{number:05}{name[end:]}" for number in range(1, int(shard["count"]) + 1)] or [
+        name
+    ]
+
+
+def _checked_header(path: Path) -> Header:
+    if not path.is_file():
+        cause = (
+            "is a folder or device; name a GGUF file" if path.exists() else "does not exist; check the path"
+        )
+        raise SpecdecError(f"{path} {cause}")
+    with path.open("rb") as file:
+        start = file.read(256)
+    if not start.startswith(b"GGUF"):
+        kinds = (kind for pattern, kind in _IMPOSTORS.items() if re.match(pattern, start))
+        raise SpecdecError(f"{path} is {next(kinds, 'not a GGUF file; name a .gguf model')}")
+    header, size = read_header(path), path.stat().st_size
+    if size < header.expected_size:
+        missing = f"{size:,} of {header.expected_size:,} bytes"
+        raise SpecdecError(f"{path} is cut off at {missing}; download it again")
+    return header

@@ -1,0 +1,1 @@
+"""Text on its way into and out of a model."""
