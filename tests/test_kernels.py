@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 import pytest
-from ggml_nodes import guarded, run, tensor, weight_tensor
+from ggml_nodes import EXAMPLES, guarded, run, tensor, weight_tensor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -40,7 +40,7 @@ def by_halves(operation, *vectors):
 NATIVE = runnable_instruction_sets()
 SETS = NATIVE + [WideOnAvx2()] * ([isa.name for isa in NATIVE][:1] in (["avx2"], ["avx-vnni"]))
 every_set = pytest.mark.parametrize("isa", SETS, ids=lambda isa: isa.name)
-quick = settings(max_examples=12, derandomize=True, deadline=None, database=None)
+quick = settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
 seeds = st.integers(0, 2**32)
 
 SCALE_OFFSETS = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q2_K": (80, 82)}

@@ -19,13 +19,13 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
-    status = _status()
+    status = exit_status()
     if status == INTERRUPTED:
         os._exit(status)  # without waiting for a download's or the quantiser's threads
     sys.exit(status)
 
 
-def _status() -> int:
+def exit_status() -> int:
     try:
         try:
             return int(app(prog_name="specdec", standalone_mode=False) or 0)

@@ -32,14 +32,14 @@ class ModelDrafter(Drafter):
     def affordable(self, text: list[int], nodes: Sequence[Node]) -> list[Node]:
         if nodes and not nodes[0].parent:
             self._asked = []
-        room = self._model.room(text) + 1 - len(self._asked)
+        room = max(self._model.room(text) + 1 - len(self._asked), 0)
         if self._model.branches:
-            return list(nodes[: max(room, 0)])
-        chain = self._asked[-1:]
+            return list(nodes[:room])
+        line, tip = [], self._asked[-1] if self._asked else None
         for node in nodes:
-            if not chain or node.parent is chain[-1]:
-                chain.append(node)
-        return chain[bool(self._asked) :][: max(room, 0)]
+            if node.parent is tip:
+                line.append(tip := node)
+        return line[: min(room, 1) if self._model.stepwise else room]
 
     def seconds(self, nodes: int) -> float:
         return self._costs.seconds(nodes) + (self._costs.checkpoint or 0.0)

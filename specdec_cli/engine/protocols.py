@@ -19,6 +19,7 @@ class LanguageModel(Protocol):
     """A model that remembers what it has evaluated, and forgets guesses that the text did not follow."""
 
     branches: bool  # whether it takes trees, or chains only
+    stepwise: bool  # whether a node's parent must be in an earlier call
 
     def read(self, text: list[int], progress: Progress | None = None, whole: bool = False) -> None:
         """Turn to any text. Unless `whole`, its last tokens may be left for `evaluate`."""

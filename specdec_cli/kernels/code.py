@@ -147,6 +147,7 @@ class Code:
         self.function = ir.Function(module, ir.FunctionType(result, arguments), name)
         self.function.attributes.add("noinline")  # inlined, a tile would compete for its caller's registers
         self.function.attributes.add("nounwind")
+        set.add(self.function.attributes, '"no-builtins"')  # or loops become calls into a C library
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.arguments = [Value(self, argument) for argument in self.function.args]
 
@@ -165,7 +166,7 @@ class Code:
     def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value:
         """Call `llvm.<name>`. LLVM corrects the type suffix, which here only keeps overloads apart."""
         name = f"llvm.{name}"
-        if arguments and not name.startswith("llvm.x86."):
+        if not name.startswith("llvm.x86."):
             name += f".v{arguments[0].lanes}{arguments[0].element}"
         signature = ir.FunctionType(result, [each.type for each in arguments])
         return self.call(
@@ -176,8 +177,9 @@ class Code:
         read, into_every_cache, data = (self.value(flag, I32) for flag in (0, 3, 1))
         self.intrinsic("prefetch", VOID, address, read, into_every_cache, data)
 
-    def copy(self, destination: Value, source: Value, size: Value) -> None:
-        self.intrinsic("memcpy", VOID, destination, source, size, self.value(0, BOOL))
+    def copy(self, destination: Value, source: Value, size: Value, step: int) -> None:
+        with self.loop(size, step=step) as offset:
+            (destination + offset).store((source + offset).load(vector(I8, step)))
 
     def fetch_add(self, address: Value, amount: int) -> Value:
         return Value(self, self.builder.atomic_rmw("add", address.ir, self.value(amount).ir, "acq_rel"))

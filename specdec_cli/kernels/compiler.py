@@ -31,11 +31,9 @@ def host_instruction_set() -> InstructionSet:
     """The best that this CPU has, or the one that SPECDEC_ISA names."""
     wanted = os.environ.get("SPECDEC_ISA")
     for isa in runnable_instruction_sets():
-        if not wanted or wanted == isa.name:
+        if wanted == isa.name if wanted else isa.by_default:
             return isa
-    raise KernelsUnavailable(
-        f"this CPU cannot run {wanted or 'any instruction set that we have kernels for'}"
-    )
+    raise KernelsUnavailable(f"this CPU cannot run {wanted}" if wanted else "none is tuned for this CPU")
 
 
 def build_identity(isa: InstructionSet) -> str:

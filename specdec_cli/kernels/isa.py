@@ -14,6 +14,9 @@ class InstructionSet:
     features: tuple[str, ...]  # LLVM's names for what the CPU must have
     lanes: int  # 32-bit lanes in a vector; a panel has one weight row a lane
     panels: int  # panels in a tile: each keeps eight weight vectors in registers
+    architecture = "x86_64"
+    by_default = True  # otherwise only SPECDEC_ISA chooses it
+    signed_weights = False  # whether `dot` reads weight bytes as signed
     saturates = False  # whether `dot` clips sums of two products to 16 bits
 
     @property
@@ -98,9 +101,40 @@ class Avx512Vnni(AvxVnni):
     byte_shuffle, pair_product = "x86.avx512.pshuf.b.512", "x86.avx512.pmaddw.d.512"
 
 
+class ArmDotProduct(InstructionSet):
+    name, lanes, panels, signed_weights = "arm-dotprod", 4, 2, True
+    architecture, features = "aarch64", ("neon", "dotprod")
+    by_default = False  # never timed against llama.cpp's Arm kernels, which repack the weights
+
+    def spread(self, address: Value, count: int) -> list[Value]:
+        # The dot product and the multiply-add take any one lane, so a load serves four words.
+        loaded = [
+            (address + 4 * start).load(vector(I32, min(4, count - start))) for start in range(0, count, 4)
+        ]
+        return [loaded[index // 4].shuffle([index % 4] * 4) for index in range(count)]
+
+    def dot(self, total: Value, weights: Words, inputs: Words, peak: int) -> Value:
+        for weight, value in zip(weights, inputs):
+            total = total.code.intrinsic(
+                "aarch64.neon.sdot", total.type, total, *map(self.as_bytes, (weight, value))
+            )
+        return total
+
+    def pair_dot(self, left: Value, right: Value) -> Value:
+        low = (left << 16).signed_shift(16) * (right << 16).signed_shift(16)
+        return low + left.signed_shift(16) * right.signed_shift(16)
+
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        entries = indices.code.value(list(table), vector(I8, 16))
+        return indices.code.intrinsic(
+            "aarch64.neon.tbl1", entries.type, entries, self.as_bytes(indices)
+        ).view(indices.type)
+
+
 def paired(low: Value, high: Value) -> Value:
     """Two small signed integers as the 16-bit halves of each lane."""
     return low & 0xFFFF | high << 16
 
 
-INSTRUCTION_SETS = {each.name: each for each in (Avx512Vnni(), AvxVnni(), Avx2())}  # the best first
+# The best first.
+INSTRUCTION_SETS = {each.name: each for each in (Avx512Vnni(), AvxVnni(), Avx2(), ArmDotProduct())}

@@ -92,7 +92,7 @@ class Product:
             weights = groups.at(group, _MATRIX).load(POINTER) + row * row_bytes
             partial = rows - row < isa.rows
             with code.when(partial):  # a tile reads all its rows, which must not run past the matrix
-                code.copy(padded, weights, (rows - row) * row_bytes)
+                code.copy(padded, weights, (rows - row) * row_bytes, tile.format.block_bytes)
             code.call(
                 multiply, partial.choose(padded, weights), team.shared + first * tile.token_bytes, count, sums
             )
@@ -100,7 +100,7 @@ class Product:
                 output = slots.at(first + token, _OUTPUT).load(POINTER) + row * 4
                 result = sums + token * tile.sum_bytes
                 with code.when(partial):
-                    code.copy(output, result, (rows - row) * 4)
+                    code.copy(output, result, (rows - row) * 4, 4)
                 with code.when(partial ^ 1):
                     output.store(result.load(vector(F32, isa.rows)))
 

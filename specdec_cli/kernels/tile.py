@@ -13,7 +13,7 @@ from typing import Any
 from .code import F32, I8, I16, I32, I64, POINTER, Code, Value, vector
 from .formats import BlockFormat, FloatFormat, Format, SuperBlockFormat
 from .isa import InstructionSet, paired
-from .panel import Panel, as_float
+from .panel import EACH_BYTE, Panel, as_float
 
 CACHE_LINE = 64
 Step = Callable[[Value, Value], Value]  # a token's record, and where its sums for one panel are: new sums
@@ -74,6 +74,13 @@ class Tile(ABC):
     def _integer_sums(self, place: Value) -> Value:
         return place + 4 * self.isa.rows
 
+    def _is_recentred(self, peak: int) -> bool:
+        """A signed dot product takes full bytes with their zero point of 128 already removed."""
+        return self.isa.signed_weights and peak > 127
+
+    def _operands(self, words: list[Value], peak: int) -> list[Value]:
+        return [word ^ 0x80 * EACH_BYTE for word in words] if self._is_recentred(peak) else words
+
     def _quantise(self, values: Value, record: Value, peak: int) -> list[Value]:
         """Store a block as signed bytes followed by their scale; return the bytes' values, 32 at a time."""
         count = self.format.block_weights
@@ -125,14 +132,15 @@ class BlockTile(Tile):
         (record + 36).store(total * -zero if zero else total.to(F32) * (record + 32).load(F32))
 
     def _unpack(self, panel: Panel, index: int) -> Step:
-        block = self.format.unpack(panel)
+        block, peak = self.format.unpack(panel), self.format.peak
+        words, has_zero = self._operands(block.words, peak), self.format.zero and not self._is_recentred(peak)
 
         def step(record: Value, sums: Value) -> Value:
             *inputs, scale, input_sum = self.isa.spread(record, 10)
-            total, start = sums.load(self._floats), input_sum
+            total = sums.load(self._floats)
             if block.offset:
-                total, start = block.offset.fma(as_float(input_sum), total), input_sum.like(0)
-            product = self.isa.dot(start, block.words, inputs, self.format.peak)
+                total = block.offset.fma(as_float(input_sum), total)
+            product = self.isa.dot(input_sum if has_zero else input_sum.like(0), words, inputs, peak)
             return product.to(F32).fma(block.scale * as_float(scale), total)
 
         return step
@@ -157,15 +165,16 @@ class SuperBlockTile(Tile):
         return self._part(panel, index) if index < 8 else self._close(panel)
 
     def _part(self, panel: Panel, part: int) -> Step:
-        runs = self.format.unpack(panel, part)
+        peak = self.format.peak
+        runs = [
+            run._replace(words=self._operands(run.words, peak)) for run in self.format.unpack(panel, part)
+        ]
 
         def step(record: Value, sums: Value) -> Value:
             inputs, zero = self.isa.spread(record + 32 * part, 8), runs[0].multiple.like(0)
             total = self._integer_sums(sums).load(zero.type) if part else zero
             for index, run in enumerate(runs):
-                total = self.isa.scaled_dot(
-                    total, run.words, inputs[4 * index :], self.format.peak, run.multiple
-                )
+                total = self.isa.scaled_dot(total, run.words, inputs[4 * index :], peak, run.multiple)
             return total
 
         return step
@@ -178,7 +187,7 @@ class SuperBlockTile(Tile):
         def step(record: Value, sums: Value) -> Value:
             input_scale, *input_sums = self.isa.spread(record + 256, 1 + len(pairs))
             floor = pairs[0].like(0)
-            for pair, input_sum in zip(pairs, input_sums):
+            for pair, input_sum in () if self._is_recentred(self.format.peak) else zip(pairs, input_sums):
                 floor += self.isa.pair_dot(pair, input_sum)
             product = self._integer_sums(sums).load(floor.type).to(F32) * scale
             return (

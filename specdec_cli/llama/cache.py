@@ -42,6 +42,8 @@ class Sizing:
 
 
 class CachedModel:
+    stepwise = False
+
     def __init__(self, model: Model, rollback: Rollback, sizing: Sizing) -> None:
         self.model, self.rollback, self.sizing = model, rollback, sizing
         self.branches = rollback is Rollback.TREE

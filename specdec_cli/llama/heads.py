@@ -21,6 +21,8 @@ _MOST_WAITING = 128  # hidden states held for a head that is not being asked
 
 
 class Head(CachedModel):
+    stepwise = True
+
     def __init__(self, model: Model, sizing: Sizing) -> None:
         super().__init__(model, Rollback.CHAIN, sizing)
         self.recurrent = False  # a hybrid's head is plain attention

@@ -56,11 +56,8 @@ def verify(
                 comparisons.append(compare(plain, speculative, case.prompt, request | variant, relaxed))
             reporter.progress("Checking the distribution and the kernels")
             text = plain.encode(cases[0].prompt, request.get("system"), request.get("raw", False)).tokens
-            answer = (
-                plain.generate(cases[0].prompt, **request | variants[0] | {"max_tokens": MAX_WIDTH})
-                .wait()
-                .token_ids[:-1]
-            )
+            greedy: dict[str, Any] = request | {"temp": 0.0, "max_tokens": MAX_WIDTH}
+            answer = plain.generate(cases[0].prompt, **greedy).wait().token_ids[:-1]
         logits = _logits_along(target, text, answer)
         report["distribution"] = check_distribution(
             logits, text, answer, replace(sampling, temp=sampling.temp or 0.8)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -106,9 +107,8 @@ def _quant_of(name: str) -> str:
 @contextlib.contextmanager
 def _explained(repo: str) -> Iterator[None]:
     from huggingface_hub import errors
-    from huggingface_hub.utils import logging
 
-    logging.set_verbosity(logging.ERROR)
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         yield
     except errors.GatedRepoError:

@@ -1,0 +1,103 @@
+import io
+import itertools
+import json
+import os
+import sys
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+from tiny_models import CYCLE, write_model
+
+from specdec_cli.cli import app
+from specdec_cli.engine.costs import Costs
+from specdec_cli.kernels.compiler import runnable_instruction_sets
+from specdec_cli.llama.profile import Profile
+from specdec_cli.models.reference import resolve
+from specdec_cli.reporting import SILENT
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+SMALL_REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["SPECDEC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    for isa in runnable_instruction_sets()[:1]:
+        os.environ.setdefault("SPECDEC_ISA", isa.name)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The path of a small model, written once for each set of arguments."""
+    folder, numbers, written = tmp_path_factory.mktemp("models"), itertools.count(), {}
+
+    def make(*arguments, **options):
+        key = repr((arguments, options))
+        if key not in written:
+            written[key] = str(write_model(folder / f"tiny-{next(numbers)}.gguf", *arguments, **options))
+        return written[key]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def counter(tiny):
+    """A model that answers with the visible ASCII characters in order."""
+    return tiny(says=CYCLE)
+
+
+@pytest.fixture(scope="session")
+def real(private_cache):
+    """The path of the real 135M model at a quant, downloaded and converted once."""
+    return lambda quant="Q8_0": str(resolve(f"{SMALL_REAL_MODEL}:{quant}", SILENT).path)
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Make guesses look nearly free, so that any draft is used, and used alike on any machine."""
+    from specdec_cli.drafters.model import ModelDrafter
+
+    monkeypatch.setattr(Profile, "costs", lambda *_: Costs({1: 1.0, 32: 1.8}))
+    monkeypatch.setattr(Profile, "agreement", lambda *_: 0.8)
+    monkeypatch.setattr(ModelDrafter, "seconds", lambda *_: 0.01)
+    monkeypatch.setattr(Costs, "__init__", _with_free_reading(Costs.__init__))
+
+
+def _with_free_reading(initialise):
+    def initialised(self, *arguments, **options):
+        initialise(self, *arguments, **options)
+        self.per_token = 0.0
+
+    return initialised
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def fails_with(self, *phrases, status=1):
+        lines = [line for line in self.err.splitlines() if not line.startswith(("Compiling", "Downloading"))]
+        assert (self.status, self.out, len(lines)) == (status, "", 1), self
+        assert all(phrase in lines[0] for phrase in phrases), lines
+        return True
+
+
+@pytest.fixture
+def specdec(capsys, monkeypatch):
+    """The command line, in this process."""
+
+    def invoke(*arguments, stdin=b""):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["specdec", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        return Result(app.exit_status(), *capsys.readouterr())
+
+    return invoke

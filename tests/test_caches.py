@@ -1,0 +1,159 @@
+"""Every kind of cache, in either role, through real llama.cpp."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from tiny_models import CYCLE
+
+from specdec_cli import open_session
+from specdec_cli.engine.tree import Node, likeliest_line_first
+from specdec_cli.llama import cache, heads
+from specdec_cli.llama.context import Context
+from specdec_cli.session import Session
+
+ROLLBACKS = {"llama": "tree", "experts": "tree", "gemma2": "tree"}
+ROLLBACKS |= {"qwen35": "snapshots", "lfm2": "snapshots", "mamba": "checkpoint"}
+every_kind = pytest.mark.parametrize("kind", ROLLBACKS)
+PROMPT = "Count to twenty, and then count back down again."
+
+
+def plain_ids(session, prompt, **options):
+    with contextlib.closing(Session(session.target, None, plain=True)) as plain:
+        return plain.generate(prompt, **options).wait().token_ids
+
+
+@every_kind
+@pytest.mark.parametrize("options", [{"temp": 0, "repeat_penalty": 1.5}, {"seed": 3, "frequency_penalty": 0.4}])
+def test_a_right_and_wrong_draft_leaves_the_text_alone(tiny, eager, kind, options):
+    with open_session(tiny(kind), tiny(kind)) as session:
+        assert session.target.profile.rollback == ROLLBACKS[kind]
+        assert session.target.profile.width_invariant
+        reply = session.generate(PROMPT, max_tokens=120, **options).wait()
+        assert reply.token_ids == plain_ids(session, PROMPT, max_tokens=120, **options)
+    assert reply.statistics.drafted > reply.statistics.accepted_by_source["draft"] > 40
+
+
+@every_kind
+@pytest.mark.parametrize("role", ["target", "draft"])
+def test_an_unrelated_partner_leaves_the_text_alone(tiny, eager, kind, role):
+    pair = (tiny(kind), tiny(seed=1))
+    with open_session(*(pair if role == "target" else pair[::-1])) as session:
+        reply = session.generate(PROMPT, max_tokens=80, seed=1).wait()
+        assert reply.token_ids == plain_ids(session, PROMPT, max_tokens=80, seed=1)
+    assert reply.statistics.drafted_by_source["draft"] > 5 * reply.statistics.accepted_by_source["draft"]
+
+
+@every_kind
+def test_growing_the_context_changes_nothing(tiny, eager, kind):
+    with open_session(tiny(kind), tiny(kind)) as session:
+        reply = session.generate(PROMPT, max_tokens=1200, seed=1).wait()
+        assert session.cache.room([0]) and len(reply.token_ids) == 1200 > cache.HEADROOM + 256
+        session.cache.sizing.capacity = lambda length: 2048
+        session.cache.close()
+        session.plain = True
+        assert session.generate(PROMPT, max_tokens=1200, seed=1).wait().token_ids == reply.token_ids
+
+
+@every_kind
+@pytest.mark.parametrize("kept", [True, False], ids=["answer kept", "answer rewritten"])
+def test_a_second_turn_reads_only_what_is_new(tiny, eager, kind, kept):
+    with open_session(tiny(kind), tiny(kind)) as session:
+        first = session.generate(PROMPT, max_tokens=40, seed=1, grammar="root ::= [a-y]+").wait()
+        roles, contents = ("user", "assistant", "user"), (PROMPT, first.text if kept else "No.", "Again")
+        messages = [{"role": role, "content": content} for role, content in zip(roles, contents)]
+        second = session.generate(messages, max_tokens=40, seed=1).wait()
+        assert second.token_ids == plain_ids(session, messages, max_tokens=40, seed=1)
+        assert session.cache.reused >= first.prompt_tokens + (len(first.token_ids) if kept else 0) - 16
+
+
+@every_kind
+@pytest.mark.parametrize("passes", [0, 1, 6, 7])
+def test_a_pass_cut_short_leaves_a_usable_cache(tiny, eager, monkeypatch, kind, passes):
+    decode, countdown = Context.decode, iter(range(passes, -999, -1))
+
+    def interrupted(*arguments):
+        logits = decode(*arguments)
+        if not next(countdown):
+            raise KeyboardInterrupt
+        return logits
+
+    with open_session(tiny(kind), tiny(kind)) as session:
+        expected = plain_ids(session, PROMPT, max_tokens=40, seed=1)
+        monkeypatch.setattr(Context, "decode", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            session.generate(PROMPT, max_tokens=40, seed=1).wait()
+        assert session.generate(PROMPT, max_tokens=40, seed=1).wait().token_ids == expected
+
+
+def test_a_refused_rollback_is_not_ignored(tiny, eager, monkeypatch):
+    with open_session(tiny("qwen35"), tiny(seed=1)) as session:
+        expected = plain_ids(session, PROMPT, max_tokens=20, seed=1)
+        monkeypatch.setattr(Context, "truncate", lambda *_: False)
+        monkeypatch.setattr(session, "_draft_cache", None)
+        reply = session.generate(PROMPT, max_tokens=20, seed=1).wait()
+    assert reply.token_ids == expected and reply.statistics.drafted > reply.statistics.accepted
+
+
+@pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M"])
+def test_real_logits_ignore_width_shape_chunks_and_reuse(real, quant):
+    random = np.random.default_rng(0)
+    tokens = random.integers(100, 20000, 1300).tolist()
+    with open_session(real(quant)) as session:
+        model, text, alone = session.cache, tokens[:1100], {}
+        model.read(text)
+        while len(text) < 1230:
+            alone[len(text)] = model.evaluate(text, [Node(text[-1])])[0].copy()
+            text.append(tokens[len(text)])
+
+        model.read([*tokens[:777], 5, 6, 7])
+        text = tokens[:1100]
+        model.read(text)
+        for width in range(1, 33):
+            line = [Node(text[-1])]
+            for token in tokens[len(text) : len(text) + min(width - 1, random.integers(5))]:
+                line.append(line[-1].child(token))
+            nodes = list(line)
+            while len(nodes) < width:
+                parent = nodes[random.integers(len(nodes))]
+                nodes.insert(nodes.index(parent) + 1, parent.child(30000 + len(nodes)))
+            nodes = likeliest_line_first(nodes)
+            logits = model.evaluate(text, nodes)
+            for node in line:
+                assert np.array_equal(logits[nodes.index(node)], alone[len(text) + node.depth])
+            text += tokens[len(text) : len(text) + len(line)]
+
+
+@pytest.fixture(params=["own", "separate"])
+def headed(request, tiny):
+    if request.param == "own":
+        return (tiny("qwen35", says=CYCLE, head="with"),)
+    return tiny("qwen35", says=CYCLE), tiny("qwen35", says=CYCLE, head="only")
+
+
+def head_statistics(pair, prompt="Go"):
+    with open_session(*pair) as session:
+        reply = session.generate(prompt, temp=0).wait()
+    assert reply.text == CYCLE.decode()
+    return reply.statistics.accepted_by_source["head"], reply.statistics.drafted_by_source["head"]
+
+
+@pytest.mark.parametrize("prompt", ["Go", "é" * 400], ids=["short", "several chunks"])
+def test_a_multi_token_head_drafts_with_no_flag(headed, eager, prompt):
+    accepted, drafted = head_statistics(headed, prompt)
+    assert drafted > accepted > 50
+
+
+def test_a_head_fed_the_wrong_hidden_state_guesses_nothing(headed, eager, monkeypatch):
+    run = heads.Head._run
+
+    def one_late(self, rows, nodes):
+        states = self.target_states
+        self.target_states = {position + 1: state for position, state in states.items()}
+        try:
+            return run(self, rows, nodes)
+        finally:
+            self.target_states = states
+
+    monkeypatch.setattr(heads.Head, "_run", one_late)
+    assert head_statistics(headed)[0] < 15
