@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .drafters.forced import ForcedDrafter
 from .drafters.lookup import LookupDrafter
 from .drafters.model import ModelDrafter
+from .drafters.recycled import RecycledDrafter
 from .engine.costs import Costs
 from .engine.drafter import Drafter
 from .engine.loop import decode
@@ -180,7 +181,7 @@ class Session:
         profile = self.target.profile
         # Where the tree's shape can change the text, timing must not shape it, or a command would not repeat.
         adaptive = profile.width_invariant and rule.relaxed is None
-        drafters: list[Drafter] = [] if self.plain else [LookupDrafter()]
+        drafters: list[Drafter] = [] if self.plain else [LookupDrafter(), RecycledDrafter()]
         if drafters and rule.constraint:
             drafters.append(ForcedDrafter(rule.constraint))
         if cache := self._draft_cache:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from specdec_cli.drafters.lookup import LookupDrafter
 from specdec_cli.drafters.model import ModelDrafter
+from specdec_cli.drafters.recycled import RecycledDrafter
 from specdec_cli.engine.costs import Costs
 from specdec_cli.engine.rounds import Statistics
 from specdec_cli.engine.sampling import Sampling
@@ -59,7 +60,7 @@ def test_no_drafter_changes_a_token(
 ):
     def drafters(rule):
         model = FakeModel(seed, error=error, branches=branches[1], capacity=draft_capacity)
-        return [LookupDrafter(), draft(model, rule), *[Liar(seed)] * liar]
+        return [LookupDrafter(), RecycledDrafter(), draft(model, rule), *[Liar(seed)] * liar]
 
     def run(make):
         target = FakeModel(seed, branches=branches[0], capacity=3 + tokens)

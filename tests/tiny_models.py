@@ -6,7 +6,7 @@ import numpy as np
 WIDTH, HEADS, KEY_HEADS, HEAD_SIZE, FFN = 128, 4, 2, 32, 256
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "<|im_start|>assistant\n"
+    "<|im_start|>assistant\n\n"  # Jinja drops one closing newline
 )
 CONTROLS = ["<s>", "<|im_start|>", "<|im_end|>"]
 BOS, START, END = 256, 257, 258

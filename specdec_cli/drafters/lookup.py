@@ -6,7 +6,7 @@ from ..engine.drafter import Drafter
 from ..engine.tree import Chances, Node
 
 # For each length of match, longest first, how many sightings it takes to make it an even bet.
-DOUBT = {12: 0.08, 7: 0.25, 4: 0.6, 3: 1.0, 2: 1.8, 1: 4.5}
+DOUBT = {12: 0.12, 7: 0.22, 4: 0.35, 3: 0.8, 2: 1.2, 1: 5.0}
 _LONGEST = max(DOUBT)
 _FOLLOWERS = 6  # kept for each context, so that a lookup costs the same however long the text is
 

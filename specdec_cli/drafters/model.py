@@ -13,8 +13,9 @@ from ..engine.sampling import top_tokens
 from ..engine.tree import Chances, Node
 
 _CONSIDERED = 12
-_SPREAD = 0.65  # how far, in logits, the target typically departs from the draft
-_COVERED = 0.93  # how often the target's pick is among the tokens considered
+_SPREAD = 0.95  # how far, in logits, the target typically departs from the draft
+_NOISE_WEIGHT = 0.6  # below 1, since top-p and min-p keep noise from lifting an unlikely token
+_COVERED = 0.98  # how often the target's pick is among the tokens considered
 _LEAST = 0.015
 
 
@@ -73,7 +74,7 @@ class ModelDrafter(Drafter):
         tokens = np.array(list({*best.tolist(), *node.chances}))
         scores = logits[tokens].astype(np.float64)
         if self._rule.sampling.temp:
-            scores += self._rule.noise(len(text) + node.depth, tokens)
+            scores += _NOISE_WEIGHT * self._rule.noise(len(text) + node.depth, tokens)
         weights = np.exp((scores - scores.max()) / _SPREAD)
         weights *= _COVERED / weights.sum()
         pairs = zip(tokens.tolist(), weights.tolist())

@@ -3,10 +3,10 @@
 from .tree import Chances, Node
 
 _BANDS = 4  # claims are calibrated separately by size
-_PRIOR = 3.0  # the weight, in hits, of taking a claim at face value
+_PRIOR = 6.0  # the weight, in hits, of taking a claim at face value
 _MEMORY = 0.98
 _CERTAIN = 0.99
-_AGREEMENT_POWER = 0.7
+_AGREEMENT_POWER = 0.2
 _AGREEMENT_SCALE = 4.0
 
 
@@ -48,7 +48,7 @@ class Odds:
     def doubt_less(self, source: str, skill: float) -> None:
         """Drift back towards `skill`, so that a drafter that was given up on gets another try."""
         record = self._records[source]
-        record.skill += max(skill - record.skill, 0.0) * 0.02
+        record.skill += max(skill - record.skill, 0.0) * 0.01
 
     def add_opinion(self, node: Node, source: str, claims: Chances) -> None:
         node.opinions[source] = claims

@@ -15,7 +15,7 @@ from .protocols import MAX_WIDTH, LanguageModel, Logits, Progress
 from .rule import TokenRule
 from .tree import Node, likeliest_line_first
 
-_LEAST_REACH = 0.02
+_LEAST_REACH = 0.01
 _LOOKAHEAD = 1.3  # a draft step also yields second choices, and opens the way to further steps
 _HORIZON = 128  # tokens over which a drafter must earn back its catching up
 _MEMORY = 0.9
@@ -54,8 +54,8 @@ class Policy:
         prices = [self._rate * self._costs.seconds(width) for width in widths]  # by number of guesses
         ranked, drafting_seconds = self._ranked(text, root, prices, wanted), 0.0
         for drafter in self._costly if most else ():
-            self._odds.doubt_less(drafter.source, drafter.skill)
             if not self._worth_catching_up(drafter, text, wanted):
+                self._odds.doubt_less(drafter.source, drafter.skill)
                 continue
             while nodes := self._worth_asking(drafter, text, ranked, prices, wanted):
                 self._ask(drafter, text, nodes)
@@ -134,7 +134,7 @@ class Policy:
         slot = min(_slot_price(prices, len(ranked) - 1), ranked[-1].reach)
         gain, values = 0.0, [0.0]
         for size, node in enumerate(nodes, 1):
-            unknown = 1 - max(node.chances.values(), default=0.0) ** 2
+            unknown = 1 - max(node.chances.values(), default=0.0) ** 4
             gain += max(self._yield(drafter) * node.reach - slot, 0.0) * unknown
             values.append(gain - self._rate * drafter.seconds(size))
         return likeliest_line_first(nodes[: values.index(max(values))])
