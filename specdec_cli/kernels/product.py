@@ -16,7 +16,8 @@ from .tensor import TensorValue
 from .tile import Tile, tile_for
 from .workspace import Scratch
 
-GROUP_SLOTS = 32  # enough to hide the unpacking, few enough that a group's inputs stay in the L2 cache
+GROUP_SLOTS = 48  # enough to hide the unpacking, few enough that a group's inputs stay in the L2 cache
+_TASK_ROWS = 32  # a multiple of every tile's
 _FORMAT_NAMES = {each.ggml_type: each.name for each in FORMATS.values()}
 
 
@@ -84,30 +85,33 @@ class Product:
             records = team.shared + first * tile.token_bytes
             tile.store_input(slots.at(slot, _INPUT).load(POINTER), records, slot - first, count)
 
+        # Claiming a task stalls the CPU, so tasks are as large as still leaves each thread several.
         rows = node.size(0)
-        tiles = rows.ceil_div(isa.rows)
-        with team.tasks(group_count * tiles) as task:
-            group, row = task // tiles, task % tiles * isa.rows
+        task_rows = (group_count * rows // (team.threads * (8 * _TASK_ROWS))).max(1).min(4) * _TASK_ROWS
+        tasks_a_group = rows.ceil_div(task_rows)
+        with team.tasks(group_count * tasks_a_group) as task:
+            group, start = task // tasks_a_group, task % tasks_a_group * task_rows
             first, count = groups.at(group, _FIRST).load(I64), groups.at(group, _COUNT).load(I64)
-            weights = groups.at(group, _MATRIX).load(POINTER) + row * row_bytes
-            partial = rows - row < isa.rows
-            with code.when(partial):  # a tile reads all its rows, which must not run past the matrix
-                code.copy(padded, weights, (rows - row) * row_bytes, tile.format.block_bytes)
-            code.call(
-                multiply, partial.choose(padded, weights), team.shared + first * tile.token_bytes, count, sums
-            )
-            with code.loop(count) as token:
-                output = slots.at(first + token, _OUTPUT).load(POINTER) + row * 4
-                result = sums + token * tile.sum_bytes
-                with code.when(partial):
-                    code.copy(output, result, (rows - row) * 4, 4)
-                with code.when(partial ^ 1):
-                    output.store(result.load(vector(F32, isa.rows)))
+            matrix, records = groups.at(group, _MATRIX).load(POINTER), team.shared + first * tile.token_bytes
+            with code.loop(rows.min(start + task_rows), start, isa.rows) as row:
+                weights, partial = matrix + row * row_bytes, rows - row < isa.rows
+                with code.when(partial):  # a tile reads all its rows, which must not run past the matrix
+                    code.copy(padded, weights, (rows - row) * row_bytes, tile.format.block_bytes)
+                code.call(multiply, partial.choose(padded, weights), records, count, sums)
+                with code.loop(count) as token:
+                    output = slots.at(first + token, _OUTPUT).load(POINTER) + row * 4
+                    result = sums + token * tile.sum_bytes
+                    with code.when(partial):
+                        code.copy(output, result, (rows - row) * 4, 4)
+                    with code.when(partial ^ 1):
+                        output.store(result.load(vector(F32, isa.rows)))
 
     def _gather(self, code: Code, node: TensorValue, slots: _Table, groups: _Table) -> tuple[Value, Value]:
         """Fill the tables, matrix by matrix, and return their lengths."""
         weights, inputs = node.source(0), node.source(1)
         slot_count, group_count = Variable(code.value(0)), Variable(code.value(0))
+        # Groups are of equal size, since a small last one would stream all the weights for little work.
+        group_slots = node.size(1).ceil_div(node.size(1).ceil_div(GROUP_SLOTS))
         with code.loop(weights.size(2)) as matrix:
             filled = Variable(code.value(0))
             with (
@@ -115,7 +119,7 @@ class Product:
                 code.loop(node.size(1)) as inner,
                 code.when(self._matrix_of(node, inner, outer).equals(matrix)),
             ):
-                slot, place = slot_count.get(), filled.get() % GROUP_SLOTS
+                slot, place = slot_count.get(), filled.get() % (GROUP_SLOTS if self.routed else group_slots)
                 group = place.equals(0).choose(group_count.get(), group_count.get() - 1)
                 slots.at(slot, _INPUT).store(inputs.row(inner % inputs.size(1), outer))
                 slots.at(slot, _OUTPUT).store(node.row(inner, outer))
