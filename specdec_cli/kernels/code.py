@@ -174,8 +174,8 @@ class Code:
         )
 
     def prefetch(self, address: Value) -> None:
-        read, into_every_cache, data = (self.value(flag, I32) for flag in (0, 3, 1))
-        self.intrinsic("prefetch", VOID, address, read, into_every_cache, data)
+        read, into_l2, data = (self.value(flag, I32) for flag in (0, 2, 1))
+        self.intrinsic("prefetch", VOID, address, read, into_l2, data)
 
     def copy(self, destination: Value, source: Value, size: Value, step: int) -> None:
         with self.loop(size, step=step) as offset:
