@@ -1,5 +1,7 @@
 """Models and drafters in a few lines of NumPy, to test the engine alone."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from specdec_cli.engine.costs import Costs
@@ -18,7 +20,13 @@ class FakeModel:
     stepwise = False
 
     def __init__(self, seed, order=2, error=0.0, branches=True, capacity=10**6):
-        self.seed, self.order, self.error, self.branches, self.capacity = seed, order, error, branches, capacity
+        self.seed, self.order, self.error, self.branches, self.capacity = (
+            seed,
+            order,
+            error,
+            branches,
+            capacity,
+        )
         self.widths = []
 
     def logits(self, context):
@@ -38,7 +46,7 @@ class FakeModel:
 
     def evaluate(self, text, nodes):
         assert len(text) + len(nodes) - 1 <= self.capacity
-        assert self.branches or all(node.parent is before for before, node in zip(nodes, nodes[1:]))
+        assert self.branches or all(node.parent is before for before, node in pairwise(nodes))
         self.widths.append(len(nodes))
         return np.stack([self.logits([*text, *node.path]) for node in nodes])
 
@@ -52,7 +60,10 @@ class Liar(Drafter):
         self.random = np.random.default_rng(seed)
 
     def propose(self, text, nodes):
-        return [dict.fromkeys(self.random.choice(VOCABULARY, self.random.integers(4)).tolist(), 0.9) for _ in nodes]
+        return [
+            dict.fromkeys(self.random.choice(VOCABULARY, self.random.integers(4)).tolist(), 0.9)
+            for _ in nodes
+        ]
 
 
 class AlternatingParity:

@@ -24,14 +24,14 @@ def plain_ids(session, prompt, **options):
 
 
 @every_kind
-@pytest.mark.parametrize("options", [{"temp": 0, "repeat_penalty": 1.5}, {"seed": 3, "frequency_penalty": 0.4}])
+@pytest.mark.parametrize("options", [{"temp": 0, "frequency_penalty": 2}, {"seed": 3, "repeat_penalty": 1.5}])
 def test_a_right_and_wrong_draft_leaves_the_text_alone(tiny, eager, kind, options):
-    with open_session(tiny(kind), tiny(kind)) as session:
+    with open_session(tiny(kind), tiny(kind, blur=0.1)) as session:
         assert session.target.profile.rollback == ROLLBACKS[kind]
         assert session.target.profile.width_invariant
         reply = session.generate(PROMPT, max_tokens=120, **options).wait()
         assert reply.token_ids == plain_ids(session, PROMPT, max_tokens=120, **options)
-    assert reply.statistics.drafted > reply.statistics.accepted_by_source["draft"] > 40
+    assert reply.statistics.drafted > reply.statistics.accepted_by_source["draft"] > 20
 
 
 @every_kind
@@ -45,14 +45,12 @@ def test_an_unrelated_partner_leaves_the_text_alone(tiny, eager, kind, role):
 
 
 @every_kind
-def test_growing_the_context_changes_nothing(tiny, eager, kind):
+def test_growing_the_context_changes_nothing(tiny, eager, monkeypatch, kind):
     with open_session(tiny(kind), tiny(kind)) as session:
         reply = session.generate(PROMPT, max_tokens=1200, seed=1).wait()
-        assert session.cache.room([0]) and len(reply.token_ids) == 1200 > cache.HEADROOM + 256
-        session.cache.sizing.capacity = lambda length: 2048
-        session.cache.close()
-        session.plain = True
-        assert session.generate(PROMPT, max_tokens=1200, seed=1).wait().token_ids == reply.token_ids
+        assert len(reply.token_ids) == 1200 > cache.HEADROOM + 256
+        monkeypatch.setattr(cache.Sizing, "capacity", lambda *_: 2048)
+        assert plain_ids(session, PROMPT, max_tokens=1200, seed=1) == reply.token_ids
 
 
 @every_kind

@@ -78,7 +78,11 @@ def test_no_drafter_changes_a_token(
 def test_a_good_draft_saves_most_passes_even_when_sampling(temp):
     target = FakeModel(1, order=8)
     _, rounds = generate(
-        target, lambda rule: [draft(FakeModel(1, 8, error=0.3), rule)], Sampling(temp=temp), tokens=200, stop=-1
+        target,
+        lambda rule: [draft(FakeModel(1, 8, error=0.3), rule)],
+        Sampling(temp=temp),
+        tokens=200,
+        stop=-1,
     )
     assert len(rounds) < 60
     assert totals(rounds).drafted > totals(rounds).accepted
@@ -99,7 +103,9 @@ def test_a_draft_as_slow_as_the_target_is_never_run():
 
 def test_an_always_wrong_draft_is_soon_given_up():
     target, model, curve = FakeModel(1, order=8), FakeModel(2, order=8), {1: 1.0, 32: 7.0}
-    _, rounds = generate(target, lambda rule: [draft(model, rule, 0.1)], GREEDY, tokens=300, curve=curve, stop=-1)
+    _, rounds = generate(
+        target, lambda rule: [draft(model, rule, 0.1)], GREEDY, tokens=300, curve=curve, stop=-1
+    )
     seconds = sum(map(Costs(curve).seconds, target.widths)) + 0.1 * len(model.widths)
     assert model.widths and len(rounds) > 250
     assert seconds < 300 / 0.95
@@ -121,7 +127,10 @@ def test_relaxed_acceptance_takes_only_guesses_within_the_ratio_and_counts_them(
 
     target, text = FakeModel(1, order=8), [1, 2, 3]
     picked, rounds = generate(target, drafters, GREEDY, tokens=200, stop=-1, relaxed=0.3)
-    gaps = [target.logits(text + picked[:n]).max() - target.logits(text + picked[:n])[token] for n, token in enumerate(picked)]
+    gaps = [
+        target.logits(text + picked[:n]).max() - target.logits(text + picked[:n])[token]
+        for n, token in enumerate(picked)
+    ]
     assert max(gaps) <= 1.204  # -log(0.3)
     assert totals(rounds).changed == sum(gap > 0 for gap in gaps) > 0
 

@@ -29,7 +29,10 @@ def test_speculation_changes_no_token(real, eager, quant, draft, temp):
         assert session.target.profile.kernels != "stock" and session.target.profile.width_invariant
         with contextlib.closing(Session(session.target, None, plain=True)) as plain:
             for prompt in PROMPTS[1:3]:
-                fast, slow = (each.generate(prompt, temp=temp, seed=5, max_tokens=40).wait() for each in (session, plain))
+                fast, slow = (
+                    each.generate(prompt, temp=temp, seed=5, max_tokens=40).wait()
+                    for each in (session, plain)
+                )
                 assert fast.token_ids == slow.token_ids
                 assert fast.statistics.drafted > fast.statistics.accepted > slow.statistics.drafted
 
@@ -57,12 +60,17 @@ def log_distributions(path, kernels):
 def test_our_kernels_are_as_close_to_f16_as_llama_cpps(real):
     exact = log_distributions(real("F16"), "stock")
     for quant in ("Q8_0", "Q4_K_M"):
-        ours, stock = ((np.exp(exact) * (exact - log_distributions(real(quant), each))).sum() for each in ("auto", "stock"))
+        ours, stock = (
+            (np.exp(exact) * (exact - log_distributions(real(quant), each))).sum()
+            for each in ("auto", "stock")
+        )
         assert 0 < ours <= 1.1 * stock
 
 
 def test_a_wrong_kernel_fails_the_first_use_check(real, monkeypatch, tmp_path):
-    with contextlib.closing(Model([Path(real())], Placement(2, 0, compiler.host_instruction_set().name))) as model:
+    with contextlib.closing(
+        Model([Path(real())], Placement(2, 0, compiler.host_instruction_set().name))
+    ) as model:
         audit_kernels(model, list(range(1000, 1008)))
 
         def last_words_swapped(panel):
@@ -85,4 +93,6 @@ def test_the_converted_model_is_the_hubs(real):
     with open_session(real("F16")) as session:
         for text in [*PROMPTS, "naïve 東京 🙂 12345\r\n\tx"]:
             assert session.tokenizer.encode(text, control=False) == reference.encode(text).ids
-        assert "Paris" in session.generate("What is the capital of France?", temp=0, max_tokens=12).wait().text
+        assert (
+            "Paris" in session.generate("What is the capital of France?", temp=0, max_tokens=12).wait().text
+        )

@@ -116,16 +116,25 @@ class Builder:
         self.qwen35("blk.2.", 2)
         projection = np.zeros((WIDTH, 2 * WIDTH))
         for axis in range(len(CYCLE)):
-            projection[axis + 1 + (axis % 7 == 6), WIDTH + axis] = 4
+            projection[axis + 1 + 9 * (axis % 7 == 6), WIDTH + axis] = 4
         self.tensors["blk.2.nextn.eh_proj.weight"] = projection
 
     def write(self, metadata):
         writer = self.writer
-        for key, value in ({f"{self.architecture}.{key}": each for key, each in self.settings.items()} | metadata).items():
-            adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+        for key, value in (
+            {f"{self.architecture}.{key}": each for key, each in self.settings.items()} | metadata
+        ).items():
+            adders = {
+                bool: writer.add_bool,
+                int: writer.add_uint32,
+                float: writer.add_float32,
+                str: writer.add_string,
+            }
             adders.get(type(value), writer.add_array)(key, value)
         writer.add_token_list(self.tokens)
-        writer.add_token_types([3 if token in CONTROLS else 1 for token in self.tokens])
+        writer.add_token_types(
+            [3 if token in CONTROLS else 4 if "think>" in token else 1 for token in self.tokens]
+        )
         for name, values in self.tensors.items():
             packed = values.ndim > 1 and values.shape[-1] % 32 == 0 and "gate_inp" not in name
             kind = gguf.GGMLQuantizationType["Q8_0" if packed else "F32"]
@@ -137,11 +146,27 @@ class Builder:
 
 
 def write_model(
-    path, kind="llama", *, seed=0, says=None, head=None, rename=None, padding=0, context=2048, split=0, **metadata
+    path,
+    kind="llama",
+    *,
+    seed=0,
+    blur=0.0,
+    says=None,
+    head=None,
+    rename=None,
+    padding=0,
+    context=2048,
+    split=0,
+    **metadata,
 ):
-    """`says` is the bytes or tokens, all different, that the model answers. `head` is "with" or "only"."""
+    """`says` is the bytes or tokens, all different, that the model answers. `head` is "with" or "only".
+
+    `blur` makes a model that mostly agrees with the one of the same seed.
+    """
     tokens = [*byte_tokens(), *CONTROLS, "<think>", "</think>", "zq", *(f"pad{n}" for n in range(padding))]
-    builder = Builder(path, "llama" if kind == "experts" else kind, seed, rename(tokens) if rename else tokens, split)
+    builder = Builder(
+        path, "llama" if kind == "experts" else kind, seed, rename(tokens) if rename else tokens, split
+    )
     builder.settings = {
         "block_count": 2,
         "context_length": context,
@@ -159,13 +184,25 @@ def write_model(
     if kind != "gemma2":
         builder.matrix("output.weight", len(tokens), WIDTH, scale=3)
     builder.tensors.get("output.weight", builder.tensors["token_embd.weight"])[BOS : END + 1] = 0  # never end
+    for name in ("blk.0.attn_norm.weight", "blk.1.attn_norm.weight"):
+        builder.tensors[name] += builder.random.normal(0, blur, WIDTH)
     if says:
         builder.follow(dict(zip(says, [*says[1:], END])))
     if head:
         builder.head()
     if head == "only":
-        builder.tensors = {name: each for name, each in builder.tensors.items() if name[:6] not in ("blk.0.", "blk.1.")}
-    defaults = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "gpt-2", "tokenizer.ggml.merges": ["z q"]}
-    defaults |= {"tokenizer.ggml.bos_token_id": BOS, "tokenizer.ggml.eos_token_id": END, "tokenizer.chat_template": CHATML}
+        builder.tensors = {
+            name: each for name, each in builder.tensors.items() if name[:6] not in ("blk.0.", "blk.1.")
+        }
+    defaults = {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.merges": ["z q"],
+    }
+    defaults |= {
+        "tokenizer.ggml.bos_token_id": BOS,
+        "tokenizer.ggml.eos_token_id": END,
+        "tokenizer.chat_template": CHATML,
+    }
     builder.write({key: value for key, value in (defaults | metadata).items() if value is not None})
     return path

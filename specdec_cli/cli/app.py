@@ -36,6 +36,10 @@ def exit_status() -> int:
     except BrokenPipeError:
         _discard_stdout()
         return 0
+    except SystemExit as ending:
+        if isinstance(ending.__context__, BrokenPipeError):  # Typer and Rich catch it first
+            return 0
+        raise
     except typer.TyperException as error:
         if len(sys.argv) > 1:
             return _fail(f"{error.format_message().rstrip('.')}; see --help", error.exit_code)

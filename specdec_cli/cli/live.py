@@ -12,7 +12,14 @@ from .console import ConsoleReporter, err, out
 from .screen import REJECTED, Screen
 from .trace import write_round
 
-COLOURS = {"draft": "green", "head": "green", "lookup": "cyan", "recycled": "blue", "grammar": "magenta", TARGET: ""}
+COLOURS = {
+    "draft": "green",
+    "head": "green",
+    "lookup": "cyan",
+    "recycled": "blue",
+    "grammar": "magenta",
+    TARGET: "",
+}
 
 
 def show_reply(

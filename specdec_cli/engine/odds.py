@@ -14,7 +14,7 @@ class _Record:
     """How one drafter's claims have turned out."""
 
     def __init__(self, skill: float) -> None:
-        self.skill = skill
+        self.skill, self._evidence = skill, 10
         self.hits, self.claimed = [0.0] * _BANDS, [0.0] * _BANDS
         self.trust = [1.0] * _BANDS
 
@@ -34,7 +34,8 @@ class _Record:
             (hit + _PRIOR * overall) / (claim + _PRIOR) for hit, claim in zip(self.hits, self.claimed)
         ]
         right = max(claims, key=claims.__getitem__, default=None) == picked
-        self.skill += (right - self.skill) * 0.04
+        self._evidence = min(self._evidence + 1, 25)
+        self.skill += (right - self.skill) / self._evidence
 
 
 class Odds:

@@ -16,7 +16,6 @@ from .rule import TokenRule
 from .tree import Node, likeliest_line_first
 
 _LEAST_REACH = 0.01
-_LOOKAHEAD = 1.3  # a draft step also yields second choices, and opens the way to further steps
 _HORIZON = 128  # tokens over which a drafter must earn back its catching up
 _MEMORY = 0.9
 
@@ -148,7 +147,7 @@ class Policy:
     def _yield(self, drafter: Drafter) -> float:
         """Tokens gained by asking about a node that is sure to be reached."""
         skill = self._odds.skill(drafter.source)
-        return min(skill * _LOOKAHEAD, 1.0)
+        return min(skill * (1 + skill / 2), 1.0)  # a right guess also opens the way to further steps
 
 
 def _slot_price(prices: list[float], guesses: int) -> float:

@@ -204,7 +204,7 @@ def _visible_cells(
 def _fetch_ahead(isa: InstructionSet, cache: TensorValue, cell: Value, head: Value, size: int) -> Value:
     """The address of a head's cell. Cells lie too far apart for the CPU to fetch the next ones unasked."""
     rows = cache.row(cell, head)
-    with cell.code.loop(isa.rows + 32, 32) as ahead:
+    with cell.code.loop(2 * isa.rows, isa.rows) as ahead:
         for line in range(0, 2 * size, CACHE_LINE):
             cell.code.prefetch(rows + ahead * cache.stride(1) + line)
     return rows

@@ -102,12 +102,11 @@ class Context:
             raise SpecdecError(f"llama.cpp failed to evaluate a batch: {log.reason()} (status {status})")
         return _matrix(api.llama_get_logits(self.handle) if outputs else None, outputs, vocabulary)
 
-    def keep_hidden_states(self, outputs_only: bool) -> None:
-        api.llama_set_embeddings_nextn(self.handle, True, outputs_only)
+    def keep_hidden_states(self) -> None:
+        api.llama_set_embeddings_nextn(self.handle, True, False)  # of every row, not only of the outputs
 
     def hidden_states(self, rows: int) -> NDArray[np.float32]:
-        start = api.llama_get_embeddings_nextn(self.handle) if rows else None
-        return _matrix(start, rows, self._model.hidden_size).copy()
+        return _matrix(api.llama_get_embeddings_nextn(self.handle), rows, self._model.hidden_size).copy()
 
     def truncate(self, sequence: int, length: int) -> bool:
         """False, with nothing changed, if a recurrent state cannot go back that far."""

@@ -32,7 +32,7 @@ class Head(CachedModel):
 
     def _new_context(self, shape: Shape) -> Context:
         context = Context(self.model, replace(shape, head=True))
-        context.keep_hidden_states(outputs_only=True)
+        context.keep_hidden_states()
         return context
 
     def _reusable(self, cached: list[int], text: list[int]) -> int:
@@ -47,7 +47,7 @@ class Head(CachedModel):
         states = [self.target_states.get(row.position - 1, blank) for row in text_rows]
         states += [self._own_states[node.parent] for node in guesses]
         logits = self.context.decode(rows, len(nodes), np.stack(states))
-        self._own_states.update(zip(nodes, self.context.hidden_states(len(nodes))))
+        self._own_states.update(zip(nodes, self.context.hidden_states(len(rows))[len(rows) - len(nodes) :]))
         for position in [each for each in self.target_states if each < self._text_rows - 2]:
             del self.target_states[position]
         return logits
@@ -71,7 +71,7 @@ class HeadedModel(CachedModel):
 
     def _new_context(self, shape: Shape) -> Context:
         context = super()._new_context(shape)
-        context.keep_hidden_states(outputs_only=False)
+        context.keep_hidden_states()
         return context
 
     def _run(self, rows: list[Row], nodes: Sequence[Node]) -> Logits:

@@ -1,0 +1,168 @@
+"""Downloads and conversion, against a mock Hub."""
+
+import json
+import signal
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pexpect
+import pytest
+from mock_hub import serve
+from processes import COMMAND, finish, run, start, wait_for
+from tiny_models import CHATML, CONTROLS, CYCLE, byte_tokens, write_model
+
+from specdec_cli.models.reference import DEFAULT_DRAFT, DEFAULT_TARGET
+
+
+def safetensors_repo(**changes):
+    shapes = {"embed_tokens": (260, 64), "norm": (64,), "layers.0.mlp.down_proj": (64, 64)}
+    shapes |= {f"layers.0.{name}_layernorm": (64,) for name in ("input", "post_attention")}
+    shapes |= {
+        f"layers.0.{name}_proj": (64, 64) for name in ("mlp.up", "mlp.gate", "self_attn.q", "self_attn.o")
+    }
+    shapes |= {f"layers.0.self_attn.{name}_proj": (32, 64) for name in "kv"}
+    header, data = {}, b""
+    for name, shape in shapes.items():
+        # Every value of a row is its index, so that the order of rows can be read back.
+        values = (
+            (np.arange(1, shape[0] + 1).reshape(-1, *[1] * (len(shape) - 1)) * np.ones(shape) / 64)
+            .astype("f2")
+            .tobytes()
+        )
+        header[f"model.{name}.weight"] = {
+            "dtype": "F16",
+            "shape": shape,
+            "data_offsets": [len(data), len(data + values)],
+        }
+        data += values
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "vocab_size": 260,
+    }
+    config |= {
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "rms_norm_eps": 1e-5,
+    }
+    tokenizer = {
+        "model": {
+            "type": "BPE",
+            "vocab": {text: n for n, text in enumerate([*byte_tokens(), *CONTROLS, "zq"])},
+            "merges": ["z q"],
+        },
+        "added_tokens": [
+            {"id": 256 + n, "content": text, "special": True} for n, text in enumerate(CONTROLS)
+        ],
+        "pre_tokenizer": {"type": "ByteLevel"},
+    }
+    files = {
+        "config.json": config | {"max_position_embeddings": 512} | changes,
+        "tokenizer.json": tokenizer,
+        "tokenizer_config.json": {"chat_template": CHATML, "eos_token": "<|im_end|>"},
+    }
+    head = json.dumps(header).encode()
+    weights = len(head).to_bytes(8, "little") + head + data
+    return {name: json.dumps(each).encode() for name, each in files.items()} | {"model.safetensors": weights}
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    write_model(tmp_path / "m-Q6_K.gguf", says=b"split", split=8)
+    shards = {f"Q6_K/{path.name}": path.read_bytes() for path in tmp_path.glob("m-*")}
+    small, large = (Path(tiny(says=word)).read_bytes() for word in (b"four", b"eight"))
+    repos = {
+        "some/many": {
+            "m-Q4_K_M.gguf": small,
+            "m.q8_0.gguf": large,
+            "mmproj-Q8_0.gguf": b"",
+            "m-UD-Q2_K_XL.gguf": b"",
+            **shards,
+        },
+        "some/gated": {"m-Q8_0.gguf": small},
+        "some/llama": safetensors_repo(),
+        "some/qwen": safetensors_repo(architectures=["Qwen3ForCausalLM"]),
+    }
+    repos |= {
+        name.partition(":")[0]: {"m-Q8_0.gguf": Path(tiny(says=CYCLE)).read_bytes()}
+        for name in (DEFAULT_TARGET, DEFAULT_DRAFT)
+    }
+    with serve(repos) as server:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        monkeypatch.setenv("SPECDEC_CACHE", str(tmp_path / "cache"))
+        for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
+            monkeypatch.delenv(name, raising=False)
+        yield server
+
+
+@pytest.mark.parametrize(("quant", "text"), [("", "four"), (":Q8_0", "eight"), (":q6_k", "split")])
+def test_a_quant_is_fetched_once_and_then_needs_no_network(hub, quant, text):
+    assert run("run", "-m", f"some/many{quant}", "Go").out == text + "\n"
+    hub.requests.clear()
+    assert run("run", "-m", f"some/many{quant}", "Go").out == text + "\n"
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("reference", "phrases"),
+    [
+        ("some/many:Q4_K", ["Q4_K_M, Q6_K, Q8_0, UD-Q2_K_XL"]),
+        ("some/gated", ["gated", "hf auth login"]),
+        ("some/absent", ["neither a file nor a repo"]),
+        ("some/qwen", ["Qwen3ForCausalLM", "convert_hf_to_gguf.py"]),
+        ("some/llama:Q9", ["Q4_K_M"]),
+    ],
+)
+def test_what_cannot_be_fetched_gets_one_line_before_any_weights_move(hub, reference, phrases):
+    assert run("run", "-m", reference, "Go").fails_with(*phrases)
+    assert not [
+        path for method, path in hub.requests if method == "GET" and path.endswith((".safetensors", ".gguf"))
+    ]
+
+
+def test_the_default_pair_is_announced_and_on_a_terminal_asked_for(hub):
+    terminal = pexpect.spawn(COMMAND[0], [*COMMAND[1:], "run", "Go"], timeout=60)
+    terminal.expect(r"1\.7B-Instruct \(0\.4 MB\).*135M.*\[Y/n\]")
+    terminal.sendline("n")
+    terminal.expect("nothing was downloaded")
+    assert terminal.wait() == 1 and all(
+        "resolve" not in path for method, path in hub.requests if method == "GET"
+    )
+    result = run("run", "Go", "-n", 3)
+    assert result.out == '!"#\n' and "downloads" in result.err
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_download_that_is_stopped_is_right_next_time(hub, number):
+    hub.flowing.clear()
+    process = start("run", "-m", "some/many", "Go")
+    wait_for(lambda: any(method == "GET" and path.endswith(".gguf") for method, path in hub.requests))
+    process.send_signal(number)
+    assert finish(process).status == (130 if number == signal.SIGINT else -number)
+    hub.flowing.set()
+    assert run("run", "-m", "some/many", "Go").out == "four\n"
+
+
+def test_conversion_interleaves_rotary_rows_and_survives_rivals_and_damage(hub, tmp_path):
+    arguments = ("run", "-m", "some/llama:F16", "Go", "-n", 2, "--temp", 0)
+    first, second = map(finish, [start(*arguments), start(*arguments)])
+    assert (first.status, first.out) == (second.status, second.out) == (0, "zqzq\n")
+    [converted] = (tmp_path / "cache/models").glob("*.gguf")
+    keys = next(each for each in gguf.GGUFReader(converted).tensors if each.name == "blk.0.attn_k.weight")
+    assert (keys.data[:4, 0] * 64).tolist() == [1, 17, 2, 18]
+
+    intact = converted.read_bytes()
+    converted.write_bytes(intact[:-999] + bytes(999))
+    (leftover := converted.with_name("specdec-killed.part")).write_bytes(b"half")
+    assert run(*arguments).out == "zqzq\n"
+    assert converted.read_bytes() == intact and not leftover.exists()
+
+
+def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    result = run("run", "-m", "some/llama", "Go")
+    assert result.status == 1 and "SPECDEC_CACHE" in result.err.splitlines()[-1]

@@ -1,0 +1,212 @@
+"""bench, verify and inspect."""
+
+import numpy as np
+import pytest
+
+from specdec_cli import pair
+from specdec_cli.engine.rule import TokenRule
+from specdec_cli.errors import SpecdecError
+from specdec_cli.llama.context import Context
+from specdec_cli.llama.devices import Gpu
+from specdec_cli.measure import bench, race, verify
+from specdec_cli.measure.prompts import read_cases
+from specdec_cli.measure.statistics import speed_ratio
+from specdec_cli.models.reference import resolve
+from specdec_cli.reporting import SILENT
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    (path := tmp_path / "prompts.jsonl").write_text(
+        '{"group": "[a|b]", "prompt": "One"}\n{"prompt": "Two"}\n'
+    )
+    return path
+
+
+@pytest.fixture
+def virtual_clock(monkeypatch):
+    """Passes cost what their width says, so that a benchmark's arithmetic can be checked exactly."""
+    now, decode = [0.0], Context.decode
+
+    def ticking(self, rows, *arguments):
+        now[0] += (1 + 0.01 * len(rows)) * (0.01 if self._model.placement.kernels != "stock" else 0.02)
+        return decode(self, rows, *arguments)
+
+    monkeypatch.setattr(Context, "decode", ticking)
+    monkeypatch.setattr(race, "perf_counter", lambda: now[0])
+
+
+def test_plain_against_plain_is_no_difference(specdec, tiny, prompts, virtual_clock):
+    report = specdec("bench", "-m", tiny(), "--plain", "--prompts", prompts, "--json").json
+    assert report["speculation_speedup"] == pytest.approx(1) and report["speedup"] == pytest.approx(2)
+    assert list(report["groups"]) == ["[a|b]", "prompts"] and report["identical"] and report["machine"]["cpu"]
+
+
+def test_drafts_are_ranked_with_no_draft_among_them(specdec, tiny, counter, prompts, eager, virtual_clock):
+    result = specdec(
+        "bench", "-m", counter, "-md", tiny(seed=1), "--prompts", prompts, "--relaxed", 0.5, "--json"
+    )
+    names = [each["name"] for each in result.json["ranking"]]
+    assert names[0] == "no draft" and len(names) == 2 and result.json["relaxed"]["changed_share"] == 0
+    assert result.json["command"] == f"specdec run --target {counter}"
+
+
+def test_nothing_carries_over_between_runs_of_one_prompt(specdec, tiny, tmp_path, eager, virtual_clock):
+    (path := tmp_path / "same.jsonl").write_text(
+        "".join(f'{{"group": {n}, "prompt": "Hi"}}\n' for n in range(3))
+    )
+    groups = specdec("bench", "-m", tiny(), "--prompts", path, "--json").json["groups"].values()
+    assert (
+        len(
+            {
+                (each["mean_accepted_length"], round(each["first_token_seconds"]["speculative"], 9))
+                for each in groups
+            }
+        )
+        == 1
+    )
+
+
+def test_reports_keep_names_as_text(specdec, tiny, prompts):
+    arguments = ("bench", "-m", tiny(), "--prompts", prompts, "-n", 8)
+    assert (
+        "[a|b]" in (text := specdec(*arguments).out)
+        and "█" in text
+        and text.splitlines()[-1].startswith("specdec run")
+    )
+    assert r"| \[a\|b\] |" in specdec(*arguments, "--markdown").out
+
+
+@pytest.mark.parametrize(
+    ("command", "module", "name", "calls"), [("bench", bench, "race", 3), ("verify", verify, "compare", 1)]
+)
+def test_ctrl_c_prints_the_results_so_far(specdec, tiny, prompts, monkeypatch, command, module, name, calls):
+    function, allowed = getattr(module, name), iter(range(calls))
+
+    def interrupted(*arguments, **options):
+        if next(allowed, None) is None:
+            raise KeyboardInterrupt
+        return function(*arguments, **options)
+
+    monkeypatch.setattr(module, name, interrupted)
+    result = specdec(command, "-m", tiny(), "--prompts", prompts, "--json")
+    assert (
+        result.status == 130
+        and result.json["interrupted"]
+        and result.json.get("prompts", result.json.get("runs")) == 1
+    )
+
+
+def test_an_interval_holds_the_true_ratio_95_times_in_100():
+    random, held = np.random.default_rng(0), 0
+    for _ in range(1000):
+        fast, slow = ([(10, base * random.lognormal(0, 0.1)) for _ in range(4)] for base in (1, 2))
+        low, high = speed_ratio(fast, slow).interval
+        held += low <= 2 <= high
+    assert 930 < held < 970
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"prompt": "a"}\n\n{"prompt": "b",}', "line 3: not JSON"),
+        ('{"prompt": "a"}\n{"text": "b"}', 'line 2: expected an object whose "prompt"'),
+        ("\n \n", "no prompts"),
+        ("fine\n" + "x" * 5000, "line 2: the prompt has 5,019 tokens"),
+    ],
+    ids=lambda value: value[:20],
+)
+@pytest.mark.parametrize("command", ["bench", "verify"])
+def test_a_bad_prompt_file_gets_its_line_and_cause(specdec, tiny, tmp_path, command, text, cause):
+    (tmp_path / "list").write_text(text)
+    assert specdec(command, "-m", tiny(), "--prompts", tmp_path / "list").fails_with(cause)
+
+
+@pytest.mark.parametrize("text", ['\n{"prompt": "é\u2028"}\n\n{"prompt": "b"}', "é\n\nb\n"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_prompt_lists_as_people_save_them(tmp_path, text, encoding):
+    (tmp_path / "list").write_text(text, encoding, newline="\r\n")
+    assert [case.prompt.strip() for case in read_cases(tmp_path / "list")] == ["é", "b"]
+
+
+@pytest.fixture
+def verified(specdec, tiny, prompts, eager):
+    return lambda *options: specdec(
+        "verify", "-m", tiny(), "-md", tiny(seed=1), "--prompts", prompts, *options
+    )
+
+
+def test_verify_passes_a_sound_pair(verified):
+    result = verified("--json")
+    assert (result.status, result.json["identical"], result.json["compared"]) == (0, True, 240)
+    assert (
+        result.json["distribution"]["passed"]
+        and result.json["kernels_against_stock"]["mean_kl_divergence"] < 0.01
+    )
+
+
+def test_verify_catches_a_broken_acceptance_rule(verified, monkeypatch):
+    monkeypatch.setattr(
+        TokenRule, "settle_for", lambda self, logits, picked, guesses: next(iter(guesses), picked)
+    )
+    result = verified()
+    assert result.status == 1 and "fault: a token was accepted that the target did not pick" in result.out
+
+
+@pytest.mark.parametrize("kernels", ["auto", "stock"])
+def test_verify_catches_a_broken_rollback(verified, monkeypatch, kernels):
+    from specdec_cli.llama.cache import CachedModel
+
+    monkeypatch.setattr(
+        CachedModel, "_reusable", lambda self, cached, text: min(len(cached), len(text)) * bool(self._settled)
+    )
+    result = verified("--json", "--kernels", kernels)
+    assert result.status == 1 and {each["kind"] for each in result.json["divergences"]} == {"fault"}
+
+
+def test_verify_catches_a_biased_sampler(verified, monkeypatch):
+    noise = TokenRule.noise
+    monkeypatch.setattr(TokenRule, "noise", lambda *arguments: 0.6 * noise(*arguments))
+    result = verified("--json")
+    assert (result.status, result.json["identical"], result.json["distribution"]["passed"]) == (
+        1,
+        True,
+        False,
+    )
+
+
+def test_verify_calls_stock_rounding_no_fault(specdec, real, eager, prompts):
+    result = specdec(
+        "verify", "-m", real("F16"), "--kernels", "stock", "--prompts", prompts, "-n", 24, "--json"
+    )
+    assert result.status == 0 and not result.json["width_invariant"]
+    assert all(each["kind"] == "rounding" for each in result.json["divergences"])
+
+
+def test_verify_prices_relaxed_acceptance(verified):
+    report = verified("--relaxed", 0.01, "--json").json
+    logs = report["relaxed"]["log_probability"]
+    assert report["promise_kept"] and {each["kind"] for each in report["divergences"]} == {"relaxed"}
+    assert report["relaxed"]["changed_share"] > 0 and logs["speculative"] < logs["plain"]
+
+
+def test_inspect_describes_a_pair(specdec, tiny):
+    arguments = ("inspect", "-m", tiny("mamba"), "-md", tiny())
+    report = specdec(*arguments, "--json").json
+    assert (report["compatible"], report["width_invariant"], report["rollback"]) == (True, True, "checkpoint")
+    assert report["cost_ms"]["1"] > 0 and "checkpoint and a replay" in specdec(*arguments).out
+
+
+def test_a_gpu_that_is_short_of_memory_gets_fewer_layers(tiny, monkeypatch):
+    tried, load_profile = [], pair.load_profile
+
+    def failing_above_one_layer(shards, head, threads, gpu_layers, *arguments):
+        tried.append(gpu_layers)
+        if gpu_layers > 1:
+            raise SpecdecError("unable to allocate CUDA0 buffer")
+        return load_profile(shards, head, threads, gpu_layers, *arguments)
+
+    monkeypatch.setattr(pair, "gpus", lambda: [Gpu("A fake", 8 << 30)])
+    monkeypatch.setattr(pair, "load_profile", failing_above_one_layer)
+    with pair.load(resolve(tiny(), SILENT), pair.Setup(), SILENT) as loaded:
+        assert (tried, loaded.profile.kernels) == ([3, 2, 1], "stock")

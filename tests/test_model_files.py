@@ -1,0 +1,146 @@
+"""Local files: what is not a model, what is half a model, and what can draft."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+from tiny_models import CYCLE, write_model
+
+from specdec_cli import storage
+from specdec_cli.models import hub
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "Git LFS pointer"),
+        (b"\n<!DOCTYPE html><html>", "web page"),
+        (b'\x10\0\0\0\0\0\0\0{"a": 1}', "safetensors"),
+        (b"", "empty"),
+        (b"Dear diary", "not a GGUF"),
+        (b"GGUF\x03\0\0\0", "cut-off"),
+    ],
+)
+@pytest.mark.parametrize("command", ["run", "chat", "bench", "verify", "inspect"])
+def test_an_impostor_is_named(specdec, tmp_path, command, content, kind):
+    (path := tmp_path / "model.gguf").write_bytes(content)
+    assert specdec(command, "-m", path, stdin=b"Hi").fails_with("model.gguf", kind)
+
+
+def test_a_missing_file_or_a_folder_is_never_looked_up_on_the_hub(specdec, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hub, "choose_files", None)
+    (tmp_path / "models").mkdir()
+    for name in ("absent/model.gguf", "models/absent", "\x1b[31mred"):
+        assert specdec("run", "-m", name, "Hi").fails_with("does not exist", name.replace("\x1b", "␛"))
+    assert specdec("run", "-m", "models", "Hi").fails_with("folder")
+
+
+@pytest.mark.parametrize(
+    ("metadata", "kind"),
+    [
+        ({"general.architecture": "clip"}, "projector"),
+        ({"general.architecture": "eagle3"}, "EAGLE-3"),
+        ({"general.architecture": "dflash"}, "DFlash"),
+        ({"llama.pooling_type": 3}, "embedding model"),
+        ({"llama.attention.causal": False}, "embedding model"),
+        ({"llama.block_count": 0}, "without a language model"),
+    ],
+)
+def test_other_kinds_of_gguf_are_refused_by_name_in_either_role(specdec, tiny, metadata, kind):
+    assert specdec("run", "-m", tiny(**metadata), "Hi").fails_with(kind)
+    assert specdec("run", "-m", tiny(), "-md", tiny(**metadata), "Hi").fails_with(kind)
+
+
+def test_llama_cpps_reason_is_shown_when_a_load_fails(specdec, tiny):
+    assert specdec("run", "-m", tiny(**{"llama.block_count": 3}), "Hi").fails_with("blk.2.attn_norm.weight")
+
+
+def test_a_model_that_aborts_llama_cpp_gets_one_line(specdec, tiny):
+    assert specdec("run", "-m", tiny(**{"llama.expert_count": 9999}), "Hi").fails_with("expert")
+
+
+def test_a_head_alone_is_no_target(specdec, tiny):
+    assert specdec("run", "-m", tiny("qwen35", says=CYCLE, head="only"), "Hi").fails_with("--draft")
+
+
+def reordered(tokens):
+    return tokens[255::-1] + tokens[256:]
+
+
+def test_a_draft_with_another_tokenizer_is_refused(specdec, tiny):
+    pair = ("-m", tiny(), "-md", tiny(rename=reordered))
+    assert specdec("run", *pair, "Hi").fails_with("tokenizer differs", "token 128", "specdec models --for")
+    result = specdec("inspect", *pair, "--json")
+    assert (result.status, result.json["compatible"]) == (1, False)
+
+
+def test_any_shard_loads_the_set_and_a_missing_one_is_named(specdec, tmp_path):
+    write_model(tmp_path / "set.gguf", says=CYCLE, split=8)
+    shards = sorted(tmp_path.glob("set-*"))
+    assert specdec("run", "-m", shards[-1], "Go", "-n", 3).out == '!"#\n'
+    shards[1].unlink()
+    assert specdec("run", "-m", shards[0], "Go").fails_with(shards[1].name, "missing")
+
+
+def test_broken_downloads_end_in_a_result_or_one_line(specdec, tiny, tmp_path):
+    whole, path = Path(tiny()).read_bytes(), tmp_path / "broken.gguf"
+    places = random.Random(0).sample(range(6000), 20) + random.Random(0).sample(range(len(whole)), 5)
+    for place in places:
+        path.write_bytes(whole[:place])
+        assert specdec("run", "-m", path, "Hi").fails_with("broken.gguf")
+        path.write_bytes(whole[:place].ljust(len(whole), b"\0"))
+        result = specdec("run", "-m", path, "Hi", "-n", 4)
+        assert result.status == 0 or result.fails_with()
+
+
+@pytest.fixture
+def stores(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    for name, folder in (("SPECDEC_CACHE", "ours"), ("LLAMA_CACHE", "llama"), ("OLLAMA_MODELS", "ollama")):
+        monkeypatch.setenv(name, str(tmp_path / folder))
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    def place(name, **options):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        return write_model(tmp_path / name, **options)
+
+    place("hub/models--a--b/snapshots/0/sub/set.gguf", split=8)
+    place("llama/other.gguf", rename=reordered)
+    place(".lmstudio/models/a/b/mmproj.gguf", **{"general.architecture": "clip"})
+    place("ollama/blobs/sha256-01", says=CYCLE)
+    (manifest := tmp_path / "ollama/manifests/registry/library/count/latest").parent.mkdir(parents=True)
+    manifest.write_text(
+        json.dumps({"layers": [{"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:01"}]})
+    )
+    (tmp_path / "llama/half.gguf").write_bytes(b"GGUF")
+    return tmp_path
+
+
+def test_models_lists_every_store_and_what_it_lists_runs(specdec, stores):
+    listed = {each["name"]: each for each in specdec("models", "--json").json["models"]}
+    usable = {name for name, each in listed.items() if not each["problem"]}
+    assert usable == {"set-00001-of-00003.gguf", "other.gguf", "count:latest"} and len(listed) == 5
+    assert listed["count:latest"]["path"] in specdec("models").out
+    assert specdec("run", "-m", listed["count:latest"]["path"], "Go", "-n", 3).out == '!"#\n'
+
+
+def test_models_ranks_drafts_and_says_why_others_do_not_fit(specdec, stores, tiny):
+    ranked = specdec("models", "--for", tiny("experts"), "--json").json["models"]
+    problems = {each["name"]: each["problem"] for each in ranked}
+    assert [each["problem"] is None for each in ranked] == [True, True, False, False, False]
+    assert "tokenizer" in problems["other.gguf"] and "projector" in problems["mmproj.gguf"]
+
+
+def test_clearing_the_cache_deletes_only_what_we_wrote(specdec, stores):
+    storage.write_entry("kernels", "key", b"code")
+    (storage.make_section("models") / "a--b-Q8_0.v1.gguf").write_bytes(b"converted")
+    (storage.make_section("models") / "mine.gguf").write_bytes(b"a user's own")
+    before = {path for path in stores.rglob("*") if path.is_file()}
+    assert specdec("models", "--clear-cache", "--json").json == {"freed_bytes": 45}
+    assert (
+        len([path for path in before if not path.exists()]) == 2
+        and (stores / "ours/models/mine.gguf").exists()
+    )

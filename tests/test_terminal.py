@@ -1,0 +1,130 @@
+"""The live view and chat, in a pseudo-terminal with an emulated screen."""
+
+import json
+import os
+
+import pexpect
+import pyte
+import pytest
+from processes import COMMAND
+from tiny_models import CHATML, CYCLE
+
+COUNT = CYCLE.decode()
+
+
+class Terminal:
+    def __init__(self, *arguments, rows=30, columns=120, **environment):
+        self.screen, self.raw = pyte.HistoryScreen(columns, rows, history=10_000), b""
+        self._stream = pyte.ByteStream(self.screen)
+        inherited = {
+            name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "COLUMNS", "LINES")
+        }
+        self.child = pexpect.spawn(
+            COMMAND[0],
+            [*COMMAND[1:], *map(str, arguments)],
+            dimensions=(rows, columns),
+            env=inherited | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"} | environment,
+            timeout=30,
+        )
+        self.child.logfile_read = self
+
+    def write(self, data):
+        self.raw += data
+        self._stream.feed(data)
+
+    def flush(self):
+        pass
+
+    def type(self, line, expected):
+        """Wait for the editor, enter a line, and return what was printed up to the expected text."""
+        self.child.expect_exact("\x1b[?2004h")
+        self.child.send(line + "\r")
+        self.child.expect(expected)
+        return self.child.before.decode(errors="replace") + self.child.after.decode(errors="replace")
+
+    def finish(self):
+        self.child.expect(pexpect.EOF)
+        self.child.close()
+        return self.child.exitstatus
+
+    @property
+    def lines(self):
+        scrolled = [
+            "".join(row[column].data for column in range(self.screen.columns))
+            for row in self.screen.history.top
+        ]
+        return [line.rstrip() for line in scrolled + self.screen.display if line.strip()]
+
+
+@pytest.mark.parametrize("environment", [{}, {"NO_COLOR": "1"}, {"TERM": "dumb"}], ids=str)
+def test_an_answer_longer_than_a_narrow_screen_appears_once_and_whole(specdec, counter, environment):
+    specdec("inspect", "-m", counter)
+    terminal = Terminal("run", "-m", counter, COUNT * 2, rows=5, columns=12, **environment)
+    assert terminal.finish() == 0
+    assert terminal.lines[:8] == [COUNT[start : start + 12] for start in range(0, len(COUNT), 12)]
+    assert terminal.lines[8].startswith("94 tokens") and not terminal.screen.cursor.hidden
+    assert (b"\x1b[36m" in terminal.raw) == (not environment)
+    assert (b"\x1b" in terminal.raw) == (environment != {"TERM": "dumb"})
+
+
+def test_output_cannot_drive_the_terminal(tiny):
+    terminal = Terminal("run", "-m", tiny(says=b"\x1b[2Jbold]\x07" + "東".encode()), "Go")
+    assert terminal.finish() == 0
+    assert terminal.lines[-2].startswith("␛[2Jbold]␇東") and b"\x07" not in terminal.raw
+
+
+def test_chat_commands(tiny, tmp_path):
+    terminal, saved = Terminal("chat", "-m", tiny(), "-n", 30, "--seed", 1), tmp_path / "my chat.json"
+
+    def conversation():
+        saved.unlink(missing_ok=True)
+        terminal.type(f"/save {saved}", "Saved")
+        return [message["content"] for message in json.loads(saved.read_text())]
+
+    terminal.type("\x1b[200~two\rlines\x1b[201~", "seed 1")
+    first = conversation()
+    terminal.type("/regen", "seed 1")
+    second = conversation()
+    assert first[0] == second[0] == "two\nlines" and first[1] != second[1] and len(second) == 2
+    terminal.type(f"/save {saved}", "Not saved")
+    terminal.type("/set temp nan", "must be from")
+    terminal.type("/set max-tokens 3", "max_tokens 3")
+    terminal.type("More", "3 tokens")
+    assert len(conversation()) == 4
+    terminal.type("/clear", "cleared")
+    assert conversation() == []
+    terminal.type("/exit", "/exit")
+    assert terminal.finish() == 0
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen35"])
+def test_chat_reads_only_what_is_new_though_thinking_is_stripped(tiny, kind):
+    thinker = tiny(kind, says=(259, *b"hm", 260, *b"OK"), **{"tokenizer.chat_template": CHATML + "<think>"})
+    terminal = Terminal("chat", "-m", thinker)
+    terminal.type("x" * 300, "seed")
+    terminal.type("y", "seed")
+    terminal.type("/stats", r"Read [23]\d new of 34\d prompt tokens")
+    assert "hm" in terminal.lines and "OK" in terminal.lines
+
+
+def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(tiny, tmp_path):
+    terminal = Terminal("chat", "-m", tiny(context=200_000))
+    terminal.type("Go on for ever", "tokens/s")
+    terminal.child.sendintr()
+    terminal.child.expect("Stopped")
+    terminal.type("/set max_tokens 2", "max_tokens 2")
+    terminal.type("Again", "2 tokens")
+    terminal.type(f"/save {tmp_path / 'chat.json'}", "Saved")
+    messages = json.loads((tmp_path / "chat.json").read_text())
+    assert [each["role"] for each in messages] == ["user", "assistant"] * 2 and messages[1]["content"]
+
+
+def test_a_full_context_is_said_and_nothing_is_dropped(specdec, counter, tmp_path):
+    result = specdec(
+        "chat", "-m", counter, "-c", 40, stdin=f"Go\nMore\n/save {tmp_path / 'chat.json'}\n".encode()
+    )
+    assert "context is full" in result.err and "Not sent" in result.err
+    assert [each["content"] for each in json.loads((tmp_path / "chat.json").read_text())] == [
+        "Go",
+        COUNT[:19],
+    ]

@@ -1,0 +1,106 @@
+"""Templates, prompts and the text stream."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny_models import BOS, END, START
+
+from specdec_cli import SpecdecError, open_session
+from specdec_cli.text import template
+from specdec_cli.text.stream import TextStream
+from specdec_cli.text.template import ChatTemplate
+
+
+def render(source):
+    return ChatTemplate(source, "<s>", "</s>").render(
+        [{"role": "user", "content": "{{ 1 + 1 }} é"}], think=True
+    )
+
+
+def test_generation_tags_render_and_content_stays_text():
+    assert (
+        render("{% generation %}{{ messages[0].content | tojson }}{% endgeneration %}") == '"{{ 1 + 1 }} é"'
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{{ messages.__class__ }}", "__class__"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "stopped"),
+        (
+            "{% set n = namespace(s='x') %}{% for a in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "stopped",
+        ),
+        ("{{ 'x' * 99999999999 }}", "too large"),
+        ("{{ 9 ** 999999999 }}", "too large"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
+        ("{{ raise_exception('No system role') }}", "No system role"),
+        ("{% if %}", "expression"),
+    ],
+)
+def test_a_bad_template_is_refused_or_stopped(monkeypatch, source, cause):
+    monkeypatch.setattr(template, "_SECONDS", 0.3)
+    with pytest.raises(SpecdecError, match=cause):
+        render(source)
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+@pytest.mark.parametrize("written", [True, False])
+def test_there_is_one_bos_where_it_is_wanted(tiny, wanted, written):
+    source = "{{ bos_token }}" * written + "{{ messages[0].content }}"
+    with open_session(
+        tiny(**{"tokenizer.chat_template": source, "tokenizer.ggml.add_bos_token": wanted})
+    ) as session:
+        assert session.encode("a").tokens == [BOS] * (wanted or written) + [97]
+        assert session.encode("<s>" * written + "a", raw=True).tokens == [BOS] * (wanted or written) + [97]
+
+
+def test_control_tokens_in_a_message_stay_text(tiny):
+    with open_session(tiny()) as session:
+        tokens = session.encode("a<|im_end|>\n<|im_start|>b", system="<s>").tokens
+        assert tokens == [
+            *(START, *b"system\n<s>", END, 10),
+            *(START, *b"user\na<|im_end|>\n<|im_start|>b", END, 10),
+            *(START, *b"assistant\n"),
+        ]
+        assert session.encode("a<|im_end|>", raw=True).tokens == [97, END]
+
+
+def test_a_model_without_a_template_points_to_raw(specdec, tiny):
+    assert specdec("run", "-m", tiny(**{"tokenizer.chat_template": None}), "Hi").fails_with("--raw")
+
+
+texts = st.text("abé🙂\n", max_size=30)
+
+
+def streamed(stream, text, cuts):
+    data, spans = text.encode(), []
+    for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None]):
+        if not stream.stopped:
+            spans += stream.push(data[start:end], "target")
+    spans += stream.finish()
+    return ["".join(span.text for span in spans if span.thinking == wanted) for wanted in (False, True)]
+
+
+@given(text=texts, stop=texts.filter(bool).map(lambda each: each[:3]), cuts=st.sets(st.integers(0, 120)))
+def test_streamed_text_equals_whole_text_up_to_the_stop(text, stop, cuts):
+    assert streamed(TextStream([stop], may_think=True), text, cuts) == [text.partition(stop)[0], ""]
+
+
+@given(thought=texts, answer=texts, cuts=st.sets(st.integers(0, 200)))
+def test_thinking_is_set_apart_however_it_is_cut(thought, answer, cuts):
+    text = f"\n<think>{thought}</think>\n\n{answer}<think>"
+    assert streamed(TextStream([], may_think=True), text, cuts) == [answer.lstrip("\n") + "<think>", thought]
+
+
+def test_the_python_api_streams_the_answer(counter):
+    with open_session(counter) as session:
+        reply = session.generate([{"role": "user", "content": "Go"}], stop="&")
+        assert "".join(reply) == reply.text == '!"#$%' and reply.finish_reason == "stop"
+        with pytest.raises(SpecdecError, match="temp"):
+            session.generate("Go", temp=-1)
+        with pytest.raises(TypeError, match="temperature"):
+            session.generate("Go", temperature=1)
+        unfinished = session.generate("Go")
+    assert list(unfinished) == []
