@@ -113,24 +113,7 @@ def test_bad_input_gets_one_line(specdec, tiny, arguments, stdin, phrases):
 
 
 @pytest.mark.parametrize("value", ["nan", "-2000", "1e30", "inf", str(10**30)])
-@pytest.mark.parametrize(
-    "option",
-    [
-        "--temp",
-        "--top-k",
-        "--top-p",
-        "--min-p",
-        "--repeat-penalty",
-        "--presence-penalty",
-        "--frequency-penalty",
-        "--seed",
-        "-n",
-        "-c",
-        "-t",
-        "-ngl",
-        "--relaxed",
-    ],
-)
+@pytest.mark.parametrize("option", NUMERIC_OPTIONS.split())
 def test_values_past_their_limits_are_usage_errors(specdec, option, value):
     assert specdec("run", "x", option, value).fails_with(option, status=2)
 

@@ -49,7 +49,7 @@ class Odds:
     def doubt_less(self, source: str, skill: float) -> None:
         """Drift back towards `skill`, so that a drafter that was given up on gets another try."""
         record = self._records[source]
-        record.skill += max(skill - record.skill, 0.0) * 0.01
+        record.skill += max(skill - record.skill, 0.0) * 0.002
 
     def add_opinion(self, node: Node, source: str, claims: Chances) -> None:
         node.opinions[source] = claims

@@ -26,6 +26,7 @@ _TEXT = (
     "steep for a few minutes, and add milk or sugar if you like. To make a cup of coffee, grind the beans."
 )
 _PROMPT, _COMPARED = 4, 12  # tokens before those whose logits are compared, and how many are
+_MOST_ROUNDING = 0.3  # of the logits' spread
 _TIMING_SECONDS = 2.5
 
 
@@ -49,7 +50,9 @@ def measure(request: Request) -> Profile:
             f"{request.shards[0]} gives no usable output, so its weights are damaged; download it again"
         )
     rounding = _distance(together[:_COMPARED], alone)
-    rollback, invariant = _find_rollback(model, request, tokens, alone, rounding)
+    rollback, invariant = Rollback.NONE, True
+    if _is_rounding(together[:_COMPARED], alone):
+        rollback, invariant = _find_rollback(model, request, tokens, alone, rounding)
     _report(stage=MODEL)
     with _cached(model, rollback) as cache:
         seconds, checkpoint_seconds = _time_passes(cache, tokens), _time_checkpoint(cache)
@@ -157,11 +160,11 @@ def _time_head(
 def _sample_tokens(model: Model) -> list[int]:
     tokenizer = model.tokenizer
     tokens = [tokenizer.bos or 0] * tokenizer.wants_bos + tokenizer.encode(_TEXT, control=False)
-    if len(tokens) < _PROMPT + MAX_WIDTH:
+    if len(tokens) < 2:
         raise SpecdecError(
             "the model's tokenizer cannot spell plain text, so the file is damaged; download it again"
         )
-    return tokens
+    return tokens * (1 + (_PROMPT + MAX_WIDTH) // len(tokens))
 
 
 @contextlib.contextmanager
@@ -179,6 +182,12 @@ def _step(cache: CachedModel, text: list[int], then: int) -> Logits:
 def _evaluate_chain(cache: CachedModel, text: list[int], guesses: list[int]) -> Logits:
     cache.read(text)
     return cache.evaluate(text, chain(text[-1], guesses))
+
+
+def _is_rounding(first: Logits, second: Logits) -> bool:
+    """False where llama.cpp computes something else for a batch than for single tokens."""
+    usable = np.isfinite(second)
+    return bool(np.std(first[usable] - second[usable]) < _MOST_ROUNDING * np.std(second[usable]))
 
 
 def _distance(first: Logits, second: Logits) -> float:

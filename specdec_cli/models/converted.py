@@ -10,19 +10,18 @@ from ..errors import SpecdecError
 from ..llama.quantise import QUANTS, quantise
 from ..reporting import Reporter
 from . import hub
-from .file import ModelFile, read_model_file
 
 _VERSION = 1  # raise it when a conversion would come out differently
 _DEFAULT_QUANT = "Q8_0"
 _UNQUANTISED = ("F16", "BF16", "F32")
 
 
-def find(repo: str, quant: str | None) -> ModelFile | None:
+def find(repo: str, quant: str | None) -> Path | None:
     path = _path(repo, quant)
-    return read_model_file(path) if _is_intact(path) else None
+    return path if _is_intact(path) else None
 
 
-def create(repo: str, quant: str | None, names: list[str], reporter: Reporter) -> ModelFile:
+def create(repo: str, quant: str | None, names: list[str], reporter: Reporter) -> Path:
     from filelock import FileLock
 
     from .conversion import Conversion
@@ -56,7 +55,7 @@ def create(repo: str, quant: str | None, names: list[str], reporter: Reporter) -
         raise SpecdecError(
             f"cannot write to {path.parent} ({error.strerror or error}); free space or set SPECDEC_CACHE"
         ) from None
-    return read_model_file(path)
+    return path
 
 
 def _path(repo: str, quant: str | None) -> Path:

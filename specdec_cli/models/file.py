@@ -10,6 +10,7 @@ from ..llama.header import Header, read_header
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)
 
+_POOLINGS = range(1, 16)  # 0 is none, and "unspecified" is stored as -1 or as 2**32 - 1
 _IMPOSTORS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the model; run `git lfs pull`",
     rb"(?i)\s*<(!doctype|html|\?xml)": "a web page, not the model; download the file itself",
@@ -95,12 +96,10 @@ class ModelFile:
         kind = _OTHER_ARCHITECTURES.get(self.architecture) or _OTHER_TYPES.get(
             str(self.header.metadata.get("general.type"))
         )
-        if not kind and (self.setting("attention.causal") is False or self.number("pooling_type") > 0):
-            return (
-                "a diffusion model"
-                if "diffusion.shift_logits" in self.header.metadata
-                else "an embedding model"
-            )
+        if not kind and (
+            self.setting("attention.causal") is False or self.number("pooling_type") in _POOLINGS
+        ):
+            return "an embedding model, or another that reads its text both ways"
         if not kind and not (self.tensor_bytes and self.layers and self.trained_context):
             return "a GGUF without a language model's weights"
         return kind

@@ -21,7 +21,7 @@ def resolve(reference: str, reporter: Reporter) -> ModelFile:
     path, remote = Path(reference).expanduser(), _parse(reference)
     if not remote:
         return read_model_file(path)
-    return _cached(*remote) or _fetch(*remote, reporter)
+    return read_model_file(_cached(*remote) or _fetch(*remote, reporter))
 
 
 def confirm_downloads(references: list[str], reporter: Reporter) -> None:
@@ -44,13 +44,12 @@ def _parse(reference: str) -> tuple[str, str | None] | None:
     return remote["repo"], remote["quant"]
 
 
-def _cached(repo: str, quant: str | None) -> ModelFile | None:
-    path = hub.cached_gguf(repo, quant)
-    return read_model_file(path) if path else converted.find(repo, quant)
+def _cached(repo: str, quant: str | None) -> Path | None:
+    return hub.cached_gguf(repo, quant) or converted.find(repo, quant)
 
 
-def _fetch(repo: str, quant: str | None, reporter: Reporter) -> ModelFile:
+def _fetch(repo: str, quant: str | None, reporter: Reporter) -> Path:
     names = hub.choose_files(repo, quant)
     if names[0].lower().endswith(".gguf"):
-        return read_model_file(hub.download(repo, names, reporter)[0])
+        return hub.download(repo, names, reporter)[0]
     return converted.create(repo, quant, names, reporter)

@@ -1,0 +1,199 @@
+"""Measure specdec beside llama-server's settings and llama-cpp-python's prompt lookup, in one run.
+
+    python scripts/peers.py --server build/bin/llama-server --target big.gguf --draft tiny.gguf --prompts FILE
+
+Build llama-server from `vendor/llama.cpp` in llama-cpp-python's source distribution, so that all run the
+same llama.cpp. Every contender gets the same prompt tokens with nothing cached, and they take turns on each
+prompt. The baseline is the fastest peer in each group.
+"""
+
+import argparse
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+from specdec_cli import open_session
+from specdec_cli.measure.environment import describe_machine
+from specdec_cli.measure.prompts import SUITE, read_cases
+from specdec_cli.session import Session
+
+DRAFTING = "--spec-type draft-simple"
+SERVER_SETTINGS = {
+    "plain": "",
+    "draft": DRAFTING,
+    "draft-tuned": f"{DRAFTING} --spec-draft-n-max 7 --spec-draft-p-min 0.75",
+    "ngram-mod": "--spec-default",
+    "ngram-simple": "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7",
+}
+PROMPT_LOOKUP = "prompt-lookup"
+CONTEXT = 2048
+LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Timing(NamedTuple):
+    tokens: list[int]
+    decoded: int  # tokens after the first
+    decode_seconds: float
+    prompt_seconds: float
+
+
+Contender = Callable[[str, list[int]], Timing]
+
+
+def llama_server(
+    stack: contextlib.ExitStack, options: argparse.Namespace, setting: str, threads: int
+) -> Contender:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [options.server, "-m", options.target, "-c", CONTEXT, "-np", 1, "-t", threads, "--cache-ram", 0]
+    command += ["--host", "127.0.0.1", "--port", port, *setting.split()]
+    command += ["-md", options.draft] * (DRAFTING in setting)
+    server = subprocess.Popen([*map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    stack.enter_context(server)
+    stack.callback(server.kill)
+    while True:
+        if server.poll() is not None:
+            sys.exit(f"llama-server did not start with: {setting}")
+        with contextlib.suppress(OSError):
+            LOOPBACK.open(f"http://127.0.0.1:{port}/health").close()
+            break
+        time.sleep(0.2)
+
+    def run(_: str, prompt: list[int]) -> Timing:
+        body = {"prompt": prompt, "n_predict": options.max_tokens, "temperature": options.temp, "seed": 1}
+        body |= {"cache_prompt": False, "return_tokens": True}
+        body |= {"json_schema": json.loads(options.schema)} if options.schema else {}
+        with LOOPBACK.open(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode()) as response:
+            answer = json.load(response)
+        times = answer["timings"]
+        return Timing(
+            answer["tokens"], times["predicted_n"] - 1, times["predicted_ms"] / 1e3, times["prompt_ms"] / 1e3
+        )
+
+    return run
+
+
+def prompt_lookup(options: argparse.Namespace, threads: int) -> Contender:
+    from llama_cpp import Llama
+    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+    drafter = LlamaPromptLookupDecoding(num_pred_tokens=2)  # its own advice for CPUs
+    model = Llama(
+        options.target,
+        n_ctx=CONTEXT,
+        n_threads=threads,
+        n_threads_batch=threads,
+        draft_model=drafter,
+        flash_attn=True,
+        verbose=False,
+    )
+
+    def run(_: str, prompt: list[int]) -> Timing:
+        model.reset()
+        tokens, times = [], [time.perf_counter()]
+        for token in model.generate(prompt, temp=options.temp):
+            tokens.append(token)
+            times.append(time.perf_counter())
+            if token == model.token_eos() or len(tokens) == options.max_tokens:
+                break
+        return Timing(tokens, len(tokens) - 1, times[-1] - times[1], times[1] - times[0])
+
+    return run
+
+
+def specdec(options: argparse.Namespace, *session: Any) -> Contender:
+    def run(prompt: str, _: list[int]) -> Timing:
+        with contextlib.closing(Session(*session)) as fresh:
+            reply = fresh.generate(
+                prompt, max_tokens=options.max_tokens, temp=options.temp, seed=1, schema=options.schema
+            ).wait()
+        return Timing(reply.token_ids, reply.decoded_tokens, reply.decode_seconds, reply.prefill_seconds)
+
+    return run
+
+
+def print_table(timings: dict[str, dict[str, list[Timing]]], peers: list[str], prompt_tokens: int) -> None:
+    speeds = {
+        name: {
+            group: sum(each.decoded for each in runs) / sum(each.decode_seconds for each in runs)
+            for group, runs in groups.items()
+        }
+        for name, groups in timings.items()
+    }
+    best = {group: max(speeds[name][group] for name in peers) for group in speeds[peers[0]]}
+    mix = [group for group in best if group != "edit"] or list(best)
+    print(
+        "| tokens/s |",
+        " | ".join(best),
+        "| mean less edit | to best peer | prompt tokens/s | same as its plain |",
+    )
+    print("|---" * (len(best) + 5) + "|")
+    for name, groups in timings.items():
+        runs, plain = (
+            [run for each in timings[key].values() for run in each]
+            for key in (name, peers[0] if name in peers else "specdec --plain")
+        )
+        mean = geometric_mean(speeds[name][group] for group in mix)
+        cells = [f"{speeds[name][group]:.1f}" for group in groups] + [
+            f"{mean:.1f}",
+            f"{mean / geometric_mean(best[group] for group in mix):.2f}x",
+        ]
+        cells += [f"{prompt_tokens / sum(run.prompt_seconds for run in runs):.0f}"]
+        cells += [f"{sum(run.tokens == other.tokens for run, other in zip(runs, plain))} of {len(runs)}"]
+        print(f"| {name} |", " | ".join(cells), "|")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    for name in ("--server", "--target", "--draft"):
+        parser.add_argument(name, required=True)
+    parser.add_argument("--prompts", type=Path, default=SUITE)
+    parser.add_argument("-n", "--max-tokens", type=int, default=96)
+    parser.add_argument("--temp", type=float, default=0.0)
+    parser.add_argument("--schema", type=lambda name: Path(name).read_text(encoding="utf-8"))
+    parser.add_argument("--skip", nargs="+", default=[], choices=[*list(SERVER_SETTINGS)[1:], PROMPT_LOOKUP])
+    options = parser.parse_args()
+
+    with contextlib.ExitStack() as stack:
+        session = stack.enter_context(open_session(options.target, options.draft))
+        threads = session.target.model.placement.threads
+        contenders = {
+            f"llama-server {name}": llama_server(stack, options, setting, threads)
+            for name, setting in SERVER_SETTINGS.items()
+            if name not in options.skip
+        }
+        if PROMPT_LOOKUP not in options.skip and not options.schema:
+            contenders[f"llama-cpp-python {PROMPT_LOOKUP}"] = prompt_lookup(options, threads)
+        peers = list(contenders)
+        contenders["specdec --plain"] = specdec(options, session.target, None, True)
+        contenders["specdec, no draft"] = specdec(options, session.target, None)
+        contenders["specdec"] = specdec(options, session.target, session.draft)
+        timings: dict[str, dict[str, list[Timing]]] = {name: defaultdict(list) for name in contenders}
+        prompt_tokens = 0
+        for run in contenders.values():
+            run("Say hi.", session.encode("Say hi.").tokens)
+        for index, case in enumerate(read_cases(options.prompts)):
+            print(case.place, file=sys.stderr)
+            tokens = session.encode(case.prompt).tokens
+            prompt_tokens += len(tokens)
+            for name in list(contenders)[:: -1 if index % 2 else 1]:
+                timings[name][case.group].append(contenders[name](case.prompt, tokens))
+        print(
+            describe_machine(session.target), Path(options.target).name, Path(options.draft).name, end="\n\n"
+        )
+        print_table(timings, peers, prompt_tokens)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""Generate many tokens on real models and count those that differ from plain decoding's.
+
+    python scripts/soak.py --targets a-Q8_0.gguf a-Q4_K_M.gguf --drafts tiny.gguf --tokens 100000
+
+Each prompt, seed and sampler is decoded plainly once, then with each draft and with none, at thread counts
+in turn. Costs are replaced by random ones, so that every draft is used and trees take many shapes. A chat of
+200 turns follows, to watch memory. It exits 1 if a token differs or memory grows.
+"""
+
+import argparse
+import contextlib
+import itertools
+import random
+import sys
+from dataclasses import replace
+
+import psutil
+
+from specdec_cli import SpecdecError, open_session
+from specdec_cli.measure.prompts import SUITE, read_cases
+from specdec_cli.pair import Loaded, Setup, find_files, load
+from specdec_cli.reporting import SILENT
+from specdec_cli.session import Session
+
+PROMPTS = [case.prompt for case in read_cases(SUITE)]
+SAMPLERS = [{"temp": 0.0}, {}, {"temp": 1.1, "top_k": 0}, {"temp": 0.4, "frequency_penalty": 0.2}]
+ALLOWED_GROWTH = 20e6
+
+
+def with_costs(loaded: Loaded, one: float, widest: float) -> Loaded:
+    # Marked as width-dependent, its curve is taken as it is and not corrected by timing.
+    return replace(
+        loaded, profile=replace(loaded.profile, seconds=[(1, one), (32, widest)], width_invariant=False)
+    )
+
+
+def compare(options: argparse.Namespace) -> int:
+    compared = different = runs = 0
+    with contextlib.ExitStack() as stack:
+
+        def loaded(path: str, threads: int) -> Loaded:
+            return stack.enter_context(load(find_files(path, [], SILENT)[0], Setup(threads=threads), SILENT))
+
+        targets = [[loaded(path, threads) for threads in options.threads] for path in options.targets]
+        drafts = [None, *(loaded(path, options.threads[0]) for path in options.drafts)]
+        for seed in itertools.count():
+            chance = random.Random(seed)
+            copies, prompt = targets[seed % len(targets)], chance.choice(PROMPTS)
+            request = {"seed": seed, "max_tokens": chance.choice([200, 200, 700]), **chance.choice(SAMPLERS)}
+            with contextlib.closing(Session(copies[0], None, plain=True)) as session:
+                expected = session.generate(prompt, **request).wait().token_ids
+            for draft in drafts:
+                target = with_costs(chance.choice(copies), 1.0, chance.choice([4, 9, 14]))
+                with contextlib.closing(Session(target, draft and with_costs(draft, 0.12, 0.5))) as session:
+                    tokens = session.generate(prompt, **request).wait().token_ids
+                different += sum(a != b for a, b in itertools.zip_longest(tokens, expected))
+                compared, runs = compared + len(tokens), runs + 1
+            print(f"{compared:,} tokens in {runs} runs, {different} different", flush=True)
+            if compared >= options.tokens:
+                break
+    return different
+
+
+def chat_growth(options: argparse.Namespace) -> float:
+    """Bytes gained from the first quarter's peak to the last's. The chat is cleared when it is full."""
+    resident, messages = [], list[dict[str, str]]()
+    with open_session(options.targets[0], options.drafts[0], ctx=2048) as session:
+        for turn in range(options.turns):
+            messages.append({"role": "user", "content": PROMPTS[turn % len(PROMPTS)]})
+            try:
+                session.encode(messages)
+            except SpecdecError:
+                del messages[:-1]
+            reply = session.generate(messages, seed=1, reply_number=turn, max_tokens=24).wait()
+            messages.append({"role": "assistant", "content": reply.text})
+            resident.append(psutil.Process().memory_info().rss)
+    early, late = max(resident[: options.turns // 4]), max(resident[-options.turns // 4 :])
+    print(
+        f"{options.turns} turns: {early / 1e6:.0f} MB resident "
+        f"in the first quarter, {late / 1e6:.0f} MB in the last"
+    )
+    return late - early
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--targets", nargs="+", required=True)
+    parser.add_argument("--drafts", nargs="+", required=True)
+    parser.add_argument("--threads", nargs="+", type=int, default=[2, 1, 3])
+    parser.add_argument("--tokens", type=int, default=100_000)
+    parser.add_argument("--turns", type=int, default=200)
+    arguments = parser.parse_args()
+    growth = chat_growth(arguments)
+    sys.exit(bool(compare(arguments)) or growth > ALLOWED_GROWTH)
