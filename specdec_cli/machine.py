@@ -3,12 +3,14 @@
 import contextlib
 import math
 import platform
+import time
 from functools import cache
 from pathlib import Path
 
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_TOLERATED_CORES = 0.35
 
 
 def usable_cores() -> int:
@@ -22,6 +24,21 @@ def usable_cores() -> int:
     quotas.append([_read(_CGROUPS / "cpu" / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")])
     shares = [int(each[0]) / int(each[1]) for each in quotas if each and each[0].isdigit()]
     return max(1, math.floor(min([cores, *shares])))
+
+
+class Crowding:
+    """Watches, from now on, whether other programs leave us the cores that we want."""
+
+    def __init__(self) -> None:
+        self._start = self._read()
+
+    def exceeds(self, threads: int) -> bool:
+        elapsed, ours, idle = (now - then for now, then in zip(self._read(), self._start))
+        return (ours + idle) / elapsed < min(threads, usable_cores()) - _TOLERATED_CORES
+
+    @staticmethod
+    def _read() -> tuple[float, float, float]:
+        return time.perf_counter(), time.process_time(), psutil.cpu_times().idle
 
 
 def available_memory() -> int:

@@ -10,6 +10,7 @@ from hypothesis import settings
 from tiny_models import CYCLE, write_model
 
 from specdec_cli.cli import app
+from specdec_cli.drafters.model import ModelDrafter
 from specdec_cli.engine.costs import Costs
 from specdec_cli.kernels.compiler import runnable_instruction_sets
 from specdec_cli.llama.profile import Profile
@@ -58,20 +59,10 @@ def real(private_cache):
 @pytest.fixture
 def eager(monkeypatch):
     """Make guesses look nearly free, so that any draft is used, and used alike on any machine."""
-    from specdec_cli.drafters.model import ModelDrafter
-
     monkeypatch.setattr(Profile, "costs", lambda *_: Costs({1: 1.0, 32: 1.8}))
     monkeypatch.setattr(Profile, "agreement", lambda *_: 0.8)
     monkeypatch.setattr(ModelDrafter, "seconds", lambda *_: 0.01)
-    monkeypatch.setattr(Costs, "__init__", _with_free_reading(Costs.__init__))
-
-
-def _with_free_reading(initialise):
-    def initialised(self, *arguments, **options):
-        initialise(self, *arguments, **options)
-        self.per_token = 0.0
-
-    return initialised
+    monkeypatch.setattr(Costs, "per_token", 0.0)
 
 
 class Result(NamedTuple):

@@ -143,7 +143,7 @@ def test_lookup_prefers_the_longest_match():
 
 def test_costs_follow_the_run_only_when_adaptive():
     fixed, adaptive = Costs({1: 1.0, 32: 2.0}), Costs({1: 1.0, 32: 2.0}, adaptive=True)
-    for width in [1, 4, 12] * 30:
+    for width in [1, 4, 8] * 30:
         fixed.observe(width, 1.5 + 0.1 * width)
         adaptive.observe(width, 1.5 + 0.1 * width)
     assert fixed.seconds(1) == 1.0

@@ -7,7 +7,8 @@ import numpy as np
 from .protocols import MAX_WIDTH
 
 _MEMORY = 0.95  # weight that past passes keep after each new one
-_SLOPE_STIFFNESS = 30.0  # timing noise must not bend the curve
+_TILTED = 8  # wider passes are too rare to say more about the slope
+_SLOPE_STIFFNESS = 20.0  # timing noise must not tilt the curve
 
 
 class Costs:
@@ -15,28 +16,35 @@ class Costs:
         self, measured: Mapping[int, float], checkpoint: float | None = None, adaptive: bool = False
     ):
         self.checkpoint = checkpoint  # seconds to save and restore, if a rejection means replaying tokens
-        self.adaptive = adaptive
+        self._adaptive = adaptive
         widths = sorted(measured)
         self._stored: list[float] = np.interp(
             range(MAX_WIDTH + 1), widths, [measured[w] for w in widths]
         ).tolist()
-        self.per_token = self._stored[-1] / MAX_WIDTH  # in a wide pass
-        # A longer context adds a cost to each pass and one to each token: fit both to the errors.
-        self._offset = self._slope = 0.0
-        self._sums = [1.0, 0.0, 0.0, 0.0, 0.0]
+        # A longer context, or a machine busier or idler than it was, multiplies the curve by a line in width.
+        self._factor, self._slope = 1.0, 0.0
+        self._sums = [0.5, 1.0, 2.0, 0.5, 1.0]  # as if half a pass of width 2 had cost what is stored
+
+    @property
+    def per_token(self) -> float:
+        """In a wide pass."""
+        return self.seconds(MAX_WIDTH) / MAX_WIDTH
 
     def seconds(self, width: int) -> float:
-        stored = self._stored[width] if width <= MAX_WIDTH else width * self.per_token
-        return max(stored + self._offset + self._slope * width, stored / 4)
+        if width > MAX_WIDTH:
+            return width * self.per_token
+        return self._stored[width] * (self._factor + self._slope * min(width, _TILTED))
 
     def observe(self, width: int, seconds: float) -> None:
-        if not self.adaptive or width > MAX_WIDTH:
+        if not self._adaptive or width > MAX_WIDTH:
             return
         expected = self.seconds(width)
-        error = min(max(seconds, expected / 1.5), expected * 1.5) - self._stored[width]
-        terms = (1.0, width, width * width, error, width * error)
+        ratio = min(max(seconds, expected / 4), expected * 1.5) / self._stored[width]  # a stall is no trend
+        width = min(width, _TILTED)
+        terms = (1.0, width, width * width, ratio, width * ratio)
         self._sums = [old * _MEMORY + new for old, new in zip(self._sums, terms)]
-        count, widths, squares, errors, products = self._sums
-        slope = (products - widths * errors / count) / (squares - widths * widths / count + _SLOPE_STIFFNESS)
-        self._slope = max(slope, -self.per_token / 4)
-        self._offset = (errors - self._slope * widths) / count
+        count, widths, squares, ratios, products = self._sums
+        slope = (products - widths * ratios / count) / (squares - widths * widths / count + _SLOPE_STIFFNESS)
+        steepest = ratios / count / 16
+        self._slope = min(max(slope, -steepest), steepest)
+        self._factor = (ratios - self._slope * widths) / count

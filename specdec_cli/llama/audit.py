@@ -6,6 +6,7 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
+from ..engine.protocols import Logits
 from ..kernels.ggml import KernelsUnavailable, Tensor
 from . import hooking
 from .context import Context, Row, Shape
@@ -17,8 +18,8 @@ _TOLERANCE = 0.05
 _NODES_PER_KERNEL = 6
 
 
-def audit_kernels(model: Model, tokens: list[int]) -> None:
-    """Raise KernelsUnavailable unless all agree. llama.cpp computes every node of this context itself."""
+def audit_kernels(model: Model, tokens: list[int]) -> Logits:
+    """Raise KernelsUnavailable unless all agree; return the logits, which llama.cpp alone computes here."""
     hook = hooking.new_hook(model.placement)
     errors: defaultdict[object, list[float]] = defaultdict(list)
     failures: list[Exception] = []
@@ -45,14 +46,15 @@ def audit_kernels(model: Model, tokens: list[int]) -> None:
         logits = context.decode(
             [Row(token, position, [0]) for position, token in enumerate(tokens)], len(tokens)
         )
-        damaged = not np.isfinite(logits.max())
+        logits = logits.copy()
     finally:
         context.close()
     if failures:
         raise KernelsUnavailable(f"they do not compile: {failures[0]!r}")
     for kernel, each in errors.items():
-        if not damaged and not np.median(each) <= _TOLERANCE:
+        if np.isfinite(logits.max()) and not np.median(each) <= _TOLERANCE:
             raise KernelsUnavailable(f"{kernel} differs from llama.cpp's by {np.median(each):.0%}")
+    return logits
 
 
 def _values(node: Tensor) -> NDArray[np.float32]:

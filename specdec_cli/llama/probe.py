@@ -15,6 +15,7 @@ from ..engine.protocols import MAX_WIDTH, Logits
 from ..engine.tree import Node, chain, likeliest_line_first
 from ..errors import SpecdecError
 from ..kernels.ggml import KernelsUnavailable
+from ..machine import Crowding
 from .audit import audit_kernels
 from .cache import CachedModel, Rollback, Sizing
 from .heads import Head, HeadedModel
@@ -36,7 +37,7 @@ def measure(request: Request) -> Profile:
     tokens = _sample_tokens(model)
     if model.placement.kernels != STOCK:
         _report(stage=KERNELS)
-        audit_kernels(model, tokens[:8])
+        _check_kernels(model, tokens[:8])
     _report(stage=MODEL)
     with _cached(model, Rollback.NONE) as plain:
         text = tokens[:_PROMPT]
@@ -46,37 +47,44 @@ def measure(request: Request) -> Profile:
         together = _evaluate_chain(plain, tokens[:_PROMPT], tokens[_PROMPT : _PROMPT + MAX_WIDTH - 1]).copy()
         declined = bool(plain.context.hook and plain.context.hook.declined)
     if not np.isfinite(alone.max()) or not np.ptp(alone):
-        raise SpecdecError(
-            f"{request.shards[0]} gives no usable output, so its weights are damaged; download it again"
-        )
+        raise SpecdecError(f"{request.shards[0]} gives no usable output, so it is damaged; download it again")
     rounding = _distance(together[:_COMPARED], alone)
-    rollback, invariant = Rollback.NONE, True
+    rollback, exact = Rollback.NONE, True
     if _is_rounding(together[:_COMPARED], alone):
-        rollback, invariant = _find_rollback(model, request, tokens, alone, rounding)
+        rollback, exact = _find_rollback(model, request, tokens, alone, rounding)
     _report(stage=MODEL)
+    crowding = Crowding()
     with _cached(model, rollback) as cache:
         seconds, checkpoint_seconds = _time_passes(cache, tokens), _time_checkpoint(cache)
-    head_seconds = []
+    disturbed, head_seconds = crowding.exceeds(request.threads), []
     if request.head_shards and HEAD not in request.failed and rollback is not Rollback.NONE:
         _report(stage=HEAD)
-        head_model = (
-            model if own_head else Model([Path(each) for each in request.head_shards], model.placement, True)
+        shards = [Path(each) for each in request.head_shards]
+        head_seconds = _time_head(
+            model, model if own_head else Model(shards, model.placement, True), rollback, tokens
         )
-        head_seconds = _time_head(model, head_model, rollback, tokens)
-    invariant = invariant and not rounding and not declined
-    predictions = together.argmax(axis=1).tolist()
-    kernels = model.placement.kernels
     return Profile(
-        kernels,
-        rollback,
-        invariant,
-        rounding,
-        seconds,
-        checkpoint_seconds,
-        predictions,
-        head_seconds,
-        request.failed,
+        kernels=model.placement.kernels,
+        rollback=rollback,
+        width_invariant=exact and not rounding and not declined,
+        rounding=rounding,
+        seconds=seconds,
+        checkpoint_seconds=checkpoint_seconds,
+        disturbed=disturbed,
+        predictions=together.argmax(axis=1).tolist(),
+        head_seconds=head_seconds,
+        failed=request.failed,
     )
+
+
+def _check_kernels(model: Model, tokens: list[int]) -> None:
+    """Each kernel alone, and then all of them through the hook."""
+    stock = audit_kernels(model, tokens)
+    with _cached(model, Rollback.NONE) as hooked:
+        if np.isfinite(stock.max()) and not _is_rounding(
+            _evaluate_chain(hooked, tokens[:1], tokens[1:]), stock
+        ):
+            raise KernelsUnavailable("their logits are far from llama.cpp's")
 
 
 def _find_rollback(
@@ -116,7 +124,8 @@ def _speculate(cache: CachedModel, tokens: list[int]) -> Logits:
 
 def _time_passes(cache: CachedModel, tokens: list[int]) -> list[tuple[int, float]]:
     """The best of several passes at each width. llama.cpp's curves have steps, so they get more widths."""
-    widths = [1, 2, 3, 4, 6, 8, 12, 16] if cache.model.placement.kernels != STOCK else [*range(1, 9), 12, 16]
+    ours = cache.model.placement.kernels != STOCK
+    widths = [1, 2, 3, 4, 6, 8, 12, 16] if ours else [*range(1, 9), 12, 16]
     best = dict.fromkeys(widths, np.inf)
     deadline = time.perf_counter() + _TIMING_SECONDS
     for repeat in range(8):
@@ -127,9 +136,10 @@ def _time_passes(cache: CachedModel, tokens: list[int]) -> list[tuple[int, float
             started = time.perf_counter()
             _evaluate_chain(cache, tokens[:1], tokens[1:width])
             best[width] = min(best[width], time.perf_counter() - started)
-    # A pass never gets cheaper by widening it, short of noise; and from 16 on the curve is a line.
-    best[1] = min(best.values())
-    best[MAX_WIDTH] = best[16] + 2 * max(best[16] - best[8], 0.0)
+    # Noise only adds time, and on our kernels a narrower pass never costs more than a wider one.
+    for width in widths if ours else [1]:
+        best[width] = min(seconds for other, seconds in best.items() if other >= width)
+    best[MAX_WIDTH] = best[16] + 2 * max(best[16] - best[8], 0.0)  # from there on the curve is a line
     return list(best.items())
 
 
@@ -187,7 +197,7 @@ def _evaluate_chain(cache: CachedModel, text: list[int], guesses: list[int]) -> 
 def _is_rounding(first: Logits, second: Logits) -> bool:
     """False where llama.cpp computes something else for a batch than for single tokens."""
     usable = np.isfinite(second)
-    return bool(np.std(first[usable] - second[usable]) < _MOST_ROUNDING * np.std(second[usable]))
+    return bool(np.std(first[usable] - second[usable]) <= _MOST_ROUNDING * np.std(second[usable]))
 
 
 def _distance(first: Logits, second: Logits) -> float:

@@ -6,6 +6,7 @@ llama.cpp aborts on what it cannot do. In a child, that only tells us which feat
 import json
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from operator import eq
@@ -42,6 +43,7 @@ class Profile:
     rounding: float  # the largest change of a logit that came from the batch's width alone
     seconds: list[tuple[int, float]]  # of one pass, by width
     checkpoint_seconds: float
+    disturbed: bool  # other programs were busy during the timing, so it is repeated at a quiet moment
     predictions: list[int]  # on a built-in text; a draft that shares none with the target is useless
     head_seconds: list[tuple[int, float]]
     failed: dict[str, str]
@@ -90,12 +92,18 @@ def load_profile(
     build = (machine.cpu_name(), library.build_identity(), machine_code, storage.source_version("llama"))
     key = repr((files, threads, gpu_layers, request.failed, build))
     stored = None if remeasure else storage.read_entry("profiles", key)
-    if stored is None:
+    if stored is None or (json.loads(stored)["disturbed"] and _is_quiet_now(threads)):
         stored = _measure(request, announce)
         storage.write_entry("profiles", key, stored)
     profile = Profile(**json.loads(stored))
     profile.rollback = Rollback(profile.rollback)
     return profile
+
+
+def _is_quiet_now(threads: int) -> bool:
+    crowding = machine.Crowding()
+    time.sleep(0.1)
+    return not crowding.exceeds(threads)
 
 
 def _measure(request: Request, announce: Callable[[str], None]) -> bytes:
