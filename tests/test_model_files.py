@@ -19,7 +19,7 @@ from specdec_cli.models import hub
         (b'\x10\0\0\0\0\0\0\0{"a": 1}', "safetensors"),
         (b"", "empty"),
         (b"Dear diary", "not a GGUF"),
-        (b"GGUF\x03\0\0\0", "cut-off"),
+        (b"GGUF\x03\0\0\0", "cut-off or damaged GGUF (failed to read"),
     ],
 )
 @pytest.mark.parametrize("command", ["run", "chat", "bench", "verify", "inspect"])

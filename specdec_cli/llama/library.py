@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -31,10 +32,15 @@ if not all(hasattr(api.llama_context_params, name) for name in ("n_rs_seq", "n_o
 
 @cache
 def bind(name: str, result: Any, *arguments: Any) -> Any:
-    """A function of ggml. Windows does not look for it in a library's dependencies, so we do."""
-    for library in ("ggml-base", "ggml"):
+    """A function of the very ggml that llama.cpp uses.
+
+    A wheel holds several copies of each library, so opening one by name would give a second ggml with its
+    own back ends and log. Only Windows, which does not search a library's dependencies, has to do that.
+    """
+    names = ("ggml-base", "ggml") if sys.platform == "win32" else ()
+    for library in (api.llama_cpp._lib, *(load_shared_library(each, FOLDER) for each in names)):
         with contextlib.suppress(AttributeError):
-            return ctypes.CFUNCTYPE(result, *arguments)((name, load_shared_library(library, FOLDER)))
+            return ctypes.CFUNCTYPE(result, *arguments)((name, library))
     raise SpecdecError(f"llama-cpp-python {RELEASE} lacks {name}; {_REINSTALL}")
 
 
