@@ -29,10 +29,13 @@ from specdec_cli.session import Session
 DRAFTING = "--spec-type draft-simple"
 SERVER_SETTINGS = {
     "plain": "",
+    "plain-no-flash": "-fa off",  # on a CPU, faster than the default once the context is long
     "draft": DRAFTING,
-    "draft-tuned": f"{DRAFTING} --spec-draft-n-max 7 --spec-draft-p-min 0.75",
+    "draft-tuned": f"{DRAFTING} --spec-draft-n-max 7 --spec-draft-p-min 0.75 -fa off",
     "ngram-mod": "--spec-default",
-    "ngram-simple": "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7",
+    "ngram-simple": (
+        "--spec-type ngram-simple -fa off --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7"
+    ),
 }
 PROMPT_LOOKUP = "prompt-lookup"
 CONTEXT = 2048

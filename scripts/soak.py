@@ -17,8 +17,9 @@ from dataclasses import replace
 import psutil
 
 from specdec_cli import SpecdecError, open_session
+from specdec_cli.fitting import Setup
 from specdec_cli.measure.prompts import SUITE, read_cases
-from specdec_cli.pair import Loaded, Setup, find_files, load
+from specdec_cli.pair import Loaded, find_files, load
 from specdec_cli.reporting import SILENT
 from specdec_cli.session import Session
 

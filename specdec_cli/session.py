@@ -21,10 +21,11 @@ from .engine.rounds import Pick, Round
 from .engine.rule import TokenRule
 from .engine.sampling import Sampling
 from .errors import SpecdecError
+from .fitting import Setup
 from .limits import LIMITS, MAX_BYTES_PER_TOKEN
 from .llama.cache import HEADROOM, CachedModel, Rollback
 from .llama.heads import Head, HeadedModel
-from .pair import Loaded, Setup, find_files, load_pair
+from .pair import Loaded, find_files, load_pair
 from .reply import Reply
 from .reporting import SILENT, Reporter
 from .text.prompt import EMPTY_PROMPT, Message, Prompt, PromptEncoder
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Reply", "Session", "open_session"]
 
+_MOST_RESERVED = 4096  # cells for an answer whose limit is known; growing later copies the whole cache
 _HEAD_SKILL = 0.7
 _SAMPLING_KEYS = {"repeat_penalty": "penalty_repeat"}  # where a GGUF's name differs from ours
 
@@ -51,7 +53,7 @@ def open_session(
     """Load a pair. `setup` takes `kernels`, `ctx`, `threads` and `gpu_layers`, as the command line does."""
     checked = Setup(**setup)
     target_file, drafts = find_files(
-        None if target is None else str(target), [str(draft)] if draft else [], reporter
+        None if target is None else str(target), [str(draft)] if draft else [], reporter, not plain
     )
     with (
         load_pair(target_file, drafts[0] if drafts else None, checked, reporter, not plain) as pair,
@@ -124,7 +126,9 @@ class Session:
 
         def decoder(emit: Callable[[Pick], bool]) -> Iterator[Round]:
             for cache in filter(None, (self.cache, self._draft_cache)):
-                cache.sizing.headroom = min(limit, HEADROOM)
+                cache.sizing.headroom = min(
+                    limit, _MOST_RESERVED if max_tokens else max(HEADROOM, len(tokens) // 2)
+                )
             return decode(self.cache, self._policy(rule), rule, tokens, limit, emit, self._report_reading)
 
         self._abandon_reply()

@@ -61,6 +61,7 @@ def eager(monkeypatch):
     """Make guesses look nearly free, so that any draft is used, and used alike on any machine."""
     monkeypatch.setattr(Profile, "costs", lambda *_: Costs({1: 1.0, 32: 1.8}))
     monkeypatch.setattr(Profile, "agreement", lambda *_: 0.8)
+    monkeypatch.setattr(Profile, "is_too_slow_for", lambda *_: False)
     monkeypatch.setattr(ModelDrafter, "seconds", lambda *_: 0.01)
     monkeypatch.setattr(Costs, "per_token", 0.0)
 

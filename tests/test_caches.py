@@ -46,11 +46,11 @@ def test_an_unrelated_partner_leaves_the_text_alone(tiny, eager, kind, role):
 
 @every_kind
 def test_growing_the_context_changes_nothing(tiny, eager, monkeypatch, kind):
-    with open_session(tiny(kind), tiny(kind)) as session:
-        reply = session.generate(PROMPT, max_tokens=1200, seed=1).wait()
-        assert len(reply.token_ids) == 1200 > cache.HEADROOM + 256
+    with open_session(tiny(kind), tiny(kind), ctx=1300) as session:
+        reply = session.generate(PROMPT, seed=1).wait()
+        assert len(reply.token_ids) > 2 * cache.HEADROOM
         monkeypatch.setattr(cache.Sizing, "capacity", lambda *_: 2048)
-        assert plain_ids(session, PROMPT, max_tokens=1200, seed=1) == reply.token_ids
+        assert plain_ids(session, PROMPT, seed=1) == reply.token_ids
 
 
 @every_kind

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from specdec_cli import pair
+from specdec_cli import fitting, pair
 from specdec_cli.engine.rule import TokenRule
 from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.context import Context
@@ -206,7 +206,7 @@ def test_a_gpu_that_is_short_of_memory_gets_fewer_layers(tiny, monkeypatch):
             raise SpecdecError("unable to allocate CUDA0 buffer")
         return load_profile(shards, head, threads, gpu_layers, *arguments)
 
-    monkeypatch.setattr(pair, "gpus", lambda: [Gpu("A fake", 8 << 30)])
+    monkeypatch.setattr(fitting, "gpus", lambda: [Gpu("A fake", 8 << 30)])
     monkeypatch.setattr(pair, "load_profile", failing_above_one_layer)
-    with pair.load(resolve(tiny(), SILENT), pair.Setup(), SILENT) as loaded:
+    with pair.load(resolve(tiny(), SILENT), fitting.Setup(), SILENT) as loaded:
         assert (tried, loaded.profile.kernels) == ([3, 2, 1], "stock")

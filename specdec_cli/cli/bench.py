@@ -4,10 +4,11 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from ..fitting import Setup
 from ..machine import readable_size
 from ..measure.bench import DEFAULT_TOKENS, Benchmark
 from ..measure.prompts import SUITE, read_cases
-from ..pair import Setup, find_files
+from ..pair import find_files
 from . import tables
 from .console import print_json, reporting
 from .options import Machine

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from ..fitting import Setup
 from ..llama.cache import Rollback
 from ..machine import readable_size
 from ..measure.inspection import inspect_pair
-from ..pair import Setup, check_draft, find_files
+from ..pair import check_draft, find_files
 from .console import print_json, reporting
 from .options import Machine
 from .tables import Table, cost_table, print_table

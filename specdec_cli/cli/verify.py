@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SpecdecError
+from ..fitting import Setup
 from ..measure import verify as verification
 from ..measure.prompts import SUITE, read_cases
-from ..pair import Setup
 from ..session import open_session
 from .console import print_json, reporting
 from .options import Machine

@@ -48,6 +48,8 @@ class Context:
         options.n_batch = options.n_ubatch = 256 if ours else 512
         options.n_threads = options.n_threads_batch = placement.threads
         options.n_outputs_max, options.kv_unified, options.no_perf = MAX_WIDTH, True, True
+        if not placement.flash_attention:
+            options.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
         if shape.head:
             options.ctx_type = api.LLAMA_CONTEXT_TYPE_MTP
         self.hook: Hook | None = hooking.new_hook(placement) if ours and not observer else None

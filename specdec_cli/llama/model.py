@@ -1,9 +1,10 @@
 """A model's weights, loaded for our kernels or for llama.cpp's."""
 
+import copy
 import ctypes
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import SpecdecError
@@ -20,6 +21,7 @@ class Placement:
     threads: int
     gpu_layers: int = 0
     kernels: str = STOCK  # or the name of an instruction set
+    flash_attention: bool = True  # where the back end has it
 
 
 class Model:
@@ -57,6 +59,12 @@ class Model:
         )
         self.window: int = api.llama_model_n_swa(self.handle)
         self.hidden_size: int = api.llama_model_n_embd_out(self.handle)
+
+    def without_flash_attention(self) -> "Model":
+        """A view of the same weights, which stay this model's to close."""
+        view = copy.copy(self)
+        view.placement = replace(self.placement, flash_attention=False)
+        return view
 
     def close(self) -> None:
         """Close the model's contexts first."""

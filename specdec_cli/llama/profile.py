@@ -52,6 +52,9 @@ class Profile:
         checkpoint = self.checkpoint_seconds if rollback is Rollback.CHECKPOINT else None
         return Costs(dict(self.seconds), checkpoint, adaptive)
 
+    def is_too_slow_for(self, target: "Profile") -> bool:
+        return dict(self.seconds)[1] > _SLOWEST_DRAFT * dict(target.seconds)[1]
+
     def agreement(self, draft: "Profile") -> float:
         """A first estimate of how often a draft is right. A short text cannot rule a real draft out."""
         same = sum(map(eq, self.predictions, draft.predictions)) / len(self.predictions)
@@ -59,6 +62,8 @@ class Profile:
 
 
 _USUAL_AGREEMENT = 0.65
+_SLOWEST_DRAFT = 0.7  # of the target's time for a pass
+_STOPPED_FROM_OUTSIDE = (2, 9, 15)  # SIGINT, SIGKILL, SIGTERM
 KERNELS, HEAD, MODEL = "kernels", "head", "model"
 STAGES = {
     MODEL: "Measuring the cost of a pass",
@@ -138,5 +143,9 @@ def _run_probe(request: Request, announce: Callable[[str], None]) -> tuple[str, 
         except BaseException:
             child.kill()
             raise
+    if -child.returncode in _STOPPED_FROM_OUTSIDE:  # says nothing about the feature, so nothing may be stored
+        raise SpecdecError(
+            "the first-use check was killed, perhaps for lack of memory; close programs and retry"
+        )
     gist = b" ".join(b" ".join(errors[-1:]).split()).decode(errors="replace")
     return stage, message, gist[:200] or f"status {child.returncode}"

@@ -8,9 +8,10 @@ from typing import Any
 
 from .. import machine
 from ..errors import SpecdecError
+from ..fitting import Setup
 from ..llama.model import STOCK
 from ..models.file import ModelFile
-from ..pair import Loaded, Setup, check_draft, load, load_draft, load_pair
+from ..pair import Loaded, check_draft, load, load_draft, load_pair
 from ..reporting import Reporter
 from ..session import Session
 from .bench_report import Results, summarise
@@ -20,6 +21,7 @@ from .race import Way, race
 
 DEFAULT_TOKENS = 48
 _SUITE_SECONDS = 100  # the built-in suite covers every group, then goes on while this lasts
+_LONG_PROMPT = 600  # characters; past them llama.cpp is often faster without flash attention, so both race
 NO_DRAFT = "no draft"
 
 
@@ -102,6 +104,10 @@ class Benchmark:
 
     def _measure(self, results: Results, cases: list[Case], timed: bool) -> bool:
         started, groups = perf_counter(), {case.group for case in cases}
+        baseline = results.baseline
+        unfused = replace(
+            baseline, target=replace(baseline.target, model=baseline.target.model.without_flash_attention())
+        )
         try:
             for index, case in enumerate(cases):
                 if (
@@ -111,7 +117,9 @@ class Benchmark:
                 ):
                     break
                 self.reporter.progress(f"Timing {case.group}", index, len(cases))
-                runs = race(results.ways, case.prompt, self.request, first=index)
+                rivals = [unfused] * (len(case.prompt) > _LONG_PROMPT)
+                runs = race([*results.ways, *rivals], case.prompt, self.request, first=index)
+                runs[baseline] = max(map(runs.pop, [baseline, *rivals]), key=lambda run: run.speed)
                 if all(run.tokens > 1 for run in runs.values()):
                     results.groups.setdefault(case.group, []).append(runs)
         except KeyboardInterrupt:

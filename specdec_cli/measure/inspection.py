@@ -3,10 +3,11 @@
 from typing import Any
 
 from .. import machine
+from ..fitting import WORKING_BYTES, Setup, memory_needed
 from ..llama.profile import KERNELS
 from ..models.file import ModelFile
 from ..models.pairing import unfit_as_draft
-from ..pair import WORKING_BYTES, Setup, load_pair, memory_needed
+from ..pair import load_pair
 from ..reporting import Reporter
 from .environment import backend_name, cost_ms
 

@@ -40,6 +40,10 @@ class Run:
     def tokens(self) -> int:
         return self.marks[-1][0] if self.marks else 0
 
+    @property
+    def speed(self) -> float:
+        return (self.tokens - 1) / (self.marks[-1][1] - self.first_token_seconds or 1.0)
+
     def stretches(self) -> list[Stretch]:
         """The time after the first token, in parts of equal length."""
         ends = np.linspace(1, self.tokens, _STRETCHES + 1)

@@ -11,9 +11,10 @@ from ..engine.protocols import MAX_WIDTH, Logits
 from ..engine.rule import TokenRule
 from ..engine.sampling import Sampling
 from ..engine.tree import chain
+from ..fitting import Setup
 from ..llama.model import STOCK
 from ..llama.sampler import reference_distribution
-from ..pair import Loaded, Setup, load
+from ..pair import Loaded, load
 from ..reporting import Reporter
 from ..session import Session
 from .comparison import FAULT, Comparison, compare
