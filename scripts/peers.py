@@ -96,6 +96,7 @@ def prompt_lookup(options: argparse.Namespace, threads: int) -> Contender:
         n_threads=threads,
         n_threads_batch=threads,
         draft_model=drafter,
+        logits_all=True,  # it sizes its buffer by this, and overruns it on a long prompt otherwise
         flash_attn=True,
         verbose=False,
     )

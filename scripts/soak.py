@@ -2,9 +2,9 @@
 
     python scripts/soak.py --targets a-Q8_0.gguf a-Q4_K_M.gguf --drafts tiny.gguf --tokens 100000
 
-Each prompt, seed and sampler is decoded plainly once, then with each draft and with none, at thread counts
-in turn. Costs are replaced by random ones, so that every draft is used and trees take many shapes. A chat of
-200 turns follows, to watch memory. It exits 1 if a token differs or memory grows.
+Each prompt, seed and sampler is decoded plainly once, then twice with no draft and once with one, at random
+thread counts. Costs are replaced by random ones, so that every draft is used and trees take many shapes. A
+chat of 200 turns watches memory. It exits 1 if a token differs or memory grows.
 """
 
 import argparse
@@ -43,14 +43,14 @@ def compare(options: argparse.Namespace) -> int:
             return stack.enter_context(load(find_files(path, [], SILENT)[0], Setup(threads=threads), SILENT))
 
         targets = [[loaded(path, threads) for threads in options.threads] for path in options.targets]
-        drafts = [None, *(loaded(path, options.threads[0]) for path in options.drafts)]
+        drafts = [loaded(path, options.threads[0]) for path in options.drafts]
         for seed in itertools.count():
             chance = random.Random(seed)
             copies, prompt = targets[seed % len(targets)], chance.choice(PROMPTS)
             request = {"seed": seed, "max_tokens": chance.choice([200, 200, 700]), **chance.choice(SAMPLERS)}
             with contextlib.closing(Session(copies[0], None, plain=True)) as session:
                 expected = session.generate(prompt, **request).wait().token_ids
-            for draft in drafts:
+            for draft in (None, None, chance.choice(drafts)):
                 target = with_costs(chance.choice(copies), 1.0, chance.choice([4, 9, 14]))
                 with contextlib.closing(Session(target, draft and with_costs(draft, 0.12, 0.5))) as session:
                     tokens = session.generate(prompt, **request).wait().token_ids
@@ -72,7 +72,7 @@ def chat_growth(options: argparse.Namespace) -> float:
                 session.encode(messages)
             except SpecdecError:
                 del messages[:-1]
-            reply = session.generate(messages, seed=1, reply_number=turn, max_tokens=24).wait()
+            reply = session.generate(messages, seed=1, reply_number=turn, max_tokens=16).wait()
             messages.append({"role": "assistant", "content": reply.text})
             resident.append(psutil.Process().memory_info().rss)
     early, late = max(resident[: options.turns // 4]), max(resident[-options.turns // 4 :])

@@ -75,21 +75,7 @@ class Session:
             self.tokenizer, target.file.header.metadata.get("tokenizer.chat_template")
         )
         self._reply: Reply | None = None
-        self._draft_cache: CachedModel | None = None
-        rollback = target.profile.rollback
-        if self.plain:  # it needs no branches or snapshots, which are not free
-            self.cache = CachedModel(
-                target.model, Rollback.NONE if target.model.recurrent else Rollback.CHAIN, target.sizing()
-            )
-        elif target.head and not self.draft:
-            self._draft_cache = Head(target.head, target.sizing())
-            self.cache = HeadedModel(target.model, rollback, target.sizing(), self._draft_cache)
-        else:
-            self.cache = CachedModel(target.model, rollback, target.sizing())
-            if self.draft and self.draft.profile.rollback is not Rollback.NONE:
-                # Snapshots undo part of one batch, and a draft takes several steps.
-                way = Rollback.CHECKPOINT if self.draft.model.recurrent else self.draft.profile.rollback
-                self._draft_cache = CachedModel(self.draft.model, way, self.draft.sizing())
+        self.cache, self._draft_cache = _caches(target, self.draft, self.plain)
 
     def generate(
         self,
@@ -234,3 +220,22 @@ class Session:
         return SpecdecError(
             f"the prompt has {count} tokens and the context holds {limit:,}, the answer included; {remedy}"
         )
+
+
+def _caches(target: Loaded, draft: Loaded | None, plain: bool) -> tuple[CachedModel, CachedModel | None]:
+    """The target's, and that of the model or head that drafts."""
+    rollback = target.profile.rollback
+    if plain:  # it needs no branches or snapshots, which are not free
+        truncates = rollback in (Rollback.TREE, Rollback.CHAIN)
+        return CachedModel(
+            target.model, Rollback.CHAIN if truncates else Rollback.NONE, target.sizing()
+        ), None
+    if target.head and not draft:
+        head = Head(target.head, target.sizing())
+        return HeadedModel(target.model, rollback, target.sizing(), head), head
+    cache = CachedModel(target.model, rollback, target.sizing())
+    if not draft or draft.profile.rollback is Rollback.NONE:
+        return cache, None
+    # Snapshots undo part of one batch, and a draft takes several steps.
+    rollback = Rollback.CHECKPOINT if draft.model.recurrent else draft.profile.rollback
+    return cache, CachedModel(draft.model, rollback, draft.sizing())

@@ -85,11 +85,15 @@ class AlternatingParity:
         self.length += 1
 
 
-def generate(target, make_drafters, sampling, seed=0, tokens=40, curve=FLAT, stop=END, **rule_options):
+def generate(
+    target, make_drafters, sampling, seed=0, tokens=40, curve=FLAT, stop=END, rebuild=0.0, **rule_options
+):
     """The picked tokens, and the rounds."""
     prompt, picked = [1, 2, 3], []
     rule = TokenRule(sampling, seed, 0, len(prompt), **rule_options)
-    policy = Policy(target, Costs(curve), make_drafters(rule), rule, lambda token: token == stop)
+    policy = Policy(
+        target, Costs(curve, rebuild=rebuild), make_drafters(rule), rule, lambda token: token == stop
+    )
 
     def emit(pick):
         picked.append(pick.token)

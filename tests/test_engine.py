@@ -1,5 +1,7 @@
 """The loop and the policy, on fake models."""
 
+from itertools import pairwise
+
 import pytest
 from fakes import FLAT, STEEP, VOCABULARY, AlternatingParity, FakeModel, Liar, generate
 from hypothesis import given, settings
@@ -109,6 +111,24 @@ def test_an_always_wrong_draft_is_soon_given_up():
     seconds = sum(map(Costs(curve).seconds, target.widths)) + 0.1 * len(model.widths)
     assert model.widths and len(rounds) > 250
     assert seconds < 300 / 0.95
+
+
+def test_widths_stay_steady_where_changing_them_is_costly():
+    def changes(rebuild):
+        target = FakeModel(1)
+        generate(
+            target,
+            lambda rule: [RecycledDrafter()],
+            GREEDY,
+            tokens=200,
+            curve={1: 1.0, 32: 4.0},
+            stop=-1,
+            rebuild=rebuild,
+        )
+        assert max(target.widths) > 2
+        return sum(before != after for before, after in pairwise(target.widths)) / len(target.widths)
+
+    assert changes(0.1) < 0.7 * changes(0.0)
 
 
 def test_logits_that_vary_with_width_still_advance_every_round():

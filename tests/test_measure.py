@@ -197,6 +197,13 @@ def test_inspect_describes_a_pair(specdec, tiny):
     assert report["cost_ms"]["1"] > 0 and "checkpoint and a replay" in specdec(*arguments).out
 
 
+def test_a_gpu_build_ranks_the_cpu_too(specdec, tiny, prompts, monkeypatch, eager, virtual_clock):
+    monkeypatch.setattr(fitting, "gpus", lambda: [Gpu("A fake", 8 << 30)])
+    report = specdec("bench", "-m", tiny(), "--prompts", prompts, "--json").json
+    assert [each["name"] for each in report["ranking"]] == ["no draft on the CPU", "no draft"]
+    assert report["command"].endswith("--gpu-layers 0")
+
+
 def test_a_gpu_that_is_short_of_memory_gets_fewer_layers(tiny, monkeypatch):
     tried, load_profile = [], pair.load_profile
 

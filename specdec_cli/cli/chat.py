@@ -14,6 +14,7 @@ from prompt_toolkit.output import create_output
 from ..engine.sampling import Sampling
 from ..errors import SpecdecError
 from ..limits import LIMITS
+from ..models.file import typed_path
 from ..reply import Reply
 from ..session import Session, open_session
 from ..text.reading import read_stream
@@ -81,6 +82,10 @@ class Conversation:
                     self._answer([*self._messages, {"role": "user", "content": line}])
             except SpecdecError as error:
                 say(str(error), "red")
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():
+                    raise
+                say("Stopped.")
 
     def _command(self, name: str, argument: str) -> None:
         match name:
@@ -102,7 +107,7 @@ class Conversation:
             case "/set":
                 self._set(*argument.partition(" ")[::2])
             case "/save" if argument:
-                self._save(Path(argument.strip("'\"")).expanduser())
+                self._save(typed_path(argument.strip("'\"")))
             case _:
                 for command, meaning in _HELP.items():
                     say(f"{command:7} {meaning}")
@@ -119,15 +124,10 @@ class Conversation:
             print_summary(session, reply)
             if not reply.complete:
                 say("A limit cut the answer short, so it does not fit the schema or grammar.", "yellow")
-        except KeyboardInterrupt:
-            say(
-                "Stopped."
-                if reply.token_ids
-                else "Stopped before an answer began; the up arrow brings the message back."
-            )
-        if reply.token_ids or reply.finish_reason:
-            self._messages = [*messages, {"role": "assistant", "content": reply.text}]
-            self._last = reply, reply.prompt_tokens - session.cache.reused
+        finally:
+            if reply.token_ids or reply.finish_reason:  # an answer that was stopped stays as far as it got
+                self._messages = [*messages, {"role": "assistant", "content": reply.text}]
+                self._last = reply, reply.prompt_tokens - session.cache.reused
 
     def _set(self, name: str, text: str) -> None:
         name = name.lstrip("-").replace("-", "_")

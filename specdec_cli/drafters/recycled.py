@@ -18,6 +18,7 @@ _KEPT = 6
 _SPREAD = 1.6  # in logits; the favourites come from another context, so their order says less
 _SAME_TOKEN, _SAME_PLACE, _COMMON = 0.55, 0.2, 0.2  # how often each kind includes the next token
 _RECENT = 200
+_MOST_ROWS = 10  # scanning logits is most of what Python does in a wide round
 
 
 class RecycledDrafter(Drafter):
@@ -37,7 +38,7 @@ class RecycledDrafter(Drafter):
 
     def observe(self, text: list[int], nodes: Sequence[Node], logits: Logits) -> None:
         self._at_position, siblings = {}, Counter(node.depth for node in nodes)
-        for node, row in zip(nodes, logits):
+        for node, row in zip(nodes[:_MOST_ROWS], logits):
             tokens = top_tokens(row, _KEPT)
             weights = np.exp((row[tokens] - row[tokens[:1]]) / _SPREAD)
             favourites = dict(zip(tokens.tolist(), (weights * _SAME_TOKEN / weights.sum()).tolist()))

@@ -13,9 +13,14 @@ _SLOPE_STIFFNESS = 20.0  # timing noise must not tilt the curve
 
 class Costs:
     def __init__(
-        self, measured: Mapping[int, float], checkpoint: float | None = None, adaptive: bool = False
-    ):
+        self,
+        measured: Mapping[int, float],
+        checkpoint: float | None = None,
+        rebuild: float = 0.0,
+        adaptive: bool = False,
+    ) -> None:
         self.checkpoint = checkpoint  # seconds to save and restore, if a rejection means replaying tokens
+        self.rebuild = rebuild  # the part of a pass that is saved when its width is the last one's
         self._adaptive = adaptive
         widths = sorted(measured)
         self._stored: list[float] = np.interp(

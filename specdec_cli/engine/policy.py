@@ -105,9 +105,8 @@ class Policy:
                 if drafter.source not in node.opinions:
                     self._ask(drafter, text, [node])
             chances = node.chances
-            for token in (
-                chances if self._target.branches else heapq.nlargest(1, chances, chances.__getitem__)
-            ):
+            tokens = chances if self._target.branches else heapq.nlargest(1, chances, chances.__getitem__)
+            for token in tokens:
                 reach = node.reach * chances[token]
                 if reach >= _LEAST_REACH and not self._ends_reply(token):
                     heapq.heappush(waiting, (-reach, next(order), node, token))
@@ -118,6 +117,8 @@ class Policy:
         for guesses, node in enumerate(ranked):
             tokens += node.reach
             values.append(tokens - prices[guesses])
+            if backlog + guesses + 1 == self._width:  # the last round's graph may serve again
+                values[-1] += self._rate * self._costs.rebuild
             if guesses and self._costs.checkpoint is not None:
                 replay = (1 - node.reach) * (backlog + tokens) * self._costs.per_token
                 values[-1] -= self._rate * (self._costs.checkpoint + replay)
@@ -133,6 +134,7 @@ class Policy:
         slot = min(_slot_price(prices, len(ranked) - 1), ranked[-1].reach)
         gain, values = 0.0, [0.0]
         for size, node in enumerate(nodes, 1):
+            # Only a guess that is all but sure leaves the drafter nothing to add.
             unknown = 1 - max(node.chances.values(), default=0.0) ** 4
             gain += max(self._yield(drafter) * node.reach - slot, 0.0) * unknown
             values.append(gain - self._rate * drafter.seconds(size))
@@ -141,7 +143,7 @@ class Policy:
     def _worth_catching_up(self, drafter: Drafter, text: list[int], wanted: int) -> bool:
         step = drafter.seconds(1) + self._costs.seconds(2) - self._costs.seconds(1)
         saved_a_round = self._yield(drafter) / self._rate - step
-        saved = saved_a_round * (min(wanted, _HORIZON) - 1) / 2
+        saved = saved_a_round * (min(wanted, _HORIZON) - 1) / 2  # at about two tokens a round
         return saved > 0 and saved > drafter.catch_up_seconds(text)
 
     def _yield(self, drafter: Drafter) -> float:

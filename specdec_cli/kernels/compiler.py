@@ -36,10 +36,15 @@ def host_instruction_set() -> InstructionSet:
     raise KernelsUnavailable(f"this CPU cannot run {wanted}" if wanted else "none is tuned for this CPU")
 
 
+@cache
 def build_identity(isa: InstructionSet) -> str:
     """All that machine code depends on, besides the program."""
-    cpu = (binding.get_process_triple(), binding.get_host_cpu_name(), isa.name)
-    return repr((*cpu, llvmlite.__version__, storage.source_version("kernels")))
+    cpu = (
+        binding.get_process_triple(),
+        binding.get_host_cpu_name(),
+        binding.get_host_cpu_features().flatten(),
+    )
+    return repr((*cpu, isa.name, llvmlite.__version__, storage.source_version("kernels")))
 
 
 def compile_object(program: Program, isa: InstructionSet, machine: Any) -> bytes:
@@ -58,9 +63,10 @@ def compile_object(program: Program, isa: InstructionSet, machine: Any) -> bytes
 def target_machine(isa: InstructionSet) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    # Naming the CPU tunes for it; switching off its other features keeps to the instruction set.
+    # A virtual machine may hide features that the CPU's name implies, and a forced set must keep to its own.
+    host = binding.get_host_cpu_features()
     absent = [
-        f"-{name}" for name in binding.get_host_cpu_features() if name.startswith(("avx512", "avxvnni"))
+        f"-{name}" for name in host if not host[name] or name.startswith(("avx512", "avx10", "avxvnni"))
     ]
     features = ",".join([*absent, *(f"+{name}" for name in isa.features)])
     target = binding.Target.from_triple(binding.get_process_triple())

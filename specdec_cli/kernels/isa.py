@@ -14,7 +14,7 @@ class InstructionSet:
     features: tuple[str, ...]  # LLVM's names for what the CPU must have
     lanes: int  # 32-bit lanes in a vector; a panel has one weight row a lane
     panels: int  # panels in a tile: each keeps eight weight vectors in registers
-    architecture = "x86_64"
+    architecture = "x86_64"  # as in an LLVM triple
     by_default = True  # otherwise only SPECDEC_ISA chooses it
     signed_weights = False  # whether `dot` reads weight bytes as signed
     saturates = False  # whether `dot` clips sums of two products to 16 bits

@@ -97,7 +97,8 @@ class Product:
                 weights, partial = matrix + row * row_bytes, rows - row < isa.rows
                 with code.when(partial):  # a tile reads all its rows, which must not run past the matrix
                     code.copy(padded, weights, (rows - row) * row_bytes, tile.format.block_bytes)
-                code.call(multiply, partial.choose(padded, weights), records, count, sums)
+                upcoming = (rows - row > isa.rows).choose(weights + isa.rows * row_bytes, weights)
+                code.call(multiply, partial.choose(padded, weights), records, count, sums, upcoming)
                 with code.loop(count) as token:
                     output = slots.at(first + token, _OUTPUT).load(POINTER) + row * 4
                     result = sums + token * tile.sum_bytes

@@ -37,9 +37,12 @@ class Tile(ABC):
             self._store_record(values, records + (block * tokens + token) * self.record_bytes)
 
     def emit(self, module: Any, row_bytes: int, streaming: bool) -> Any:
-        """`tile(weights, records, tokens, sums)` fills `sums[token][row]`."""
-        code = Code(module, "tile", [POINTER, POINTER, I64, POINTER])
-        weights, records, tokens, sums = code.arguments
+        """`tile(weights, records, tokens, sums)` fills `sums[token][row]`.
+
+        If `streaming`, a fifth argument is the next tile's weights, to fetch meanwhile.
+        """
+        code = Code(module, "tile", [POINTER, POINTER, I64, POINTER] + [POINTER] * streaming)
+        weights, records, tokens, sums = code.arguments[:4]
         code.assume(tokens > 0)
         isa, block_bytes = self.isa, self.format.block_bytes
         first_rows = range(0, isa.rows, isa.lanes)
@@ -49,7 +52,7 @@ class Tile(ABC):
             start, first_record = weights + block * block_bytes, records + block * tokens * self.record_bytes
             panels = [Panel(isa, start + row * row_bytes, row_bytes, block_bytes) for row in first_rows]
             # Rows are read across, but memory streams best front to back, so fetch the next tile that way.
-            upcoming = weights + isa.rows * row_bytes + block * (isa.rows * block_bytes)
+            upcoming = code.arguments[-1] + block * (isa.rows * block_bytes)
             lines = range(0, isa.rows * block_bytes if streaming else 0, CACHE_LINE)
             for index in range(self.steps):
                 for line in lines[index * len(lines) // self.steps : (index + 1) * len(lines) // self.steps]:

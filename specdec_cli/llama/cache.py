@@ -76,9 +76,10 @@ class CachedModel:
         if self.recurrent and end - _REPLY_MARGIN > len(self._cached):
             self._feed(text, end - _REPLY_MARGIN, progress)
             self._checkpoint("reply")
-        self._feed(
-            text, end if whole else end - (end - len(self._cached)) % self.context.batch_size, progress
-        )
+        left = 0 if whole else (end - len(self._cached)) % self.context.batch_size
+        self._feed(text, end - left, progress)
+        if progress and left > 2 * MAX_WIDTH:
+            progress(end - left - self.reused, len(text) - self.reused)
         self._busy = False
 
     def backlog(self, text: list[int]) -> int:

@@ -20,9 +20,10 @@ def host_kernels() -> tuple[str, str]:
         raise KernelsUnavailable(f"they are tested with llama-cpp-python {TESTED_RELEASE}, not {RELEASE}")
     try:
         from ..kernels import compiler
-    except (ImportError, OSError) as error:
-        raise KernelsUnavailable(f"llvmlite does not load: {error}") from None
-    isa = compiler.host_instruction_set()
+
+        isa = compiler.host_instruction_set()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise KernelsUnavailable(f"llvmlite does not work: {error}") from None
     return isa.name, compiler.build_identity(isa)
 
 

@@ -56,6 +56,7 @@ def measure(request: Request) -> Profile:
     crowding = Crowding()
     with _cached(model, rollback) as cache:
         seconds, checkpoint_seconds = _time_passes(cache, tokens), _time_checkpoint(cache)
+        repeated = min(_time_pass(cache, tokens[:1], tokens[1:2]) for _ in range(4))
     disturbed, head_seconds = crowding.exceeds(request.threads), []
     if request.head_shards and HEAD not in request.failed and rollback is not Rollback.NONE:
         _report(stage=HEAD)
@@ -70,6 +71,7 @@ def measure(request: Request) -> Profile:
         rounding=rounding,
         seconds=seconds,
         checkpoint_seconds=checkpoint_seconds,
+        rebuild_seconds=max(dict(seconds)[2] - repeated, 0.0),
         disturbed=disturbed,
         predictions=together.argmax(axis=1).tolist(),
         head_seconds=head_seconds,
@@ -132,15 +134,19 @@ def _time_passes(cache: CachedModel, tokens: list[int]) -> list[tuple[int, float
         if repeat >= 2 and time.perf_counter() > deadline:
             break
         for width in widths:
-            cache.forget()
-            started = time.perf_counter()
-            _evaluate_chain(cache, tokens[:1], tokens[1:width])
-            best[width] = min(best[width], time.perf_counter() - started)
+            best[width] = min(best[width], _time_pass(cache, tokens[:1], tokens[1:width]))
     # Noise only adds time, and on our kernels a narrower pass never costs more than a wider one.
     for width in widths if ours else [1]:
         best[width] = min(seconds for other, seconds in best.items() if other >= width)
     best[MAX_WIDTH] = best[16] + 2 * max(best[16] - best[8], 0.0)  # from there on the curve is a line
     return list(best.items())
+
+
+def _time_pass(cache: CachedModel, text: list[int], guesses: list[int]) -> float:
+    cache.forget()
+    started = time.perf_counter()
+    _evaluate_chain(cache, text, guesses)
+    return time.perf_counter() - started
 
 
 def _time_checkpoint(cache: CachedModel) -> float:
@@ -160,10 +166,7 @@ def _time_head(
     _evaluate_chain(HeadedModel(model, rollback, Sizing(256), head), tokens[:MAX_WIDTH], [])
     best = {1: np.inf, MAX_WIDTH: np.inf}
     for width in [*best] * 3:
-        head.forget()
-        started = time.perf_counter()
-        _evaluate_chain(head, tokens[:width], [])
-        best[width] = min(best[width], time.perf_counter() - started)
+        best[width] = min(best[width], _time_pass(head, tokens[:width], []))
     return list(best.items())
 
 

@@ -43,6 +43,7 @@ class Profile:
     rounding: float  # the largest change of a logit that came from the batch's width alone
     seconds: list[tuple[int, float]]  # of one pass, by width
     checkpoint_seconds: float
+    rebuild_seconds: float  # what a change of width costs; on a GPU, much of a pass
     disturbed: bool  # other programs were busy during the timing, so it is repeated at a quiet moment
     predictions: list[int]  # on a built-in text; a draft that shares none with the target is useless
     head_seconds: list[tuple[int, float]]
@@ -50,7 +51,7 @@ class Profile:
 
     def costs(self, rollback: Rollback, adaptive: bool) -> Costs:
         checkpoint = self.checkpoint_seconds if rollback is Rollback.CHECKPOINT else None
-        return Costs(dict(self.seconds), checkpoint, adaptive)
+        return Costs(dict(self.seconds), checkpoint, self.rebuild_seconds, adaptive)
 
     def is_too_slow_for(self, target: "Profile") -> bool:
         return dict(self.seconds)[1] > _SLOWEST_DRAFT * dict(target.seconds)[1]

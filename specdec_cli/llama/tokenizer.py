@@ -55,7 +55,12 @@ class Tokenizer:
         return self._has(token, api.LLAMA_TOKEN_ATTR_RSTRIP)
 
     def _encode(self, text: str, control: bool) -> list[int]:
-        data, size = text.encode(), -len(text) - 8
+        try:
+            data, size = text.encode(), -len(text) - 8
+        except UnicodeEncodeError as error:
+            raise SpecdecError(
+                f"the text holds {text[error.start]!a}, which is no character; remove it"
+            ) from None
         while size < 0:
             tokens = (api.llama_token * -size)()
             size = api.llama_tokenize(self._vocabulary, data, len(data), tokens, len(tokens), False, control)

@@ -2,7 +2,7 @@
 
 import contextlib
 import shlex
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..errors import SpecdecError
 from ..fitting import Setup
 from ..llama.model import STOCK
 from ..models.file import ModelFile
-from ..pair import Loaded, check_draft, load, load_draft, load_pair
+from ..pair import check_draft, load, load_draft, load_pair
 from ..reporting import Reporter
 from ..session import Session
 from .bench_report import Results, summarise
@@ -34,73 +34,63 @@ class Benchmark:
     reporter: Reporter
     plain_only: bool = False  # race plain against plain, which must show no difference
     relaxed: float | None = None
-    _options: dict[Way, list[str]] = field(default_factory=dict)  # what selects each contender in `run`
 
     def run(self, cases: list[Case], timed: bool) -> dict[str, Any]:
         """After Ctrl-C, the report covers the prompts that were finished, and says `interrupted`."""
         for draft in self.drafts:
             check_draft(draft, self.target)
         with contextlib.ExitStack() as stack:
-            target = self._enter_contenders(stack, self.setup, "")
+            contenders = self._contenders(stack, self.setup)
+            target, brief = contenders[0].target, self.request | {"max_tokens": 6}
             check_cases(cases, Session(target, None), self.request)
             self.reporter.progress("Warming up")
-            brief = self.request | {"max_tokens": 6}
-            longest = max(cases, key=lambda case: len(case.prompt))
-            race([*self._options][-1:], longest.prompt, brief)
+            race(contenders[-1:], max((case.prompt for case in cases), key=len), brief)
             peak = machine.peak_memory()  # before the rivals are loaded
-            if target.model.placement.gpu_layers and not self.plain_only:
-                self._enter_contenders(stack, replace(self.setup, gpu_layers=0), " on the CPU")
-            stock = target
-            if target.profile.kernels != STOCK:
-                stock = stack.enter_context(
-                    load(self.target, replace(self.setup, kernels=STOCK), self.reporter)
-                )
-            results = Results(
-                Way("llama.cpp", stock, plain=True), Way("plain", target, plain=True), [*self._options]
-            )
-            if self.relaxed:
-                results.relaxed = replace(
-                    results.contenders[len(self.drafts) * (not self.plain_only)],
-                    name="relaxed",
-                    relaxed=self.relaxed,
-                )
+            results = self._with_rivals(stack, contenders)
             race(results.ways, "Hello.", brief)
             interrupted = self._measure(results, cases, timed)
-            report = summarise(results)
-            best = results.contenders[
-                [way.name for way in results.contenders].index(report["ranking"][0]["name"])
-            ]
-            options = self._options[best] + ["--kernels", "stock"] * (self.setup.kernels == STOCK)
-            return report | {
-                "command": shlex.join(["specdec", "run", "--target", str(self.target.path), *options]),
-                "interrupted": interrupted,
-                "machine": describe_machine(target),
-                "models": {
-                    "target": self.target.path.name,
-                    "drafts": [draft.path.name for draft in self.drafts],
-                },
-                "settings": {name: self.request[name] for name in ("temp", "seed", "max_tokens")},
-                "cost_ms": {"llama.cpp": cost_ms(stock), "specdec": cost_ms(target)},
-                "width_invariant": target.profile.width_invariant,
-                "peak_memory_bytes": peak,
-            }
+        report = summarise(results)
+        options = [*report["ranking"][0]["options"], *["--kernels", STOCK] * (self.setup.kernels == STOCK)]
+        return report | {
+            "command": shlex.join(["specdec", "run", "--target", str(self.target.path), *options]),
+            "interrupted": interrupted,
+            "machine": describe_machine(target),
+            "models": {"target": self.target.path.name, "drafts": [each.path.name for each in self.drafts]},
+            "settings": {name: self.request[name] for name in ("temp", "seed", "max_tokens")},
+            "cost_ms": {"llama.cpp": cost_ms(results.baseline.target), "specdec": cost_ms(target)},
+            "width_invariant": target.profile.width_invariant,
+            "peak_memory_bytes": peak,
+        }
 
-    def _enter_contenders(self, stack: contextlib.ExitStack, setup: Setup, place: str) -> Loaded:
+    def _contenders(self, stack: contextlib.ExitStack, setup: Setup) -> list[Way]:
         target, _ = stack.enter_context(load_pair(self.target, None, setup, self.reporter))
-        options = ["--gpu-layers", "0"] if place else []
         if self.plain_only:
-            self._options[Way("plain again", target, plain=True)] = ["--plain"]
-            return target
-        self._options[Way(NO_DRAFT + place, target)] = options
+            return [Way("plain again", target, plain=True, options=("--plain",))]
+        ways = [Way(NO_DRAFT, target)]
         for number, draft in enumerate(self.drafts, 1):
             if draft.is_head_only:
                 pair = stack.enter_context(load_pair(self.target, draft, setup, self.reporter))
             else:
                 pair = target, stack.enter_context(load_draft(draft, target, setup, self.reporter))
             repeated = [each.path.name for each in self.drafts].count(draft.path.name) > 1
-            name = draft.path.name + f" ({number})" * repeated + place
-            self._options[Way(name, *pair)] = ["--draft", str(draft.path), *options]
-        return target
+            ways.append(
+                Way(draft.path.name + f" ({number})" * repeated, *pair, options=("--draft", str(draft.path)))
+            )
+        return ways
+
+    def _with_rivals(self, stack: contextlib.ExitStack, contenders: list[Way]) -> Results:
+        target = stock = contenders[0].target
+        relaxed = replace(contenders[-1], name="relaxed", relaxed=self.relaxed) if self.relaxed else None
+        if target.profile.kernels != STOCK:
+            stock = stack.enter_context(load(self.target, replace(self.setup, kernels=STOCK), self.reporter))
+        if target.model.placement.gpu_layers and not self.plain_only:
+            contenders = contenders + [
+                replace(way, name=f"{way.name} on the CPU", options=(*way.options, "--gpu-layers", "0"))
+                for way in self._contenders(stack, replace(self.setup, gpu_layers=0))
+            ]
+        return Results(
+            Way("llama.cpp", stock, plain=True), Way("plain", target, plain=True), contenders, relaxed
+        )
 
     def _measure(self, results: Results, cases: list[Case], timed: bool) -> bool:
         started, groups = perf_counter(), {case.group for case in cases}
@@ -110,11 +100,8 @@ class Benchmark:
         )
         try:
             for index, case in enumerate(cases):
-                if (
-                    timed
-                    and index >= len(groups)
-                    and (perf_counter() - started) * (index + 1) / index > _SUITE_SECONDS
-                ):
+                projected = (perf_counter() - started) * (index + 1) / max(index, 1)
+                if timed and index >= len(groups) and projected > _SUITE_SECONDS:
                     break
                 self.reporter.progress(f"Timing {case.group}", index, len(cases))
                 rivals = [unfused] * (len(case.prompt) > _LONG_PROMPT)

@@ -30,7 +30,9 @@ def summarise(results: Results) -> dict[str, Any]:
     ranked = sorted(results.contenders, key=lambda way: -_ratio(groups, way, results.baseline).log)
     report = _figures(groups, ranked[0], results)
     report["groups"] = {name: _figures([races], ranked[0], results) for name, races in results.groups.items()}
-    report["ranking"] = [{"name": way.name} | _figures(groups, way, results) for way in ranked]
+    report["ranking"] = [
+        {"name": way.name, "options": way.options} | _figures(groups, way, results) for way in ranked
+    ]
     if results.relaxed:
         report["relaxed"] = {"ratio": results.relaxed.relaxed} | _figures(groups, results.relaxed, results)
     return report

@@ -24,6 +24,7 @@ class Way:
     draft: Loaded | None = None
     plain: bool = False
     relaxed: float | None = None
+    options: tuple[str, ...] = ()  # what selects it in `specdec run`
 
 
 @dataclass

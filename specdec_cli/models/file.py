@@ -1,5 +1,6 @@
 """A GGUF on disk, with all its shards, as far as headers can tell."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -123,6 +124,10 @@ def read_model_file(path: Path) -> ModelFile:
     return ModelFile(
         shards, headers[0], {name: size for each in headers for name, size in each.tensor_bytes.items()}
     )
+
+
+def typed_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111, since Path's own raises on an unknown user
 
 
 def shard_names(name: str) -> list[str]:

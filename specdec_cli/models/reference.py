@@ -7,7 +7,7 @@ from ..errors import SpecdecError
 from ..machine import readable_size
 from ..reporting import Reporter
 from . import converted, hub
-from .file import ModelFile, read_model_file
+from .file import ModelFile, read_model_file, typed_path
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
@@ -18,7 +18,7 @@ _ON_HUB = re.compile(
 
 
 def resolve(reference: str, reporter: Reporter) -> ModelFile:
-    path, remote = Path(reference).expanduser(), _parse(reference)
+    path, remote = typed_path(reference), _parse(reference)
     if not remote:
         return read_model_file(path)
     return read_model_file(_cached(*remote) or _fetch(*remote, reporter))
