@@ -2,6 +2,7 @@ import io
 import itertools
 import json
 import os
+import signal
 import sys
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from specdec_cli.llama.profile import Profile
 from specdec_cli.models.reference import resolve
 from specdec_cli.reporting import SILENT
 
+# A shell ignores Ctrl-C in background jobs, and the processes that we test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
