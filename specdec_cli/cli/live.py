@@ -59,12 +59,8 @@ def show_reply(
         for screen in (aside, main):
             screen.end_line()
             screen.flush()
-        if (
-            answer
-            and not on_screen
-            and (reply.has_text or reply.finish_reason)
-            and not reply.text.endswith("\n")
-        ):
+        piped = answer and not on_screen and (reply.has_text or reply.finish_reason)
+        if piped and not reply.text.endswith("\n"):
             print(flush=True)
 
 
