@@ -5,20 +5,24 @@ the same to the bit because each score stands alone, weights are totalled as int
 cell by cell, where a masked cell adds an exact zero.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from .code import F16, F32, I16, I32, I64, POINTER, Code, Value, Variable, vector
-from .formats import FORMATS
+from .float_tile import SIDE, FloatTile, Grid
+from .formats import HALVES, f16
 from .ggml import F16_TYPE, F32_TYPE, Tensor
 from .isa import InstructionSet
-from .panel import as_float
 from .team import Team
 from .tensor import TensorValue
-from .tile import CACHE_LINE, tile_for
+from .tile import CACHE_LINE
 from .workspace import Scratch
 
+CELLS = 16  # in a tile
 TASK_QUERIES = 64  # queries that a task holds scores for
 HEAD_QUERIES = 32  # of those, how many may share one head's keys
 MASKED = -1024  # the bits of a 16-bit minus infinity
@@ -57,91 +61,72 @@ class Attention:
         sharing = queries.ne[2] // keys.ne[2]
         return Attention(keys.ne[0], values.ne[0], keys.nb[1], sharing, scale, soft_cap, bool(sinks))
 
-    @property
-    def _capacity(self) -> int:
-        return max(TASK_QUERIES, self.sharing)
-
     def scratch(self, isa: InstructionSet, node: Tensor) -> Scratch:
         cells = Tensor.from_address(node.src[1]).ne[1]
-        return Scratch(0, 4 * self._capacity * (self.key_size + self.value_size + 1 + cells))
+        return Scratch(0, 4 * TASK_QUERIES * (self.key_size + self.value_size + 1 + cells))
 
     def emit(self, module: Any, isa: InstructionSet) -> None:
-        tile = tile_for(isa, FORMATS["F16"], self.key_size)
-        score = tile.emit(module, self.key_stride, streaming=False)
-        blend = self._emit_blend(module, isa)
+        tile = FloatTile(isa, HALVES, self.key_size, CELLS)
+        score, blend = tile.emit(module, self.key_stride), self._emit_blend(module, isa)
         team = Team(module)
-        code, node = team.code, team.node
+        code, node, result_type = team.code, team.node, vector(F32, self.value_size)
         queries, keys, values, mask, sinks = (node.source(index) for index in range(5))
         records = team.private
-        blended = records + 4 * self._capacity * self.key_size
-        totals = blended + 4 * self._capacity * self.value_size
-        scores = totals + 4 * self._capacity  # [tile of cells][query][cell]
+        blended = records + 4 * TASK_QUERIES * self.key_size
+        totals = blended + 4 * TASK_QUERIES * self.value_size
+        scores = totals + 4 * TASK_QUERIES  # [tile of cells][query][cell]
 
-        # A task is some tokens on some neighbouring heads, whose cells lie side by side in the cache.
-        task_tokens = queries.size(1).min(max(1, HEAD_QUERIES // self.sharing))
-        task_heads = (keys.size(2) // (team.threads * 2)).min(
-            code.value(TASK_QUERIES) // (task_tokens * self.sharing)
-        )
-        task_heads = task_heads.max(1)
-        token_blocks = queries.size(1).ceil_div(task_tokens)
-        with team.tasks(keys.size(2).ceil_div(task_heads) * token_blocks) as task:
-            first_token, first_head = task % token_blocks * task_tokens, task // token_blocks * task_heads
-            tokens = task_tokens.min(queries.size(1) - first_token)
-            heads = task_heads.min(keys.size(2) - first_head)
-            each = tokens * self.sharing  # queries on one key head
-            count = heads * each
-            start, end = _visible_cells(isa, mask, first_token, tokens)
-
-            def locate(query: Value) -> tuple[Value, Value]:
-                head = (first_head + query // each) * self.sharing + query % self.sharing
-                return first_token + query % each // self.sharing, head
+        with _tasks(team, keys.size(2), queries.size(1), self.sharing) as task:
+            start, end = _visible_cells(mask, *task.tokens)
 
             def scores_of(cell: Value, query: Value) -> Value:
-                return scores + (cell - start) * count * 4 + query * tile.sum_bytes
+                return scores + (cell - start) * task.size * 4 + query * tile.sum_bytes
 
-            with code.loop(count) as query:
-                place = query % each
+            def blended_of(query: Value) -> Value:
+                return blended + query * (4 * self.value_size)
+
+            with code.loop(task.size) as query:
+                place = query % task.each
                 own = records + (query - place) * tile.token_bytes
-                tile.store_input(queries.row(*locate(query)), own, place, each)
-                (blended + query * (4 * self.value_size)).store(code.value(0.0, vector(F32, self.value_size)))
-            with code.loop(end, start, isa.rows) as cell, code.loop(heads) as head:
-                rows = _fetch_ahead(isa, keys, cell, first_head + head, self.key_size)
-                code.call(
-                    score, rows, records + head * each * tile.token_bytes, each, scores_of(cell, head * each)
-                )
-            with code.loop(count) as query:
-                token, head = locate(query)
+                tile.store_input(queries.row(*task.locate(query)), own, place, task.each)
+                blended_of(query).store(code.value(0.0, result_type))
+            with code.loop(end, start, CELLS) as cell, code.loop(task.heads) as head:
+                rows, first = keys.row(cell, task.first_head + head), head * task.each
+                own, upcoming = records + first * tile.token_bytes, rows + CELLS * self.key_stride
+                code.call(score, rows, own, task.each, scores_of(cell, first), upcoming)
+            with code.loop(task.size) as query:
+                token, head = task.locate(query)
                 sink = (sinks.data + head * 4).load(F32) * LOG2_E if self.sinks else code.value(-1e30, F32)
-                row = _Row(scores_of(start, query), count * 4, mask.data + token * mask.stride(1), start, end)
-                (totals + query * 4).store(self._weigh(isa, row, sink))
-            with code.loop(end, start, isa.rows) as cell, code.loop(heads) as head:
-                rows = _fetch_ahead(isa, values, cell, first_head + head, self.value_size)
-                own = blended + head * each * (4 * self.value_size)
-                code.call(blend, rows, values.stride(1), scores_of(cell, head * each), each, own)
-            with code.loop(count) as query:
-                token, head = locate(query)
-                result = (blended + query * (4 * self.value_size)).load(vector(F32, self.value_size))
+                biases = mask.data + token * mask.stride(1)
+                row = _Row(scores_of(start, query), task.size * 4, biases, start, end)
+                (totals + query * 4).store(self._weigh(row, sink))
+            with code.loop(end, start, CELLS) as cell, code.loop(task.heads) as head:
+                rows, first = values.row(cell, task.first_head + head), head * task.each
+                code.call(blend, rows, values.stride(1), scores_of(cell, first), task.each, blended_of(first))
+            with code.loop(task.size) as query:
+                token, head = task.locate(query)
                 total = (totals + query * 4).load(F32)
                 inverse = (total > 0.0).choose(total.like(1.0) / total, 0.0)
-                node.row(head, token).store(result * inverse.splat(self.value_size))
+                result = blended_of(query).load(result_type) * inverse.splat(self.value_size)
+                node.row(head, token).store(result)
 
-    def _weigh(self, isa: InstructionSet, row: "_Row", sink: Value) -> Value:
+    def _weigh(self, row: "_Row", sink: Value) -> Value:
         """Turn a query's scores into unnormalised softmax weights, and return their total."""
-        code, floats = sink.code, vector(F32, isa.rows)
-        highest = Variable(sink.splat(isa.rows))
-        with code.loop(row.end, row.start, isa.rows) as cell:
+        code, floats = sink.code, vector(F32, CELLS)
+        highest = Variable(sink.splat(CELLS))
+        with code.loop(row.end, row.start, CELLS) as cell:
             score = row.at(cell).load(floats) * self.scale
             if self.soft_cap:
                 growth = _exp2((score * (2 * LOG2_E / self.soft_cap)).min(60.0))
                 score = (growth - 1.0) / (growth + 1.0) * self.soft_cap
-            bias = (row.mask + cell * 2).load(vector(F16, isa.rows)).to(F32)
+            bias = (row.mask + cell * 2).load(vector(F16, CELLS)).to(F32)
             score = (bias > -math.inf).choose((score + bias) * LOG2_E, -math.inf)
             row.at(cell).store(score)
             highest.set(score.max(highest.get()))
         peak = highest.get().reduce("fmax")
-        total = Variable(code.value(0, vector(I64, isa.rows)))
-        with code.loop(row.end, row.start, isa.rows) as cell:
-            weight = _exp2(row.at(cell).load(floats) - peak.splat(isa.rows))
+        total = Variable(code.value(0, vector(I64, CELLS)))
+        with code.loop(row.end, row.start, CELLS) as cell:
+            weight = _exp2(row.at(cell).load(floats) - peak.splat(CELLS))
             row.at(cell).store(weight)
             total.set(total.get() + (weight * UNIT).to(I32).to(I64))
         result = total.get().reduce("add").to(F32) / UNIT
@@ -152,25 +137,69 @@ class Attention:
         code = Code(module, "blend", [POINTER, I64, POINTER, I64, POINTER])
         values, stride, weights, queries, blended = code.arguments
         code.assume(queries > 0)
-        columns, at_once = range(0, self.value_size, isa.lanes), 2 * isa.panels
-        with code.loop(isa.rows, step=4) as cell:
-            rows = [values + (cell + step) * stride for step in range(4)]
-            for first in range(0, len(columns), at_once):
-                held = {
-                    column: [(row + 2 * column).load(vector(F16, isa.lanes)).to(F32) for row in rows]
-                    for column in columns[first : first + at_once]
-                }
-                with code.loop(queries) as query:
-                    shares = [
-                        as_float(word) for word in isa.spread(weights + (query * isa.rows + cell) * 4, 4)
-                    ]
-                    for column, cells in held.items():
-                        place = blended + query * (4 * self.value_size) + 4 * column
-                        result = place.load(vector(F32, isa.lanes))
-                        for share, value in zip(shares, cells):
-                            result = share.fma(value, result)
-                        place.store(result)
+        floats, columns = vector(F32, isa.lanes), range(0, self.value_size, isa.lanes)
+        for first in range(0, len(columns), SIDE):
+            some = columns[first : first + SIDE]
+            for group in code.groups(queries, Grid.height(isa)):
+                places = [
+                    [blended + query * (4 * self.value_size) + 4 * column for column in some]
+                    for query in group
+                ]
+                grid = Grid([[place.load(floats) for place in row] for row in places])
+                with code.loop(CELLS) as cell:
+                    row = values + cell * stride
+                    # Cells lie too far apart for the CPU to fetch the next ones unasked.
+                    for line in range(2 * some.start, 2 * some.stop, CACHE_LINE):
+                        code.prefetch(row + stride * CELLS + line)
+                    grid.add_products(
+                        [
+                            (weights + (query * CELLS + cell) * 4).load(F32).splat(isa.lanes)
+                            for query in group
+                        ],
+                        (f16(row + 2 * column, isa.lanes) for column in some),
+                    )
+                for place, result in zip(chain(*places), chain(*grid.get())):
+                    place.store(result)
         return code.finish()
+
+
+@dataclass
+class _Task:
+    """The same run of queries on each of some neighbouring key heads, whose cells lie side by side."""
+
+    first_head: Value
+    heads: Value
+    first_query: Value  # of a key head's, which count token by token
+    each: Value
+    sharing: int
+
+    @property
+    def size(self) -> Value:
+        return self.heads * self.each
+
+    @property
+    def tokens(self) -> tuple[Value, Value]:
+        return self.first_query // self.sharing, (self.first_query + self.each).ceil_div(self.sharing)
+
+    def locate(self, query: Value) -> tuple[Value, Value]:
+        """The token and the query head of one of this task's queries."""
+        place, key_head = self.first_query + query % self.each, self.first_head + query // self.each
+        return place // self.sharing, key_head * self.sharing + place % self.sharing
+
+
+@contextlib.contextmanager
+def _tasks(team: Team, key_heads: Value, tokens: Value, sharing: int) -> Iterator[_Task]:
+    """Divide by key heads and, where those are too few for the threads, by their queries too."""
+    queries = tokens * sharing
+    runs = queries.ceil_div(HEAD_QUERIES).max(team.threads.ceil_div(key_heads))
+    each = queries.ceil_div(runs)
+    # More heads in a task read the cache in longer stretches, but among many cores some are slower.
+    shares = (team.threads > 2).choose(team.threads * 2, team.threads)
+    heads = (key_heads // shares).min(each.like(TASK_QUERIES) // each).max(1)
+    runs = queries.ceil_div(each)
+    with team.tasks(key_heads.ceil_div(heads) * runs) as task:
+        head, query = task // runs * heads, task % runs * each
+        yield _Task(head, heads.min(key_heads - head), query, each.min(queries - query), sharing)
 
 
 @dataclass
@@ -187,27 +216,16 @@ class _Row:
         return self.scores + (cell - self.start) * self.bytes_per_cell
 
 
-def _visible_cells(
-    isa: InstructionSet, mask: TensorValue, first: Value, tokens: Value
-) -> tuple[Value, Value]:
-    """The range of whole tiles outside which these tokens see nothing."""
+def _visible_cells(mask: TensorValue, first: Value, last: Value) -> tuple[Value, Value]:
+    """The range of whole tiles outside which the tokens from `first` until `last` see nothing."""
     code = first.code
     start, end = Variable(mask.size(0)), Variable(code.value(0))
-    with code.loop(first + tokens, first) as token, code.loop(mask.size(0), step=isa.rows) as cell:
-        biases = (mask.data + token * mask.stride(1) + cell * 2).load(vector(I16, isa.rows))
+    with code.loop(last, first) as token, code.loop(mask.size(0), step=CELLS) as cell:
+        biases = (mask.data + token * mask.stride(1) + cell * 2).load(vector(I16, CELLS))
         with code.when(biases.differs(MASKED).reduce("or")):
             start.set(start.get().min(cell))
-            end.set(end.get().max(cell + isa.rows))
+            end.set(end.get().max(cell + CELLS))
     return start.get(), end.get()
-
-
-def _fetch_ahead(isa: InstructionSet, cache: TensorValue, cell: Value, head: Value, size: int) -> Value:
-    """The address of a head's cell. Cells lie too far apart for the CPU to fetch the next ones unasked."""
-    rows = cache.row(cell, head)
-    with cell.code.loop(2 * isa.rows, isa.rows) as ahead:
-        for line in range(0, 2 * size, CACHE_LINE):
-            cell.code.prefetch(rows + ahead * cache.stride(1) + line)
-    return rows
 
 
 def _exp2(power: Value) -> Value:

@@ -87,10 +87,15 @@ class Value:
             convert = builder.sext if element.width > self.element.width else builder.trunc
         return Value(self.code, convert(self.ir, vector(element, self.lanes) if self.lanes else element))
 
+    def with_lane(self, index: int, value: Value) -> Value:
+        return Value(self.code, self.code.builder.insert_element(self.ir, value.ir, ir.Constant(I32, index)))
+
     def splat(self, lanes: int) -> Value:
-        empty = ir.Constant(vector(self.type, lanes), None)
-        first = Value(self.code, self.code.builder.insert_element(empty, self.ir, ir.Constant(I32, 0)))
-        return first.shuffle([0] * lanes)
+        return (
+            Value(self.code, ir.Constant(vector(self.type, lanes), None))
+            .with_lane(0, self)
+            .shuffle([0] * lanes)
+        )
 
     def shuffle(self, indices: Sequence[int], second: Value | None = None) -> Value:
         order = ir.Constant(vector(I32, len(indices)), list(indices))
@@ -210,6 +215,15 @@ class Code:
         with self.repeat(counter.get, stop) as index:
             yield index
             counter.set(index + step)
+
+    def groups(self, count: Value, most: int) -> Iterator[list[Value]]:
+        """Indices below `count`, `most` at a time. The caller's block is emitted for each size of group."""
+        whole = count - count % most
+        with self.loop(whole, step=most) as first:
+            yield [first + index for index in range(most)]
+        for size in range(1, most):
+            with self.when((count - whole).equals(size)):
+                yield [whole + index for index in range(size)]
 
     def assume(self, condition: Value) -> None:
         self.builder.assume(condition.ir)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from .code import Value
+from .code import F16, F32, I16, I32, Value, vector
 from .panel import EACH_BYTE, Panel, as_float, bits, field, half, merged
 
 
@@ -37,8 +37,12 @@ class Format:
 
 @dataclass(frozen=True)
 class FloatFormat(Format):
-    unpack: Callable[[Panel], list[Value]]
-    block_weights = 8
+    load: Callable[[Value, int], Value]  # so many weights from an address
+    block_weights = 16  # the widest vector
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.block_bytes // self.block_weights
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ def _two_floats(offset: int) -> Callable[[Panel], tuple[Value, Value]]:
 
 def _centred(offset: int, zero: int) -> Callable[[Panel], tuple[Value, Value]]:
     """A zero point is a floor of `zero` times each run's own multiple."""
-    return lambda panel: (half(panel.word(offset)), half(panel.word(offset)) * float(zero))
+    return lambda panel: (scale := panel.half(offset), scale * float(zero))
 
 
 def _centred_halves(words: list[Value], multiples: list[Value]) -> list[Run]:
@@ -100,11 +104,11 @@ def _six_bit_pair(panel: Panel, part: int) -> tuple[Value, Value]:
 
 
 def q8_0(panel: Panel) -> Block:
-    return Block([word ^ 0x80 * EACH_BYTE for word in panel.words(2, 32)], half(panel.word(0)))
+    return Block([word ^ 0x80 * EACH_BYTE for word in panel.words(2, 32)], panel.half(0))
 
 
 def q4_0(panel: Panel) -> Block:
-    return Block(_nibbles(panel, 2), half(panel.word(0)))
+    return Block(_nibbles(panel, 2), panel.half(0))
 
 
 def q4_1(panel: Panel) -> Block:
@@ -112,7 +116,7 @@ def q4_1(panel: Panel) -> Block:
 
 
 def q5_0(panel: Panel) -> Block:
-    return Block(_five_bit(panel, 2), half(panel.word(0)))
+    return Block(_five_bit(panel, 2), panel.half(0))
 
 
 def q5_1(panel: Panel) -> Block:
@@ -120,7 +124,7 @@ def q5_1(panel: Panel) -> Block:
 
 
 def iq4_nl(panel: Panel) -> Block:
-    return Block(_levels(panel, 2, IQ4_LEVELS, 128), half(panel.word(0)))
+    return Block(_levels(panel, 2, IQ4_LEVELS, 128), panel.half(0))
 
 
 def mxfp4(panel: Panel) -> Block:
@@ -167,22 +171,23 @@ def iq4_xs(panel: Panel, part: int) -> list[Run]:
     return [Run(_levels(panel, 8 + 16 * part, IQ4_LEVELS, 128), multiple, multiple)]
 
 
-def f32(panel: Panel) -> list[Value]:
-    return [as_float(word) for word in panel.words(0, 32)]
+def f32(address: Value, count: int) -> Value:
+    return address.load(vector(F32, count))
 
 
-def f16(panel: Panel) -> list[Value]:
-    return [half(word >> shift) for word in panel.words(0) for shift in (0, 16)]
+def f16(address: Value, count: int) -> Value:
+    return address.load(vector(F16, count)).to(F32)
 
 
-def bf16(panel: Panel) -> list[Value]:
-    return [as_float(weight) for word in panel.words(0) for weight in (word << 16, word & 0xFFFF0000)]
+def bf16(address: Value, count: int) -> Value:
+    return as_float(address.load(vector(I16, count)).to(I32) << 16)
 
 
+HALVES = FloatFormat("F16", 1, 32, f16)
 _ALL: tuple[Format, ...] = (
-    FloatFormat("F32", 0, 32, f32),
-    FloatFormat("F16", 1, 16, f16),
-    FloatFormat("BF16", 30, 16, bf16),
+    FloatFormat("F32", 0, 64, f32),
+    HALVES,
+    FloatFormat("BF16", 30, 32, bf16),
     BlockFormat("Q4_0", 2, 18, q4_0, peak=15, zero=8),
     BlockFormat("Q4_1", 3, 20, q4_1, peak=15),
     BlockFormat("Q5_0", 6, 22, q5_0, peak=31, zero=16),

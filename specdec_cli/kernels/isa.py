@@ -20,8 +20,8 @@ class InstructionSet:
     saturates = False  # whether `dot` clips sums of two products to 16 bits
 
     @property
-    def rows(self) -> int:
-        return self.lanes * self.panels
+    def registers(self) -> int:
+        return 16 * self.panels
 
     def spread(self, address: Value, count: int) -> list[Value]:
         """Each of `count` consecutive 32-bit words, in every lane."""

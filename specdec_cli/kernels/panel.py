@@ -22,6 +22,13 @@ class Panel:
         index, byte = divmod(offset - start, 4)
         return self._transposed(start)[index] >> 8 * byte
 
+    def half(self, offset: int) -> Value:
+        """A 16-bit float of each row. Where no word around it is needed, this beats transposing."""
+        halves = self._address.code.value(0, vector(I16, self.isa.lanes))
+        for row in range(self.isa.lanes):
+            halves = halves.with_lane(row, (self._address + (row * self._row_bytes + offset)).load(I16))
+        return halves.view(vector(F16, halves.lanes)).to(F32)
+
     def _transposed(self, offset: int) -> list[Value]:
         if offset not in self._loaded:
             lanes = self.isa.lanes
@@ -29,8 +36,8 @@ class Panel:
                 (self._address + (r * self._row_bytes + offset)).load(vector(I32, 4)) for r in range(lanes)
             ]
             a, b, c, d = (_joined(rows[first::4]) for first in range(4))
-            (ab_low, ab_high), (cd_low, cd_high) = _interleaved(a, b, 1), _interleaved(c, d, 1)
-            self._loaded[offset] = _interleaved(ab_low, cd_low, 2) + _interleaved(ab_high, cd_high, 2)
+            (ab_low, ab_high), (cd_low, cd_high) = interleaved(a, b, 1), interleaved(c, d, 1)
+            self._loaded[offset] = interleaved(ab_low, cd_low, 2) + interleaved(ab_high, cd_high, 2)
         return self._loaded[offset]
 
 
@@ -40,7 +47,7 @@ def _joined(parts: list[Value]) -> Value:
     return parts[0]
 
 
-def _interleaved(first: Value, second: Value, run: int) -> list[Value]:
+def interleaved(first: Value, second: Value, run: int) -> list[Value]:
     """The low and the high halves of each 128 bits, alternating `run` words from each vector."""
     lanes = first.lanes
     pattern = (0, lanes, 1, lanes + 1) if run == 1 else (0, 1, lanes, lanes + 1)

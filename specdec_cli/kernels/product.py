@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from .code import F32, I32, I64, POINTER, Code, Value, Variable, vector
-from .formats import FORMATS
+from .float_tile import FloatTile
+from .formats import FORMATS, BlockFormat, FloatFormat
 from .ggml import F32_TYPE, I32_TYPE, Tensor
+from .integer_tile import BlockTile, SuperBlockTile
 from .isa import InstructionSet
 from .team import Team
 from .tensor import TensorValue
-from .tile import Tile, tile_for
+from .tile import Tile
 from .workspace import Scratch
 
 GROUP_SLOTS = 48  # enough to hide the unpacking, few enough that a group's inputs stay in the L2 cache
@@ -66,8 +68,9 @@ class Product:
 
     def emit(self, module: Any, isa: InstructionSet) -> None:
         tile = self._tile(isa)
-        row_bytes = tile.format.row_bytes(self.length)
-        multiply = tile.emit(module, row_bytes, streaming=True)
+        format_ = FORMATS[self.format]
+        row_bytes = format_.row_bytes(self.length)
+        multiply = tile.emit(module, row_bytes)
         team = Team(module)
         code, node = team.code, team.node
         sums, padded = team.private, team.private + GROUP_SLOTS * tile.sum_bytes
@@ -93,11 +96,11 @@ class Product:
             group, start = task // tasks_a_group, task % tasks_a_group * task_rows
             first, count = groups.at(group, _FIRST).load(I64), groups.at(group, _COUNT).load(I64)
             matrix, records = groups.at(group, _MATRIX).load(POINTER), team.shared + first * tile.token_bytes
-            with code.loop(rows.min(start + task_rows), start, isa.rows) as row:
-                weights, partial = matrix + row * row_bytes, rows - row < isa.rows
+            with code.loop(rows.min(start + task_rows), start, tile.rows) as row:
+                weights, partial = matrix + row * row_bytes, rows - row < tile.rows
                 with code.when(partial):  # a tile reads all its rows, which must not run past the matrix
-                    code.copy(padded, weights, (rows - row) * row_bytes, tile.format.block_bytes)
-                upcoming = (rows - row > isa.rows).choose(weights + isa.rows * row_bytes, weights)
+                    code.copy(padded, weights, (rows - row) * row_bytes, format_.block_bytes)
+                upcoming = (rows - row > tile.rows).choose(weights + tile.rows * row_bytes, weights)
                 code.call(multiply, partial.choose(padded, weights), records, count, sums, upcoming)
                 with code.loop(count) as token:
                     output = slots.at(first + token, _OUTPUT).load(POINTER) + row * 4
@@ -105,7 +108,7 @@ class Product:
                     with code.when(partial):
                         code.copy(output, result, (rows - row) * 4, 4)
                     with code.when(partial ^ 1):
-                        output.store(result.load(vector(F32, isa.rows)))
+                        output.store(result.load(vector(F32, tile.rows)))
 
     def _gather(self, code: Code, node: TensorValue, slots: _Table, groups: _Table) -> tuple[Value, Value]:
         """Fill the tables, matrix by matrix, and return their lengths."""
@@ -150,7 +153,10 @@ class Product:
             (node.row(inner, outer) + row * 4).store(code.value(0.0, F32))
 
     def _tile(self, isa: InstructionSet) -> Tile:
-        return tile_for(isa, FORMATS[self.format], self.length)
+        format_ = FORMATS[self.format]
+        if isinstance(format_, FloatFormat):
+            return FloatTile(isa, format_, self.length)
+        return (BlockTile if isinstance(format_, BlockFormat) else SuperBlockTile)(isa, format_, self.length)
 
     def _tables_offset(self, tile: Tile) -> int:
-        return GROUP_SLOTS * tile.sum_bytes + tile.isa.rows * tile.format.row_bytes(self.length)
+        return GROUP_SLOTS * tile.sum_bytes + tile.rows * FORMATS[self.format].row_bytes(self.length)

@@ -1,69 +1,48 @@
-"""The tile: a few rows of weights times any number of tokens.
+"""A tile: a few rows of weights times any number of tokens, each of which gets the same arithmetic.
 
-Weights unpack into registers once, then a loop takes the tokens in turn. Every token thus runs the very
-same instructions whatever the width, and a wider pass costs only that inner loop.
-
-Inputs are stored as records, [block of the row][token], which is the order in which the tile reads them.
+Inputs are stored as records, [block of the row][token], which is the order in which a tile reads them.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
-from .code import F32, I8, I16, I32, I64, POINTER, Code, Value, vector
-from .formats import BlockFormat, FloatFormat, Format, SuperBlockFormat
-from .isa import InstructionSet, paired
-from .panel import EACH_BYTE, Panel, as_float
+from .code import F32, I64, POINTER, Code, Value, vector
+from .isa import InstructionSet
 
 CACHE_LINE = 64
-Step = Callable[[Value, Value], Value]  # a token's record, and where its sums for one panel are: new sums
 
 
 class Tile(ABC):
+    rows: int
+    block_weights: int
     record_bytes: int
-    steps = 1  # loops over the tokens for each block
-    sum_vectors = 1
+    sum_vectors = 1  # for each token; the first holds the results
 
-    def __init__(self, isa: InstructionSet, format_: Format, length: int) -> None:
-        self.isa, self.format, self.blocks = isa, format_, length // format_.block_weights
+    def __init__(self, isa: InstructionSet, length: int) -> None:
+        self.isa, self.blocks = isa, length // self.block_weights
         self.token_bytes = self.blocks * self.record_bytes
-        self.sum_bytes = 4 * isa.rows * self.sum_vectors
+        self.sum_bytes = 4 * self.rows * self.sum_vectors
         self._floats = vector(F32, isa.lanes)
 
     def store_input(self, source: Value, records: Value, token: Value, tokens: Value) -> None:
         """Write one token's row of floats into records that hold `tokens` of them."""
         with source.code.loop(self.blocks) as block:
-            values = source + block * (4 * self.format.block_weights)
+            values = source + block * (4 * self.block_weights)
             self._store_record(values, records + (block * tokens + token) * self.record_bytes)
 
-    def emit(self, module: Any, row_bytes: int, streaming: bool) -> Any:
-        """`tile(weights, records, tokens, sums)` fills `sums[token][row]`.
+    def emit(self, module: Any, row_bytes: int) -> Any:
+        """`tile(weights, records, tokens, sums, upcoming)` fills `sums[token][row]`.
 
-        If `streaming`, a fifth argument is the next tile's weights, to fetch meanwhile.
+        `upcoming` is the next tile's weights, which it fetches meanwhile.
         """
-        code = Code(module, "tile", [POINTER, POINTER, I64, POINTER] + [POINTER] * streaming)
-        weights, records, tokens, sums = code.arguments[:4]
+        code = Code(module, "tile", [POINTER, POINTER, I64, POINTER, POINTER])
+        weights, records, tokens, sums, upcoming = code.arguments
         code.assume(tokens > 0)
-        isa, block_bytes = self.isa, self.format.block_bytes
-        first_rows = range(0, isa.rows, isa.lanes)
         with code.loop(tokens) as token:
-            (sums + token * self.sum_bytes).store(code.value(0.0, vector(F32, isa.rows)))
+            (sums + token * self.sum_bytes).store(code.value(0.0, vector(F32, self.rows)))
         with code.loop(self.blocks) as block:
-            start, first_record = weights + block * block_bytes, records + block * tokens * self.record_bytes
-            panels = [Panel(isa, start + row * row_bytes, row_bytes, block_bytes) for row in first_rows]
-            # Rows are read across, but memory streams best front to back, so fetch the next tile that way.
-            upcoming = code.arguments[-1] + block * (isa.rows * block_bytes)
-            lines = range(0, isa.rows * block_bytes if streaming else 0, CACHE_LINE)
-            for index in range(self.steps):
-                for line in lines[index * len(lines) // self.steps : (index + 1) * len(lines) // self.steps]:
-                    code.prefetch(upcoming + line)
-                steps = [self._unpack(panel, index) for panel in panels]
-                with code.loop(tokens) as token:
-                    places = [sums + token * self.sum_bytes + 4 * row for row in first_rows]
-                    record = first_record + token * self.record_bytes
-                    # Storing last lets the panels share their loads of the record.
-                    for place, total in [(place, step(record, place)) for place, step in zip(places, steps)]:
-                        (place if total.is_float else self._integer_sums(place)).store(total)
+            first_record = records + block * tokens * self.record_bytes
+            self._add_block(block, weights, row_bytes, first_record, tokens, sums, upcoming)
         return code.finish()
 
     @abstractmethod
@@ -71,141 +50,14 @@ class Tile(ABC):
         """Turn the block of floats at `values` into a record."""
 
     @abstractmethod
-    def _unpack(self, panel: Panel, index: int) -> Step:
-        """Unpack what one step needs, and return what each token then does with it."""
-
-    def _integer_sums(self, place: Value) -> Value:
-        return place + 4 * self.isa.rows
-
-    def _is_recentred(self, peak: int) -> bool:
-        """A signed dot product takes full bytes with their zero point of 128 already removed."""
-        return self.isa.signed_weights and peak > 127
-
-    def _operands(self, words: list[Value], peak: int) -> list[Value]:
-        return [word ^ 0x80 * EACH_BYTE for word in words] if self._is_recentred(peak) else words
-
-    def _quantise(self, values: Value, record: Value, peak: int) -> list[Value]:
-        """Store a block as signed bytes followed by their scale; return the bytes' values, 32 at a time."""
-        count = self.format.block_weights
-        parts = [(values + 4 * start).load(vector(F32, 32)) for start in range(0, count, 32)]
-        sizes = parts[0].like(0.0)
-        for part in parts:
-            sizes = part.abs().max(sizes)
-            if self.isa.saturates and peak > 127:
-                # Scaling so that neighbours also sum to at most 128 keeps 255 times that within 16 bits.
-                sizes = (part + part.shuffle([lane ^ 1 for lane in range(32)])).abs().max(sizes)
-        largest = sizes.view(vector(I32, 32)).reduce("smax").view(F32)  # positive floats order as integers
-        inverse = (largest > 1e-30).choose(largest.like(127.0) / largest, 0.0)
-        levels = [(part * inverse.splat(32)).rounded().to(I32) for part in parts]
-        for index, part in enumerate(levels):
-            (record + 32 * index).store(part.to(I8))
-        (record + count).store(largest * (1 / 127))
-        return levels
-
-
-class FloatTile(Tile):
-    format: FloatFormat
-    record_bytes = 32
-
-    def _store_record(self, values: Value, record: Value) -> None:
-        record.store(values.load(vector(F32, 8)))
-
-    def _unpack(self, panel: Panel, index: int) -> Step:
-        weights = self.format.unpack(panel)
-
-        def step(record: Value, sums: Value) -> Value:
-            inputs = [as_float(word) for word in self.isa.spread(record, 8)]
-            totals = [sums.load(self._floats), inputs[0].like(0.0)]  # two chains halve the wait
-            for position, (weight, value) in enumerate(zip(weights, inputs)):
-                totals[position % 2] = weight.fma(value, totals[position % 2])
-            return totals[0] + totals[1]
-
-        return step
-
-
-class BlockTile(Tile):
-    """A record is 32 signed bytes, their scale, and their sum as the zero point or the offset needs it."""
-
-    format: BlockFormat
-    record_bytes = 40
-
-    def _store_record(self, values: Value, record: Value) -> None:
-        total = self._quantise(values, record, self.format.peak)[0].reduce("add")
-        zero = self.format.zero
-        (record + 36).store(total * -zero if zero else total.to(F32) * (record + 32).load(F32))
-
-    def _unpack(self, panel: Panel, index: int) -> Step:
-        block, peak = self.format.unpack(panel), self.format.peak
-        words, has_zero = self._operands(block.words, peak), self.format.zero and not self._is_recentred(peak)
-
-        def step(record: Value, sums: Value) -> Value:
-            *inputs, scale, input_sum = self.isa.spread(record, 10)
-            total = sums.load(self._floats)
-            if block.offset:
-                total = block.offset.fma(as_float(input_sum), total)
-            product = self.isa.dot(input_sum if has_zero else input_sum.like(0), words, inputs, peak)
-            return product.to(F32).fma(block.scale * as_float(scale), total)
-
-        return step
-
-
-class SuperBlockTile(Tile):
-    """A record is 256 signed bytes, their one scale, and a 16-bit sum for each run.
-
-    Eight steps add up the parts in integers, and a ninth applies the floors and the scales.
-    """
-
-    format: SuperBlockFormat
-    record_bytes, steps, sum_vectors = 292, 9, 2
-
-    def _store_record(self, values: Value, record: Value) -> None:
-        size, parts = 32 // self.format.runs, self._quantise(values, record, self.format.peak)
-        runs = [part.shuffle(range(start, start + size)) for part in parts for start in range(0, 32, size)]
-        for index, run in enumerate(runs):
-            (record + 260 + 2 * index).store(run.reduce("add").to(I16))
-
-    def _unpack(self, panel: Panel, index: int) -> Step:
-        return self._part(panel, index) if index < 8 else self._close(panel)
-
-    def _part(self, panel: Panel, part: int) -> Step:
-        peak = self.format.peak
-        runs = [
-            run._replace(words=self._operands(run.words, peak)) for run in self.format.unpack(panel, part)
-        ]
-
-        def step(record: Value, sums: Value) -> Value:
-            inputs, zero = self.isa.spread(record + 32 * part, 8), runs[0].multiple.like(0)
-            total = self._integer_sums(sums).load(zero.type) if part else zero
-            for index, run in enumerate(runs):
-                total = self.isa.scaled_dot(total, run.words, inputs[4 * index :], peak, run.multiple)
-            return total
-
-        return step
-
-    def _close(self, panel: Panel) -> Step:
-        floors = [run.floor for part in range(8) for run in self.format.unpack(panel, part)]
-        pairs = [paired(*floors[index : index + 2]) for index in range(0, len(floors), 2)]
-        scale, floor_scale = self.format.scales(panel)
-
-        def step(record: Value, sums: Value) -> Value:
-            input_scale, *input_sums = self.isa.spread(record + 256, 1 + len(pairs))
-            floor = pairs[0].like(0)
-            for pair, input_sum in () if self._is_recentred(self.format.peak) else zip(pairs, input_sums):
-                floor += self.isa.pair_dot(pair, input_sum)
-            product = self._integer_sums(sums).load(floor.type).to(F32) * scale
-            return (
-                floor.to(F32)
-                .fma(floor_scale * -1.0, product)
-                .fma(as_float(input_scale), sums.load(self._floats))
-            )
-
-        return step
-
-
-def tile_for(isa: InstructionSet, format_: Format, length: int) -> Tile:
-    kinds: dict[type, type[Tile]] = {
-        FloatFormat: FloatTile,
-        BlockFormat: BlockTile,
-        SuperBlockFormat: SuperBlockTile,
-    }
-    return kinds[type(format_)](isa, format_, length)
+    def _add_block(
+        self,
+        block: Value,
+        weights: Value,
+        row_bytes: int,
+        records: Value,
+        tokens: Value,
+        sums: Value,
+        upcoming: Value,
+    ) -> None:
+        """Add to the sums the products of this block of each row with the tokens' records of it."""

@@ -1,0 +1,88 @@
+"""The tile for unquantised weights, whose lanes run along a row, so that nothing has to be transposed."""
+
+import math
+from collections.abc import Iterable
+
+from .code import F32, Value, Variable, vector
+from .formats import FloatFormat
+from .isa import InstructionSet
+from .panel import interleaved
+from .tile import CACHE_LINE, Tile
+
+SIDE = 4  # vectors that each token multiplies in one turn of a loop
+_LONGEST_BLOCK = 512  # so that the rows' block stays in the L1 cache while the tokens take turns
+_FOLLOWED = 2048  # bytes in a stretch that the CPU fetches better by itself
+
+
+class FloatTile(Tile):
+    def __init__(self, isa: InstructionSet, format_: FloatFormat, length: int, rows: int = 8) -> None:
+        sizes = range(format_.block_weights, _LONGEST_BLOCK + 1, format_.block_weights)
+        self.format, self.block_weights = format_, max(size for size in sizes if length % size == 0)
+        self.rows, self.record_bytes = rows, 4 * self.block_weights
+        super().__init__(isa, length)
+
+    def _store_record(self, values: Value, record: Value) -> None:
+        values.code.copy(record, values, values.code.value(self.record_bytes), CACHE_LINE)
+
+    def _add_block(
+        self,
+        block: Value,
+        weights: Value,
+        row_bytes: int,
+        records: Value,
+        tokens: Value,
+        sums: Value,
+        upcoming: Value,
+    ) -> None:
+        code, lanes, size = block.code, self.isa.lanes, self.format.weight_bytes
+        filled = self.blocks * self.block_weights * size  # keys have other heads' between their rows
+        turn = math.gcd(self.block_weights, CACHE_LINE // size)
+        lines = range(0, SIDE * turn * size if self.block_weights * size < _FOLLOWED else 0, CACHE_LINE)
+        with code.loop(self.rows, step=SIDE) as row:
+            starts = [(row + each) * row_bytes + block * (self.block_weights * size) for each in range(SIDE)]
+            for group in code.groups(tokens, Grid.height(self.isa)):
+                inputs = [records + token * self.record_bytes for token in group]
+                grid = Grid([[code.value(0.0, self._floats)] * SIDE for _ in group])
+                with code.loop(self.block_weights, step=turn) as first:
+                    # Memory streams best front to back, so fetch as much of the next tile as is done.
+                    done = ((block * self.rows + row) * self.block_weights + first * SIDE) * size
+                    for offset in (done + line for line in lines):
+                        code.prefetch(upcoming + offset + offset // filled * (row_bytes - filled))
+                    for column in (first + offset for offset in range(0, turn, lanes)):
+                        grid.add_products(
+                            [(each + column * 4).load(self._floats) for each in inputs],
+                            (self.format.load(weights + start + column * size, lanes) for start in starts),
+                        )
+                for token, vectors in zip(group, grid.get()):
+                    place = sums + token * self.sum_bytes + row * 4
+                    place.store(place.load(vector(F32, SIDE)) + _totals(*vectors))
+
+
+class Grid:
+    """Sums that stay in registers: up to `SIDE` vectors for each of a few tokens."""
+
+    def __init__(self, initial: list[list[Value]]) -> None:
+        self._sums = [[Variable(each) for each in row] for row in initial]
+
+    @staticmethod
+    def height(isa: InstructionSet) -> int:
+        """As many tokens as leave a register for each one's input, and one for the weights."""
+        return (isa.registers - 1) // (SIDE + 1)
+
+    def add_products(self, inputs: list[Value], weights: Iterable[Value]) -> None:
+        for column, weight in enumerate(weights):
+            for row, value in zip(self._sums, inputs):
+                row[column].set(weight.fma(value, row[column].get()))
+
+    def get(self) -> list[list[Value]]:
+        return [[each.get() for each in row] for row in self._sums]
+
+
+def _totals(a: Value, b: Value, c: Value, d: Value) -> Value:
+    """The sum of each vector's lanes."""
+    (ab_low, ab_high), (cd_low, cd_high) = interleaved(a, b, 1), interleaved(c, d, 1)
+    low, high = interleaved(ab_low + ab_high, cd_low + cd_high, 2)
+    total = low + high
+    while (half := total.lanes // 2) >= SIDE:
+        total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
+    return total

@@ -1,0 +1,166 @@
+"""Tiles for quantised weights, which multiply bytes and have a row in each lane.
+
+Weights unpack into registers once, then a loop takes the tokens in turn. Every token thus runs the very
+same instructions whatever the width, and a wider pass costs only that inner loop.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable
+
+from .code import F32, I8, I16, I32, Value, vector
+from .formats import BlockFormat, Format, SuperBlockFormat
+from .isa import InstructionSet, paired
+from .panel import EACH_BYTE, Panel, as_float
+from .tile import CACHE_LINE, Tile
+
+Step = Callable[[Value, Value], Value]  # a token's record, and where its sums for one panel are: new sums
+
+
+class IntegerTile(Tile):
+    steps = 1  # loops over the tokens for each block
+
+    def __init__(self, isa: InstructionSet, format_: Format, length: int) -> None:
+        self.format, self.rows, self.block_weights = format_, isa.lanes * isa.panels, format_.block_weights
+        super().__init__(isa, length)
+
+    def _add_block(
+        self,
+        block: Value,
+        weights: Value,
+        row_bytes: int,
+        records: Value,
+        tokens: Value,
+        sums: Value,
+        upcoming: Value,
+    ) -> None:
+        code, block_bytes, first_rows = (
+            block.code,
+            self.format.block_bytes,
+            range(0, self.rows, self.isa.lanes),
+        )
+        start = weights + block * block_bytes
+        panels = [Panel(self.isa, start + row * row_bytes, row_bytes, block_bytes) for row in first_rows]
+        # Rows are read across, but memory streams best front to back, so fetch the next tile that way.
+        upcoming += block * (self.rows * block_bytes)
+        lines = range(0, self.rows * block_bytes, CACHE_LINE)
+        for index in range(self.steps):
+            for line in lines[index * len(lines) // self.steps : (index + 1) * len(lines) // self.steps]:
+                code.prefetch(upcoming + line)
+            steps = [self._unpack(panel, index) for panel in panels]
+            with code.loop(tokens) as token:
+                places = [sums + token * self.sum_bytes + 4 * row for row in first_rows]
+                record = records + token * self.record_bytes
+                # Storing last lets the panels share their loads of the record.
+                for place, total in [(place, step(record, place)) for place, step in zip(places, steps)]:
+                    (place if total.is_float else self._integer_sums(place)).store(total)
+
+    @abstractmethod
+    def _unpack(self, panel: Panel, index: int) -> Step:
+        """Unpack what one step needs, and return what each token then does with it."""
+
+    def _integer_sums(self, place: Value) -> Value:
+        return place + 4 * self.rows
+
+    def _is_recentred(self, peak: int) -> bool:
+        """A signed dot product takes full bytes with their zero point of 128 already removed."""
+        return self.isa.signed_weights and peak > 127
+
+    def _operands(self, words: list[Value], peak: int) -> list[Value]:
+        return [word ^ 0x80 * EACH_BYTE for word in words] if self._is_recentred(peak) else words
+
+    def _quantise(self, values: Value, record: Value, peak: int) -> list[Value]:
+        """Store a block as signed bytes followed by their scale; return the bytes' values, 32 at a time."""
+        count = self.block_weights
+        parts = [(values + 4 * start).load(vector(F32, 32)) for start in range(0, count, 32)]
+        sizes = parts[0].like(0.0)
+        for part in parts:
+            sizes = part.abs().max(sizes)
+            if self.isa.saturates and peak > 127:
+                # Scaling so that neighbours also sum to at most 128 keeps 255 times that within 16 bits.
+                sizes = (part + part.shuffle([lane ^ 1 for lane in range(32)])).abs().max(sizes)
+        largest = sizes.view(vector(I32, 32)).reduce("smax").view(F32)  # positive floats order as integers
+        inverse = (largest > 1e-30).choose(largest.like(127.0) / largest, 0.0)
+        levels = [(part * inverse.splat(32)).rounded().to(I32) for part in parts]
+        for index, part in enumerate(levels):
+            (record + 32 * index).store(part.to(I8))
+        (record + count).store(largest * (1 / 127))
+        return levels
+
+
+class BlockTile(IntegerTile):
+    """A record is 32 signed bytes, their scale, and their sum as the zero point or the offset needs it."""
+
+    format: BlockFormat
+    record_bytes = 40
+
+    def _store_record(self, values: Value, record: Value) -> None:
+        total = self._quantise(values, record, self.format.peak)[0].reduce("add")
+        zero = self.format.zero
+        (record + 36).store(total * -zero if zero else total.to(F32) * (record + 32).load(F32))
+
+    def _unpack(self, panel: Panel, index: int) -> Step:
+        block, peak = self.format.unpack(panel), self.format.peak
+        words, has_zero = self._operands(block.words, peak), self.format.zero and not self._is_recentred(peak)
+
+        def step(record: Value, sums: Value) -> Value:
+            *inputs, scale, input_sum = self.isa.spread(record, 10)
+            total = sums.load(self._floats)
+            if block.offset:
+                total = block.offset.fma(as_float(input_sum), total)
+            product = self.isa.dot(input_sum if has_zero else input_sum.like(0), words, inputs, peak)
+            return product.to(F32).fma(block.scale * as_float(scale), total)
+
+        return step
+
+
+class SuperBlockTile(IntegerTile):
+    """A record is 256 signed bytes, their one scale, and a 16-bit sum for each run.
+
+    Eight steps add up the parts in integers, and a ninth applies the floors and the scales.
+    """
+
+    format: SuperBlockFormat
+    record_bytes, steps, sum_vectors = 292, 9, 2
+
+    def _store_record(self, values: Value, record: Value) -> None:
+        size, parts = 32 // self.format.runs, self._quantise(values, record, self.format.peak)
+        runs = [part.shuffle(range(start, start + size)) for part in parts for start in range(0, 32, size)]
+        for index, run in enumerate(runs):
+            (record + 260 + 2 * index).store(run.reduce("add").to(I16))
+
+    def _unpack(self, panel: Panel, index: int) -> Step:
+        return self._part(panel, index) if index < 8 else self._close(panel)
+
+    def _part(self, panel: Panel, part: int) -> Step:
+        peak = self.format.peak
+        runs = [
+            run._replace(words=self._operands(run.words, peak)) for run in self.format.unpack(panel, part)
+        ]
+
+        def step(record: Value, sums: Value) -> Value:
+            inputs, zero = self.isa.spread(record + 32 * part, 8), runs[0].multiple.like(0)
+            total = self._integer_sums(sums).load(zero.type) if part else zero
+            for index, run in enumerate(runs):
+                total = self.isa.scaled_dot(total, run.words, inputs[4 * index :], peak, run.multiple)
+            return total
+
+        return step
+
+    def _close(self, panel: Panel) -> Step:
+        floors = [run.floor for part in range(8) for run in self.format.unpack(panel, part)]
+        pairs = [paired(*floors[index : index + 2]) for index in range(0, len(floors), 2)]
+        scale, floor_scale = self.format.scales(panel)
+
+        def step(record: Value, sums: Value) -> Value:
+            input_scale, *input_sums = self.isa.spread(record + 256, 1 + len(pairs))
+            floor = pairs[0].like(0)
+            for pair, input_sum in () if self._is_recentred(self.format.peak) else zip(pairs, input_sums):
+                floor += self.isa.pair_dot(pair, input_sum)
+            product = self._integer_sums(sums).load(floor.type).to(F32) * scale
+            return (
+                floor.to(F32)
+                .fma(floor_scale * -1.0, product)
+                .fma(as_float(input_scale), sums.load(self._floats))
+            )
+
+        return step
