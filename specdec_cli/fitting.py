@@ -49,7 +49,8 @@ def fitting_gpu_layers(file: ModelFile, setup: Setup) -> int:
 
 
 def context_limit(file: ModelFile, setup: Setup) -> int:
-    affordable = (_free_memory(setup) - WORKING_BYTES) // max(file.cache_bytes_per_token, 1)
+    # Moving to a larger context holds the cache twice.
+    affordable = (_free_memory(setup) - WORKING_BYTES) // max(2 * file.cache_bytes_per_token, 1)
     return setup.ctx or max(min(file.trained_context, affordable), 2)
 
 
@@ -67,9 +68,8 @@ def draft_within_memory(
 ) -> ModelFile | None:
     """Return the draft if there is room for it. Weights are mapped and can be paged; caches cannot."""
     free = _free_memory(setup)
-    fixed = WORKING_BYTES + (
-        target.cache_bytes_per_token * setup.ctx if setup.ctx else _cache_bytes(target, setup)
-    )
+    cache = target.cache_bytes_per_token * setup.ctx if setup.ctx else _cache_bytes(target, setup)
+    fixed = WORKING_BYTES + cache
     if fixed > free:
         figures = f"{readable_size(fixed)} of memory besides its weights, and {readable_size(free)} is free"
         raise SpecdecError(f"{target.path.name} needs {figures}; lower --ctx or choose a smaller model")

@@ -1,8 +1,11 @@
 """Finding a target and its draft, and loading each with its profile."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from . import machine
 from .errors import SpecdecError
@@ -13,7 +16,9 @@ from .llama.profile import HEAD, KERNELS, Profile, load_profile
 from .models.file import ModelFile
 from .models.pairing import unfit_as_draft, unfit_as_target
 from .models.reference import DEFAULT_DRAFT, DEFAULT_TARGET, confirm_downloads, resolve
-from .reporting import Reporter
+from .reporting import SILENT, Reporter
+
+Reference = str | os.PathLike[str]
 
 
 @dataclass
@@ -28,17 +33,34 @@ class Loaded:
         return Sizing(self.limit, portable="rope_factors_long.weight" not in self.file.tensor_bytes)
 
 
+class _Plan(NamedTuple):
+    """How a model will run. The first-use check settles that without its weights in this process."""
+
+    file: ModelFile
+    setup: Setup
+    profile: Profile
+    placement: Placement
+    head: ModelFile | None
+
+
 def find_files(
-    target: str | None, drafts: list[str], reporter: Reporter, speculate: bool = True
+    target: Reference | None, drafts: Sequence[Reference], reporter: Reporter, speculate: bool = True
 ) -> tuple[ModelFile, list[ModelFile]]:
     """With no target, the default pair."""
     if target is None:
         target, drafts = DEFAULT_TARGET, drafts or [DEFAULT_DRAFT] * speculate
-        confirm_downloads([target, *drafts], reporter)
-    target_file = resolve(target, reporter)
+        confirm_downloads([target, *map(str, drafts)], reporter)
+    target_file = resolve(str(target), reporter)
     if problem := unfit_as_target(target_file):
         raise SpecdecError(f"{target_file.path} cannot be the target: {problem}")
-    return target_file, [resolve(draft, reporter) for draft in drafts]
+    return target_file, [resolve(str(draft), reporter) for draft in drafts]
+
+
+def find_pair(
+    target: Reference | None, draft: Reference | None, reporter: Reporter, speculate: bool = True
+) -> tuple[ModelFile, ModelFile | None]:
+    target_file, drafts = find_files(target, [draft] if draft else [], reporter, speculate)
+    return target_file, drafts[0] if drafts else None
 
 
 def check_draft(draft: ModelFile, target: ModelFile) -> None:
@@ -56,33 +78,59 @@ def load_pair(
     head = target if speculate and target.has_head and not draft else None
     if draft and draft.is_head_only:
         head, draft = draft, None
-    with contextlib.ExitStack() as stack:
-        loaded = stack.enter_context(load(target, setup, reporter, head))
-        if reason := loaded.profile.failed.get(KERNELS):
-            reporter.notice(f"Running on llama.cpp's kernels instead of ours: {reason}.")
-        if reason := loaded.profile.failed.get(HEAD):
-            reporter.notice(f"The multi-token head is not used: {reason}.")
-        if draft and _profiled(draft, setup, reporter)[0].is_too_slow_for(loaded.profile):
-            reporter.notice(
-                "The draft did not help when measured, being about as slow as the target; it is left out."
+    plan = _plan(target, setup, reporter, head)
+    if reason := plan.profile.failed.get(KERNELS):
+        reporter.notice(f"Running on llama.cpp's kernels instead of ours: {reason}.")
+    if reason := plan.profile.failed.get(HEAD):
+        reporter.notice(f"The multi-token head is not used: {reason}.")
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+        # On a GPU, the draft gets the memory that the target leaves. Otherwise they load side by side.
+        loaded = stack.enter_context(_load(plan, reporter)) if plan.placement.gpu_layers else None
+        draft_plan = _plan_draft(draft, plan, reporter) if draft else None
+        drafter = pool.submit(stack.enter_context, _load(draft_plan, SILENT)) if draft_plan else None
+        yield loaded or stack.enter_context(_load(plan, reporter)), drafter.result() if drafter else None
+
+
+def load(file: ModelFile, setup: Setup, reporter: Reporter) -> contextlib.AbstractContextManager[Loaded]:
+    return _load(_plan(file, setup, reporter), reporter)
+
+
+def draft_setup(draft: ModelFile, setup: Setup) -> Setup:
+    """A draft drops out at the end of what it was trained on, even where --ctx takes the target further."""
+    return replace(setup, ctx=setup.ctx and min(setup.ctx, draft.trained_context))
+
+
+def _plan(file: ModelFile, setup: Setup, reporter: Reporter, head: ModelFile | None = None) -> _Plan:
+    threads, gpu_layers = setup.threads or machine.usable_cores(), fitting_gpu_layers(file, setup)
+    head_shards, use_kernels = head.shards if head else [], setup.kernels == "auto"
+    while True:
+        try:
+            profile = load_profile(
+                file.shards, head_shards, threads, gpu_layers, use_kernels, reporter.progress, setup.remeasure
             )
-            draft = None
-        drafter = load_draft(draft, loaded, replace(setup, remeasure=False), reporter) if draft else None
-        yield loaded, stack.enter_context(drafter) if drafter else None
+        except SpecdecError as error:
+            if not gpu_layers or setup.gpu_layers is not None or "alloc" not in str(error):
+                raise
+            gpu_layers = gpu_layers * 3 // 4
+            reporter.notice(f"The GPU is short of memory; trying {gpu_layers} layers on it.")
+        else:
+            placement = Placement(threads, gpu_layers, profile.kernels)
+            return _Plan(file, setup, profile, placement, head if profile.head_seconds else None)
 
 
-def load_draft(
-    draft: ModelFile, target: Loaded, setup: Setup, reporter: Reporter
-) -> contextlib.AbstractContextManager[Loaded]:
-    return load(draft, replace(setup, ctx=min(target.limit, draft.trained_context)), reporter)
+def _plan_draft(draft: ModelFile, target: _Plan, reporter: Reporter) -> _Plan | None:
+    plan = _plan(draft, draft_setup(draft, target.setup), reporter)
+    if not plan.profile.is_too_slow_for(target.profile):
+        return plan
+    reporter.notice(
+        "The draft did not help when measured, being about as slow as the target; it is left out."
+    )
+    return None
 
 
 @contextlib.contextmanager
-def load(
-    file: ModelFile, setup: Setup, reporter: Reporter, head: ModelFile | None = None
-) -> Iterator[Loaded]:
-    profile, placement = _profiled(file, setup, reporter, head)
-    head = head if profile.head_seconds else None
+def _load(plan: _Plan, reporter: Reporter) -> Iterator[Loaded]:
+    file, setup, profile, placement, head = plan
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(_weights(file, placement, head is file, reporter))
         head_model = model if head else None
@@ -91,29 +139,10 @@ def load(
         yield Loaded(file, model, profile, context_limit(file, setup), head_model)
 
 
-def _profiled(
-    file: ModelFile, setup: Setup, reporter: Reporter, head: ModelFile | None = None
-) -> tuple[Profile, Placement]:
-    threads, gpu_layers = setup.threads or machine.usable_cores(), fitting_gpu_layers(file, setup)
-    head_shards, use_kernels = head.shards if head else [], setup.kernels == "auto"
-    while True:
-        try:
-            profile = load_profile(
-                file.shards, head_shards, threads, gpu_layers, use_kernels, reporter.progress, setup.remeasure
-            )
-            return profile, Placement(threads, gpu_layers, profile.kernels)
-        except SpecdecError as error:
-            if not gpu_layers or setup.gpu_layers is not None or "alloc" not in str(error):
-                raise
-            gpu_layers = gpu_layers * 3 // 4
-            reporter.notice(f"The GPU is short of memory; trying {gpu_layers} layers on it.")
-
-
 def _weights(
     file: ModelFile, placement: Placement, head: bool, reporter: Reporter
 ) -> contextlib.closing[Model]:
     activity = f"Loading {file.path.name}"
     reporter.progress(activity)
-    return contextlib.closing(
-        Model(file.shards, placement, head, lambda done: reporter.progress(activity, done, 1))
-    )
+    model = Model(file.shards, placement, head, lambda done: reporter.progress(activity, done, 1))
+    return contextlib.closing(model)

@@ -16,6 +16,11 @@ class Step(NamedTuple):
     spans: list[list[Span]]  # the text that each of its picks released
 
 
+class Limit(NamedTuple):
+    tokens: int
+    reason: str  # the reply's `finish_reason`, if it gets that far
+
+
 Decoder = Callable[[Callable[[Pick], bool]], Iterator[Round]]
 
 
@@ -23,25 +28,14 @@ class Reply:
     """Iterate over it for the answer's text as it comes. Its attributes are final once that ends."""
 
     def __init__(
-        self,
-        decoder: Decoder,
-        rule: TokenRule,
-        tokenizer: Tokenizer,
-        stream: TextStream,
-        limit: int,
-        limit_reason: str,
+        self, decoder: Decoder, rule: TokenRule, tokenizer: Tokenizer, stream: TextStream, limit: Limit
     ) -> None:
         self.rule, self.seed, self.prompt_tokens = rule, rule.seed, rule.prompt_tokens
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self.statistics = Statistics()
         self.prefill_seconds = self.decode_seconds = 0.0
-        self._tokenizer, self._stream, self._limit, self._limit_reason = (
-            tokenizer,
-            stream,
-            limit,
-            limit_reason,
-        )
+        self._tokenizer, self._stream, self._limit = tokenizer, stream, limit
         self._spans: list[Span] = []
         self._released: list[list[Span]] = []
         self.steps = self._run(decoder)
@@ -72,12 +66,9 @@ class Reply:
     @property
     def complete(self) -> bool:
         """False if a limit cut the text short of what its schema or grammar demands."""
-        constraint = self.rule.constraint
-        return (
-            not constraint
-            or self.finish_reason == "eos"
-            or (self.finish_reason != "stop" and constraint.complete)
-        )
+        if not self.rule.constraint or self.finish_reason == "eos":
+            return True
+        return self.finish_reason != "stop" and self.rule.constraint.complete
 
     @property
     def decoded_tokens(self) -> int:
@@ -109,16 +100,16 @@ class Reply:
             spans = self._stream.push(self._piece(pick.token), pick.source)
             if self._stream.stopped:
                 self.finish_reason = "stop"
-            elif len(self.token_ids) == self._limit:
-                self.finish_reason = self._limit_reason
+            elif len(self.token_ids) == self._limit.tokens:
+                self.finish_reason = self._limit.reason
         self._released.append(spans + self._stream.finish() if self.finish_reason else spans)
         return not self.finish_reason
 
     def _piece(self, token: int) -> bytes:
         tokenizer = self._tokenizer
-        return tokenizer.piece(token) or tokenizer.piece(
-            token, control=is_marker_part(tokenizer.spelling(token))
-        )
+        if piece := tokenizer.piece(token):
+            return piece
+        return tokenizer.piece(token, control=is_marker_part(tokenizer.spelling(token)))
 
 
 def _joined(spans: Sequence[Span], thinking: bool) -> str:

@@ -1,8 +1,6 @@
 """A loaded pair with its caches: messages in, replies out. This is also the Python API."""
 
 import contextlib
-import os
-import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -15,6 +13,7 @@ from .drafters.recycled import RecycledDrafter
 from .engine.costs import Costs
 from .engine.drafter import Drafter
 from .engine.loop import decode
+from .engine.noise import seed_or_random
 from .engine.policy import Policy
 from .engine.protocols import Constraint
 from .engine.rounds import Pick, Round
@@ -23,10 +22,10 @@ from .engine.sampling import Sampling
 from .errors import SpecdecError
 from .fitting import Setup
 from .limits import LIMITS, MAX_BYTES_PER_TOKEN
-from .llama.cache import HEADROOM, CachedModel, Rollback
+from .llama.cache import CachedModel, Rollback
 from .llama.heads import Head, HeadedModel
-from .pair import Loaded, find_files, load_pair
-from .reply import Reply
+from .pair import Loaded, Reference, find_pair, load_pair
+from .reply import Limit, Reply
 from .reporting import SILENT, Reporter
 from .text.prompt import EMPTY_PROMPT, Message, Prompt, PromptEncoder
 from .text.stream import TextStream
@@ -36,15 +35,14 @@ if TYPE_CHECKING:
 
 __all__ = ["Reply", "Session", "open_session"]
 
-_MOST_RESERVED = 4096  # cells for an answer whose limit is known; growing later copies the whole cache
 _HEAD_SKILL = 0.7
 _SAMPLING_KEYS = {"repeat_penalty": "penalty_repeat"}  # where a GGUF's name differs from ours
 
 
 @contextlib.contextmanager
 def open_session(
-    target: str | os.PathLike[str] | None = None,
-    draft: str | os.PathLike[str] | None = None,
+    target: Reference | None = None,
+    draft: Reference | None = None,
     *,
     plain: bool = False,
     reporter: Reporter = SILENT,
@@ -52,11 +50,9 @@ def open_session(
 ) -> Iterator["Session"]:
     """Load a pair. `setup` takes `kernels`, `ctx`, `threads` and `gpu_layers`, as the command line does."""
     checked = Setup(**setup)
-    target_file, drafts = find_files(
-        None if target is None else str(target), [str(draft)] if draft else [], reporter, not plain
-    )
+    files = find_pair(target, draft, reporter, speculate=not plain)
     with (
-        load_pair(target_file, drafts[0] if drafts else None, checked, reporter, not plain) as pair,
+        load_pair(*files, checked, reporter, speculate=not plain) as pair,
         contextlib.closing(Session(*pair, plain=plain, reporter=reporter)) as session,
     ):
         yield session
@@ -71,9 +67,8 @@ class Session:
         self.target, self.draft, self._reporter = target, None if plain else draft, reporter
         self.plain = plain or target.profile.rollback is Rollback.NONE
         self.tokenizer = target.model.tokenizer
-        self._encoder = PromptEncoder(
-            self.tokenizer, target.file.header.metadata.get("tokenizer.chat_template")
-        )
+        self._metadata = target.file.header.metadata
+        self._encoder = PromptEncoder(self.tokenizer, self._metadata.get("tokenizer.chat_template"))
         self._reply: Reply | None = None
         self.cache, self._draft_cache = _caches(target, self.draft, self.plain)
 
@@ -104,22 +99,19 @@ class Session:
         constraint = self._constraint(schema, grammar)
         tokens, thinking_until = self.encode(prompt, system, raw, think and not constraint)
         room = self.target.limit - len(tokens)
-        limit, limit_reason = (
-            (max_tokens, "length") if max_tokens and max_tokens <= room else (room, "context")
-        )
-        seed = secrets.randbelow(1 << 31) if seed is None else seed
+        limit = Limit(max_tokens, "length") if max_tokens and max_tokens <= room else Limit(room, "context")
+        seed = seed_or_random(seed)
         rule = TokenRule(self.sampling(sampling), seed, reply_number, len(tokens), constraint, relaxed)
 
         def decoder(emit: Callable[[Pick], bool]) -> Iterator[Round]:
             for cache in filter(None, (self.cache, self._draft_cache)):
-                cache.sizing.headroom = min(
-                    limit, _MOST_RESERVED if max_tokens else max(HEADROOM, len(tokens) // 2)
-                )
-            return decode(self.cache, self._policy(rule), rule, tokens, limit, emit, self._report_reading)
+                cache.sizing.max_tokens = max_tokens
+            policy = self._policy(rule)
+            return decode(self.cache, policy, rule, tokens, limit.tokens, emit, self._report_reading)
 
         self._abandon_reply()
         stream = TextStream(stops, not raw and not constraint, thinking_until)
-        self._reply = Reply(decoder, rule, self.tokenizer, stream, limit, limit_reason)
+        self._reply = Reply(decoder, rule, self.tokenizer, stream, limit)
         return self._reply
 
     def encode(
@@ -147,16 +139,14 @@ class Session:
 
     def sampling(self, chosen: Mapping[str, Any]) -> Sampling:
         """llama.cpp's defaults, then the GGUF's own, then what was chosen."""
-        sampling, metadata = Sampling(), self.target.file.header.metadata
+        sampling = Sampling()
         for name, default in vars(Sampling()).items():
-            suggested = metadata.get(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}")
-            with contextlib.suppress(
-                SpecdecError, TypeError, ValueError, OverflowError
-            ):  # absent or out of range
+            suggested = self._metadata.get(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}")
+            # It may be absent, no number, or out of range.
+            with contextlib.suppress(SpecdecError, TypeError, ValueError, OverflowError):
                 sampling = replace(sampling, **{name: type(default)(f"{suggested:g}")})
-        return replace(
-            sampling, **{name: value for name in vars(sampling) if (value := chosen.get(name)) is not None}
-        )
+        given = {name: chosen[name] for name in vars(sampling) if chosen.get(name) is not None}
+        return replace(sampling, **given)
 
     def close(self) -> None:
         self._abandon_reply()
@@ -179,19 +169,11 @@ class Session:
                 source, skill = "draft", profile.agreement(self.draft.profile)
                 costs = self.draft.profile.costs(cache.rollback, adaptive)
             else:
-                source, skill, costs = (
-                    "head",
-                    _HEAD_SKILL,
-                    Costs(dict(profile.head_seconds), adaptive=adaptive),
-                )
+                source, skill = "head", _HEAD_SKILL
+                costs = Costs(dict(profile.head_seconds), adaptive=adaptive)
             drafters.append(ModelDrafter(source, cache, costs, skill, rule, self.tokenizer.size))
-        return Policy(
-            self.cache,
-            profile.costs(self.cache.rollback, adaptive),
-            drafters,
-            rule,
-            self.tokenizer.ends_reply,
-        )
+        costs = profile.costs(self.cache.rollback, adaptive)
+        return Policy(self.cache, costs, drafters, rule, self.tokenizer.ends_reply)
 
     def _constraint(self, schema: str | Mapping[str, Any] | None, grammar: str | None) -> Constraint | None:
         if schema is None and grammar is None:
@@ -214,9 +196,7 @@ class Session:
 
     def _too_long(self, count: str) -> SpecdecError:
         limit, trained = self.target.limit, self.target.file.trained_context
-        remedy = (
-            f"shorten it, or raise --ctx (the model takes {trained:,})" if limit < trained else "shorten it"
-        )
+        remedy = "shorten it" + f", or raise --ctx (the model takes {trained:,})" * (limit < trained)
         return SpecdecError(
             f"the prompt has {count} tokens and the context holds {limit:,}, the answer included; {remedy}"
         )
@@ -226,10 +206,8 @@ def _caches(target: Loaded, draft: Loaded | None, plain: bool) -> tuple[CachedMo
     """The target's, and that of the model or head that drafts."""
     rollback = target.profile.rollback
     if plain:  # it needs no branches or snapshots, which are not free
-        truncates = rollback in (Rollback.TREE, Rollback.CHAIN)
-        return CachedModel(
-            target.model, Rollback.CHAIN if truncates else Rollback.NONE, target.sizing()
-        ), None
+        rollback = Rollback.CHAIN if rollback in (Rollback.TREE, Rollback.CHAIN) else Rollback.NONE
+        return CachedModel(target.model, rollback, target.sizing()), None
     if target.head and not draft:
         head = Head(target.head, target.sizing())
         return HeadedModel(target.model, rollback, target.sizing(), head), head

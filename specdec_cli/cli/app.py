@@ -1,6 +1,7 @@
 """The entry point: streams, exit statuses, and failures as one line."""
 
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -16,6 +17,7 @@ FAILURE, INTERRUPTED = 1, 130
 
 
 def main() -> NoReturn:
+    gc.set_threshold(50_000)  # collecting at the default pace takes a tenth of the time that imports do
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")

@@ -1,7 +1,6 @@
 """`specdec chat`."""
 
 import json
-import secrets
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,8 +8,10 @@ from typing import Any, TextIO
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
+from ..engine.noise import seed_or_random
 from ..engine.sampling import Sampling
 from ..errors import SpecdecError
 from ..limits import LIMITS
@@ -65,7 +66,7 @@ class Conversation:
         trace: TextIO | None,
     ) -> None:
         self._session, self._reporter, self._explain, self._trace = session, reporter, explain, trace
-        self._request = request | {"seed": secrets.randbelow(1 << 31)} if request["seed"] is None else request
+        self._request: dict[str, Any] = request | {"seed": seed_or_random(request["seed"])}
         self._messages: list[dict[str, str]] = []
         self._replies = 0  # regenerated and cleared ones too, so that none repeats another's noise
         self._last: tuple[Reply, int] | None = None  # with the number of tokens that it had to read
@@ -158,8 +159,6 @@ def _lines() -> Iterator[str]:
     if not sys.stdin.isatty():
         yield from read_stream(sys.stdin.buffer, "the piped input").split("\n")
         return
-    from prompt_toolkit.key_binding import KeyBindings
-
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     completer = WordCompleter(list(_HELP), sentence=True)

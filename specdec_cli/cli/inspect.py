@@ -6,7 +6,7 @@ from ..fitting import Setup
 from ..llama.cache import Rollback
 from ..machine import readable_size
 from ..measure.inspection import inspect_pair
-from ..pair import check_draft, find_files
+from ..pair import check_draft, find_pair
 from .console import print_json, reporting
 from .options import Machine
 from .tables import Table, cost_table, print_table
@@ -22,61 +22,41 @@ _ROLLBACKS = {
 
 def inspect(target: str | None, draft: str | None, remeasure: bool, machine: Machine, as_json: bool) -> None:
     with reporting(machine.verbose) as reporter:
-        target_file, drafts = find_files(target, [draft] if draft else [], reporter)
-        setup = Setup(**machine.setup(), remeasure=remeasure)
-        report = inspect_pair(target_file, drafts[0] if drafts else None, setup, reporter)
+        target_file, draft_file = find_pair(target, draft, reporter)
+        report = inspect_pair(
+            target_file, draft_file, Setup(**machine.setup(), remeasure=remeasure), reporter
+        )
     if as_json:
         print_json(report)
     else:
-        print_table(Table("", ["", ""], _facts(report)))
-        print_table(
-            cost_table(
-                {
-                    name: curve
-                    for name, curve in (("target", report["cost_ms"]), ("draft", report["draft_cost_ms"]))
-                    if curve
-                }
-            )
-        )
-    for each in drafts:
-        check_draft(each, target_file)
+        curves = {"target": report["cost_ms"], "draft": report["draft_cost_ms"]}
+        print_table(Table("", ["", ""], [[*fact] for fact in _facts(report).items()]))
+        print_table(cost_table({name: curve for name, curve in curves.items() if curve}))
+    if draft_file:
+        check_draft(draft_file, target_file)
 
 
-def _facts(report: dict[str, Any]) -> list[list[str]]:
-    facts = [
-        [
-            role,
-            f"{file['path']} ({file['architecture']}, "
-            f"{readable_size(file['bytes'])}, {file['vocabulary']:,} tokens)",
-        ]
-        for role in ("target", "draft")
-        if (file := report[role])
-    ]
+def _facts(report: dict[str, Any]) -> dict[str, str]:
+    facts = {"target": _file_line(report["target"])}
     if report["draft"]:
-        facts.append(
-            [
-                "pair",
-                f"does not work: {report['problem']}" if report["problem"] else "works: the tokenizers match",
-            ]
-        )
+        facts["draft"], problem = _file_line(report["draft"]), report["problem"]
+        facts["pair"] = f"does not work: {problem}" if problem else "works: the tokenizers match"
     if report["draft_agreement"] is not None:
-        facts.append(["guesses", f"about {report['draft_agreement']:.0%} right, by a short sample"])
+        facts["guesses"] = f"about {report['draft_agreement']:.0%} right, by a short sample"
+    needed, free = readable_size(report["memory_needed_bytes"]), readable_size(report["memory_free_bytes"])
+    declined = f" (not ours: {report['kernels_declined']})" if report["kernels_declined"] else ""
     rounding = f"no; they moved by up to {report['rounding']:.2g}" if report["rounding"] else "not certain"
-    return [
-        *facts,
-        ["multi-token head", "in use" if report["head"] else "none in use"],
-        [
-            "memory",
-            f"{readable_size(report['memory_needed_bytes'])} needed, "
-            f"{readable_size(report['memory_free_bytes'])} free",
-        ],
-        ["context", f"up to {report['context']:,} tokens"],
-        ["back end", f"{report['backend']}, {report['threads']} threads"],
-        [
-            "kernels",
-            report["kernels"]
-            + (f" (not ours: {report['kernels_declined']})" if report["kernels_declined"] else ""),
-        ],
-        ["rollback", _ROLLBACKS[report["rollback"]]],
-        ["same logits at every width", "yes" if report["width_invariant"] else rounding],
-    ]
+    return facts | {
+        "multi-token head": "in use" if report["head"] else "none in use",
+        "memory": f"{needed} needed, {free} free",
+        "context": f"up to {report['context']:,} tokens",
+        "back end": f"{report['backend']}, {report['threads']} threads",
+        "kernels": report["kernels"] + declined,
+        "rollback": _ROLLBACKS[report["rollback"]],
+        "same logits at every width": "yes" if report["width_invariant"] else rounding,
+    }
+
+
+def _file_line(file: dict[str, Any]) -> str:
+    size = readable_size(file["bytes"])
+    return f"{file['path']} ({file['architecture']}, {size}, {file['vocabulary']:,} tokens)"

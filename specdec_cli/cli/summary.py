@@ -47,16 +47,22 @@ def print_warnings(session: Session, reply: Reply) -> None:
 
 def reply_record(session: Session, reply: Reply, load_seconds: float) -> dict[str, Any]:
     statistics, profile = reply.statistics, session.target.profile
-    shown = ("text", "thinking", "token_ids", "finish_reason", "seed", "prompt_tokens")
-    timed = ("prefill_seconds", "decode_seconds", "tokens_per_second")
     return {
-        **{name: getattr(reply, name) for name in shown},
+        "text": reply.text,
+        "thinking": reply.thinking,
+        "token_ids": reply.token_ids,
+        "finish_reason": reply.finish_reason,
+        "seed": reply.seed,
+        "prompt_tokens": reply.prompt_tokens,
         "load_seconds": load_seconds,
-        **{name: getattr(reply, name) for name in timed},
-        **{
-            name: getattr(statistics, name)
-            for name in ("rounds", "drafted", "accepted", "accepted_by_source", "changed")
-        },
+        "prefill_seconds": reply.prefill_seconds,
+        "decode_seconds": reply.decode_seconds,
+        "tokens_per_second": reply.tokens_per_second,
+        "rounds": statistics.rounds,
+        "drafted": statistics.drafted,
+        "accepted": statistics.accepted,
+        "accepted_by_source": statistics.accepted_by_source,
+        "changed": statistics.changed,
         "draft_helped": _draft_helped(session, reply),
         "lossless": reply.rule.relaxed is None,
         "width_invariant": profile.width_invariant,
@@ -68,5 +74,5 @@ def _draft_helped(session: Session, reply: Reply) -> bool | None:
     """Whether its accepted guesses saved more passes than drafting cost; None if that cannot be told."""
     if not session.draft or reply.decoded_tokens < _ENOUGH_TO_JUDGE:
         return None
-    saved = reply.statistics.accepted_by_source["draft"] * dict(session.target.profile.seconds)[1]
+    saved = reply.statistics.accepted_by_source["draft"] * session.target.profile.token_seconds
     return saved > reply.statistics.seconds["draft"]

@@ -1,5 +1,6 @@
 """Guesses from a smaller model, or from the target's own multi-token head."""
 
+import math
 from collections.abc import Sequence
 from time import perf_counter
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from ..engine.costs import Costs
 from ..engine.drafter import Drafter
+from ..engine.odds import softened
 from ..engine.protocols import LanguageModel, Logits, Progress
 from ..engine.rule import TokenRule
 from ..engine.sampling import top_tokens
@@ -69,13 +71,11 @@ class ModelDrafter(Drafter):
             logits = np.pad(logits, (0, self._vocabulary - len(logits)), constant_values=-np.inf)
         logits = self._rule.adjusted(logits[: self._vocabulary], text, node.path)
         best = top_tokens(logits, _CONSIDERED)
-        if not len(best) or not np.isfinite(logits[best[0]]):
+        if not len(best) or not math.isfinite(logits[best[0]]):
             return {}
         tokens = np.array(list({*best.tolist(), *node.chances}))
-        scores = logits[tokens].astype(np.float64)
+        scores = logits[tokens]
         if self._rule.sampling.temp:
             scores += _NOISE_WEIGHT * self._rule.noise(len(text) + node.depth, tokens)
-        weights = np.exp((scores - scores.max()) / _SPREAD)
-        weights *= _COVERED / weights.sum()
-        pairs = zip(tokens.tolist(), weights.tolist())
+        pairs = softened(tokens.tolist(), scores.tolist(), _SPREAD, _COVERED).items()
         return {token: weight for token, weight in pairs if weight >= _LEAST or token in node.chances}

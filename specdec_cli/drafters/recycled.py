@@ -7,9 +7,8 @@ often hold after the word that took the guess's place. Failing both, common word
 from collections import Counter, deque
 from collections.abc import Sequence
 
-import numpy as np
-
 from ..engine.drafter import Drafter
+from ..engine.odds import softened
 from ..engine.protocols import Logits
 from ..engine.sampling import top_tokens
 from ..engine.tree import Chances, Node
@@ -40,8 +39,7 @@ class RecycledDrafter(Drafter):
         self._at_position, siblings = {}, Counter(node.depth for node in nodes)
         for node, row in zip(nodes[:_MOST_ROWS], logits):
             tokens = top_tokens(row, _KEPT)
-            weights = np.exp((row[tokens] - row[tokens[:1]]) / _SPREAD)
-            favourites = dict(zip(tokens.tolist(), (weights * _SAME_TOKEN / weights.sum()).tolist()))
+            favourites = softened(tokens.tolist(), row[tokens].tolist(), _SPREAD, _SAME_TOKEN)
             self._after_token[node.token] = favourites
             place = self._at_position.setdefault(len(text) + node.depth, {})
             _add(place, favourites, _SAME_PLACE / _SAME_TOKEN / siblings[node.depth])

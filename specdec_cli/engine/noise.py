@@ -1,11 +1,16 @@
 """Gumbel noise as a pure function, so that drafters can know the noise that the target will get."""
 
 import hashlib
+import secrets
 
 import numpy as np
 from numpy.typing import NDArray
 
 _GOLDEN, _MIX_1, _MIX_2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
+def seed_or_random(seed: int | None) -> int:
+    return secrets.randbelow(1 << 31) if seed is None else seed
 
 
 def gumbel(seed: int, reply: int, index: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:

@@ -1,5 +1,7 @@
 """From what drafters claim to the probability that the target agrees, learnt during the reply."""
 
+import math
+
 from .tree import Chances, Node
 
 _BANDS = 4  # claims are calibrated separately by size
@@ -60,6 +62,14 @@ class Odds:
     def learn(self, node: Node, picked: int) -> None:
         for source, claims in node.opinions.items():
             self._records[source].update(claims, picked)
+
+
+def softened(tokens: list[int], scores: list[float], spread: float, total: float) -> Chances:
+    """Share out `total` by a softmax of scores that may be off by about `spread`."""
+    best = max(scores, default=0.0)
+    weights = [math.exp((score - best) / spread) for score in scores]
+    share = total / (sum(weights) or 1.0)
+    return {token: weight * share for token, weight in zip(tokens, weights)}
 
 
 def _band(claim: float) -> int:

@@ -12,7 +12,7 @@ from ..limits import LIMITS
 from .protocols import Logits
 
 Tokens = NDArray[np.intp]
-_COLUMNS = 512
+_COLUMNS = 1024
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,8 @@ class Sampling:
         weights = np.exp(logits[tokens] - logits[tokens].max(), dtype=np.float64)
         total = weights.sum()
         # Below the second bound a token cannot be within top-p; dropping those spares a long sort.
-        kept = np.flatnonzero(
-            (weights >= max(self.min_p, (1 - self.top_p) * total / len(tokens))) & (weights > 0)
-        )
+        least = max(self.min_p, (1 - self.top_p) * total / len(tokens))
+        [kept] = ((weights >= least) & (weights > 0)).nonzero()
         if self.top_p < 1:
             kept = kept[np.argsort(-weights[kept], kind="stable")]
             kept = kept[: np.searchsorted(weights[kept].cumsum(), self.top_p * total) + 1]
@@ -67,6 +66,7 @@ def top_tokens(logits: Logits, count: int) -> Tokens:
     bound = -np.inf
     if count < _COLUMNS <= len(logits):
         peaks = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
-        bound = np.partition(peaks, -count)[-count]  # at least `count` logits reach this
-    tokens = np.flatnonzero(logits >= bound if bound > -np.inf else logits > bound)
-    return tokens[np.argsort(-logits[tokens], kind="stable")[:count]]
+        peaks.partition(-count)
+        bound = peaks[-count]  # at least `count` logits reach this
+    tokens: Tokens = (logits >= bound if bound > -np.inf else logits > bound).nonzero()[0]
+    return tokens[(-logits[tokens]).argsort(kind="stable")[:count]]

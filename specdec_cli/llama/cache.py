@@ -15,7 +15,8 @@ from .context import Context, Row, Shape, State
 from .model import Model
 
 SNAPSHOTS = 7
-HEADROOM = 512  # cells beyond the text in a new context; each costs time and memory at once
+_HEADROOM = 512  # cells beyond the text in a new context; each costs time and memory at once
+_MOST_RESERVED = 4096  # for an answer whose limit is known, since growing later copies the whole cache
 _REPLY_MARGIN = 8  # a template may spell the end of a prompt differently once the reply is history
 _CELL_BLOCK = 256  # llama.cpp rounds a context up to this
 
@@ -33,11 +34,12 @@ class Rollback(StrEnum):
 @dataclass
 class Sizing:
     limit: int  # the most tokens that the context may grow to
-    headroom: int = HEADROOM
     portable: bool = True  # whether cached tokens stay valid in a larger context; LongRoPE's do not
+    max_tokens: int | None = None  # of the answer at hand
 
     def capacity(self, length: int) -> int:
-        wanted = -(-(length + self.headroom) // _CELL_BLOCK) * _CELL_BLOCK
+        headroom = min(self.max_tokens, _MOST_RESERVED) if self.max_tokens else max(_HEADROOM, length // 2)
+        wanted = -(-(length + headroom) // _CELL_BLOCK) * _CELL_BLOCK
         return min(wanted, self.limit)
 
 
@@ -217,6 +219,5 @@ class CachedModel:
 
 
 def _common_length(first: list[int], second: list[int]) -> int:
-    return next(
-        (index for index, (a, b) in enumerate(zip(first, second)) if a != b), min(len(first), len(second))
-    )
+    differences = (index for index, (a, b) in enumerate(zip(first, second)) if a != b)
+    return next(differences, min(len(first), len(second)))

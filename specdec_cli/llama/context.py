@@ -5,6 +5,7 @@ import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -73,36 +74,24 @@ class Context:
 
     def decode(self, rows: Sequence[Row], outputs: int, hidden: NDArray[np.float32] | None = None) -> Logits:
         """Evaluate the rows; return the logits of the last `outputs`, valid until the next call."""
-        batch, vocabulary = self._batch, self._model.tokenizer.size
-        batch.n_tokens = len(rows)
-        tokens, positions, counts, members, wanted = (
-            batch.token,
-            batch.pos,
-            batch.n_seq_id,
-            batch.seq_id,
-            batch.logits,
-        )
-        for index, (token, position, sequences) in enumerate(rows):
-            tokens[index] = token if token < vocabulary else 0  # a draft may lack the target's last tokens
-            positions[index], counts[index], wanted[index] = (
-                position,
-                len(sequences),
-                index >= len(rows) - outputs,
-            )
-            for place, sequence in enumerate(sequences):
-                members[index][place] = sequence
+        batch = self._fill_batch(rows, outputs)
         if hidden is not None:
             batch = api.llama_batch.from_buffer_copy(batch)
             batch.embd = hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        with native_call() as interrupted, self._stopping_on(interrupted if len(rows) > MAX_WIDTH else None):
-            status = api.llama_decode(self.handle, batch)
+        with native_call() as interrupted:
+            if len(rows) > MAX_WIDTH:
+                status = self._decode_until(interrupted, batch)
+            else:
+                status = api.llama_decode(self.handle, batch)
         if self.hook and self.hook.error:
             raise SpecdecError(f"our kernels failed ({self.hook.error!r}); run with --kernels stock")
         if status == _ABORTED:
             raise KeyboardInterrupt
         if status:
             raise SpecdecError(f"llama.cpp failed to evaluate a batch: {log.reason()} (status {status})")
-        return _matrix(api.llama_get_logits(self.handle) if outputs else None, outputs, vocabulary)
+        return _matrix(
+            api.llama_get_logits(self.handle) if outputs else None, outputs, self._model.tokenizer.size
+        )
 
     def keep_hidden_states(self) -> None:
         api.llama_set_embeddings_nextn(self.handle, True, False)  # of every row, not only of the outputs
@@ -139,16 +128,23 @@ class Context:
             api.llama_free(self.handle)
             self.handle = None
 
-    @contextlib.contextmanager
-    def _stopping_on(self, interrupted: list[int] | None) -> Iterator[None]:
+    def _fill_batch(self, rows: Sequence[Row], outputs: int) -> Any:
+        batch, vocabulary, first_output = self._batch, self._model.tokenizer.size, len(rows) - outputs
+        batch.n_tokens = len(rows)
+        for index, (token, position, sequences) in enumerate(rows):
+            batch.token[index] = token if token < vocabulary else 0  # a draft may lack the target's last
+            batch.pos[index], batch.logits[index] = position, index >= first_output
+            batch.n_seq_id[index] = len(sequences)
+            for place, sequence in enumerate(sequences):
+                batch.seq_id[index][place] = sequence
+        return batch
+
+    def _decode_until(self, interrupted: list[int], batch: Any) -> int:
         """Let Ctrl-C end a long pass. The check costs a call into Python for each node."""
-        if interrupted is None:
-            yield
-            return
         check = api.ggml_abort_callback(lambda _: bool(interrupted))
         api.llama_set_abort_callback(self.handle, check, None)
         try:
-            yield
+            return int(api.llama_decode(self.handle, batch))
         finally:
             api.llama_set_abort_callback(self.handle, api.ggml_abort_callback(), None)
 
@@ -170,8 +166,14 @@ def _suiting_our_kernels() -> Iterator[None]:
 def _matrix(start: Any, rows: int, columns: int) -> NDArray[np.float32]:
     if not rows:
         return np.empty((0, columns), np.float32)
-    memory = (ctypes.c_float * (rows * columns)).from_address(ctypes.addressof(start.contents))
-    return np.frombuffer(memoryview(memory), np.float32).reshape(rows, columns)
+    memory = _floats(rows * columns).from_address(ctypes.addressof(start.contents))
+    return np.ndarray((rows, columns), np.float32, memory)
+
+
+@cache
+def _floats(count: int) -> Any:
+    """ctypes forgets an array type when it is not in use, and making it again is slow."""
+    return ctypes.c_float * count
 
 
 def _bytes(state: State) -> Any:

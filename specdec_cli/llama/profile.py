@@ -20,6 +20,16 @@ from . import hooking, library
 from .cache import Rollback
 from .model import STOCK, Placement
 
+_USUAL_AGREEMENT = 0.65
+_SLOWEST_DRAFT = 0.7  # of the target's time for a pass
+_STOPPED_FROM_OUTSIDE = (2, 9, 15)  # SIGINT, SIGKILL, SIGTERM
+KERNELS, HEAD, MODEL = "kernels", "head", "model"
+STAGES = {
+    MODEL: "Measuring the cost of a pass",
+    KERNELS: "Compiling and checking kernels",
+    HEAD: "Trying the head",
+}
+
 
 @dataclass
 class Request:
@@ -49,28 +59,22 @@ class Profile:
     head_seconds: list[tuple[int, float]]
     failed: dict[str, str]
 
+    @property
+    def token_seconds(self) -> float:
+        """Of a pass with no guesses."""
+        return dict(self.seconds)[1]
+
     def costs(self, rollback: Rollback, adaptive: bool) -> Costs:
         checkpoint = self.checkpoint_seconds if rollback is Rollback.CHECKPOINT else None
         return Costs(dict(self.seconds), checkpoint, self.rebuild_seconds, adaptive)
 
     def is_too_slow_for(self, target: "Profile") -> bool:
-        return dict(self.seconds)[1] > _SLOWEST_DRAFT * dict(target.seconds)[1]
+        return self.token_seconds > _SLOWEST_DRAFT * target.token_seconds
 
     def agreement(self, draft: "Profile") -> float:
         """A first estimate of how often a draft is right. A short text cannot rule a real draft out."""
         same = sum(map(eq, self.predictions, draft.predictions)) / len(self.predictions)
         return min(2 * same, (same + _USUAL_AGREEMENT) / 2)
-
-
-_USUAL_AGREEMENT = 0.65
-_SLOWEST_DRAFT = 0.7  # of the target's time for a pass
-_STOPPED_FROM_OUTSIDE = (2, 9, 15)  # SIGINT, SIGKILL, SIGTERM
-KERNELS, HEAD, MODEL = "kernels", "head", "model"
-STAGES = {
-    MODEL: "Measuring the cost of a pass",
-    KERNELS: "Compiling and checking kernels",
-    HEAD: "Trying the head",
-}
 
 
 def load_profile(
@@ -82,9 +86,7 @@ def load_profile(
     announce: Callable[[str], None],
     remeasure: bool = False,
 ) -> Profile:
-    request = Request(
-        [str(path) for path in shards], [str(path) for path in head_shards], threads, gpu_layers, STOCK
-    )
+    request = Request([*map(str, shards)], [*map(str, head_shards)], threads, gpu_layers, STOCK)
     machine_code = ""
     if use_kernels and not gpu_layers:
         try:

@@ -11,7 +11,7 @@ from ..errors import SpecdecError
 from ..fitting import Setup
 from ..llama.model import STOCK
 from ..models.file import ModelFile
-from ..pair import check_draft, load, load_draft, load_pair
+from ..pair import check_draft, draft_setup, load, load_pair
 from ..reporting import Reporter
 from ..session import Session
 from .bench_report import Results, summarise
@@ -71,11 +71,10 @@ class Benchmark:
             if draft.is_head_only:
                 pair = stack.enter_context(load_pair(self.target, draft, setup, self.reporter))
             else:
-                pair = target, stack.enter_context(load_draft(draft, target, setup, self.reporter))
+                pair = target, stack.enter_context(load(draft, draft_setup(draft, setup), self.reporter))
             repeated = [each.path.name for each in self.drafts].count(draft.path.name) > 1
-            ways.append(
-                Way(draft.path.name + f" ({number})" * repeated, *pair, options=("--draft", str(draft.path)))
-            )
+            name = f"{draft.path.name} ({number})" if repeated else draft.path.name
+            ways.append(Way(name, *pair, options=("--draft", str(draft.path))))
         return ways
 
     def _with_rivals(self, stack: contextlib.ExitStack, contenders: list[Way]) -> Results:
@@ -95,9 +94,8 @@ class Benchmark:
     def _measure(self, results: Results, cases: list[Case], timed: bool) -> bool:
         started, groups = perf_counter(), {case.group for case in cases}
         baseline = results.baseline
-        unfused = replace(
-            baseline, target=replace(baseline.target, model=baseline.target.model.without_flash_attention())
-        )
+        model = baseline.target.model.without_flash_attention()
+        unfused = replace(baseline, target=replace(baseline.target, model=model))
         try:
             for index, case in enumerate(cases):
                 projected = (perf_counter() - started) * (index + 1) / max(index, 1)
