@@ -6,7 +6,7 @@ from typing import Any
 
 from ..fitting import Setup
 from ..machine import readable_size
-from ..measure.bench import DEFAULT_TOKENS, Benchmark
+from ..measure.bench import DEFAULTS, Benchmark
 from ..measure.prompts import SUITE, read_cases
 from ..pair import find_files
 from . import tables
@@ -29,35 +29,39 @@ def bench(
     markdown: bool,
 ) -> None:
     cases, relaxed = read_cases(prompts or SUITE), request.pop("relaxed")
-    request |= {
-        name: value
-        for name, value in (("temp", 0.0), ("seed", 0), ("max_tokens", DEFAULT_TOKENS))
-        if request[name] is None
-    }
+    request |= {name: value for name, value in DEFAULTS.items() if request[name] is None}
     with reporting(machine.verbose) as reporter:
         files = find_files(target, drafts, reporter)
-        report = Benchmark(*files, Setup(**machine.setup()), request, reporter, plain, relaxed).run(
-            cases, timed=not prompts
-        )
+        benchmark = Benchmark(*files, Setup(**machine.setup()), request, reporter, plain, relaxed)
+        report = benchmark.run(cases, timed=not prompts)
     if as_json:
         print_json(report)
     elif markdown:
-        blocks = [*map(tables.markdown_text, _heading(report)), *map(tables.markdown_table, _tables(report))]
-        blocks += [
-            *map(tables.markdown_text, _verdict(report)),
-            textwrap.indent(one_line(report["command"]), "    "),
-        ]
-        print("\n\n".join(blocks))
+        print(_markdown(report))
     else:
-        for line in _heading(report):
-            tables.print_line(line, "dim")
-        for table in _tables(report):
-            tables.print_table(table)
-        for line in ("", *_verdict(report)):
-            tables.print_line(line)
-        tables.print_line(report["command"], "bold")
+        _print_report(report)
     if report["interrupted"]:
         raise KeyboardInterrupt
+
+
+def _markdown(report: Report) -> str:
+    blocks = [
+        *map(tables.markdown_text, _heading(report)),
+        *map(tables.markdown_table, _tables(report)),
+        *map(tables.markdown_text, _verdict(report)),
+        textwrap.indent(one_line(report["command"]), "    "),
+    ]
+    return "\n\n".join(blocks)
+
+
+def _print_report(report: Report) -> None:
+    for line in _heading(report):
+        tables.print_line(line, "dim")
+    for table in _tables(report):
+        tables.print_table(table)
+    for line in ("", *_verdict(report)):
+        tables.print_line(line)
+    tables.print_line(report["command"], "bold")
 
 
 def _heading(report: Report) -> list[str]:

@@ -86,8 +86,12 @@ def _rejected_line(round_: Round) -> list[int]:
 
 
 def _status(reply: Reply) -> str:
-    statistics = reply.statistics
-    accepted = (
-        f" · {statistics.accepted / statistics.drafted:.0%} of guesses accepted" if statistics.drafted else ""
-    )
-    return f"{reply.tokens_per_second:.1f} tokens/s{accepted} · {len(reply.token_ids)} tokens"
+    return " · ".join([*pace(reply), f"{len(reply.token_ids)} tokens"])
+
+
+def pace(reply: Reply) -> Iterator[str]:
+    """Its speed and its share of accepted guesses, once there are any."""
+    if reply.decode_seconds:
+        yield f"{reply.tokens_per_second:.1f} tokens/s"
+    if drafted := reply.statistics.drafted:
+        yield f"{reply.statistics.accepted / drafted:.0%} of guesses accepted"

@@ -18,12 +18,8 @@ def list_models(target: str | None, as_json: bool) -> None:
         for section in storage.SECTIONS
     }
     if as_json:
-        print_json(
-            {
-                "models": [_record(each) for each in found],
-                "cache": {"path": str(storage.cache_root()), "bytes": cache},
-            }
-        )
+        models = [_record(each) for each in found]
+        print_json({"models": models, "cache": {"path": str(storage.cache_root()), "bytes": cache}})
         return
     for each in found:
         # Each path has a line of its own, unfolded, so that it can be copied into --target or --draft.
@@ -33,11 +29,8 @@ def list_models(target: str | None, as_json: bool) -> None:
         if each.problem:
             print_line(f"  not usable: {each.problem}", "yellow")
     if not any(each.problem is None for each in found):
-        say(
-            "No draft for it is here; try the smallest model of its family."
-            if target
-            else "No GGUF models were found."
-        )
+        no_draft = "No draft for it is here; try the smallest model of its family."
+        say(no_draft if target else "No GGUF models were found.")
     held = ", ".join(f"{section} {readable_size(size)}" for section, size in cache.items())
     say(f"specdec's cache, {storage.cache_root()}: {held}. --clear-cache empties it.")
 

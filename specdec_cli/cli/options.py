@@ -74,9 +74,7 @@ Prompts = Annotated[
 @dataclass
 class Machine:
     kernels: Annotated[Kernels, typer.Option(help="stock runs llama.cpp's kernels only.")] = Kernels.AUTO
-    ctx: Annotated[int | None, number("Most tokens of context. Default: grows as needed.", "--ctx", "-c")] = (
-        None
-    )
+    ctx: Annotated[int | None, number("Most tokens of context. Default: as needed.", "--ctx", "-c")] = None
     threads: Annotated[int | None, number("Default: the usable cores.", "--threads", "-t")] = None
     gpu_layers: Annotated[
         int | None, number("Layers on the GPU. Default: all that fit.", "--gpu-layers", "-ngl")

@@ -68,6 +68,5 @@ class Screen:
 
     def _styled(self, text: str, name: str) -> str:
         style = Style.parse(name or "none")
-        return (style.without_color if self._console.no_color else style).render(
-            text, color_system=self._colours
-        )
+        style = style.without_color if self._console.no_color else style
+        return style.render(text, color_system=self._colours)

@@ -8,7 +8,7 @@ from ..engine.rounds import TARGET
 from ..reply import Reply
 from ..session import Session
 from .console import err, say
-from .live import COLOURS
+from .live import COLOURS, pace
 
 _ENOUGH_TO_JUDGE = 8  # tokens
 
@@ -20,10 +20,7 @@ def print_summary(session: Session, reply: Reply) -> None:
         counts = {**statistics.accepted_by_source, TARGET: tokens - statistics.accepted}
         parts = (Text(f"{count} {source}", COLOURS[source]) for source, count in counts.items())
         line += Text.assemble(" (", Text(", ").join(parts), ")")
-    facts = [f"{reply.tokens_per_second:.1f} tokens/s"] * bool(reply.decode_seconds)
-    if statistics.drafted:
-        facts.append(f"{statistics.accepted / statistics.drafted:.0%} of guesses accepted")
-    facts += [f"prompt {reply.prefill_seconds:.2f} s", f"seed {reply.seed}"]
+    facts = [*pace(reply), f"prompt {reply.prefill_seconds:.2f} s", f"seed {reply.seed}"]
     err.print(line.append("".join(f" · {fact}" for fact in facts)), soft_wrap=True)
     print_warnings(session, reply)
 

@@ -25,9 +25,8 @@ def bar(value: float, largest: float) -> str:
 
 
 def cost_table(curves: Mapping[str, Mapping[str, float]]) -> Table:
-    widths = [
-        width for width in next(iter(curves.values())) if all(width in curve for curve in curves.values())
-    ][:-1]
+    first, *others = curves.values()
+    *widths, _extrapolated = (width for width in first if all(width in curve for curve in others))
     largest = max(curve[width] for curve in curves.values() for width in widths)
     rows = [
         [width, *(f"{curve[width]:6.1f} {bar(curve[width], largest)}" for curve in curves.values())]

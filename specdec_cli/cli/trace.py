@@ -38,8 +38,5 @@ def write_round(file: TextIO, round_: Round, number: int, tokenizer: Tokenizer) 
         for pick in round_.picks
     ]
     seconds = {"draft": round_.draft_seconds, "verify": round_.verify_seconds, "pick": round_.pick_seconds}
-    print(
-        json.dumps({"round": number, "guesses": guesses, "picks": picks, "seconds": seconds}),
-        file=file,
-        flush=True,
-    )
+    record = {"round": number, "guesses": guesses, "picks": picks, "seconds": seconds}
+    print(json.dumps(record), file=file, flush=True)

@@ -22,10 +22,8 @@ class Costs:
         self.checkpoint = checkpoint  # seconds to save and restore, if a rejection means replaying tokens
         self.rebuild = rebuild  # the part of a pass that is saved when its width is the last one's
         self._adaptive = adaptive
-        widths = sorted(measured)
-        self._stored: list[float] = np.interp(
-            range(MAX_WIDTH + 1), widths, [measured[w] for w in widths]
-        ).tolist()
+        widths, seconds = zip(*sorted(measured.items()))
+        self._stored: list[float] = np.interp(range(MAX_WIDTH + 1), widths, seconds).tolist()
         # A longer context, or a machine busier or idler than it was, multiplies the curve by a line in width.
         self._factor, self._slope = 1.0, 0.0
         self._sums = [0.5, 1.0, 2.0, 0.5, 1.0]  # as if half a pass of width 2 had cost what is stored

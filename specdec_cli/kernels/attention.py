@@ -89,7 +89,7 @@ class Attention:
                 place = query % task.each
                 own = records + (query - place) * tile.token_bytes
                 tile.store_input(queries.row(*task.locate(query)), own, place, task.each)
-                blended_of(query).store(code.value(0.0, result_type))
+                blended_of(query).store(code.zeros(F32, self.value_size))
             with code.loop(end, start, CELLS) as cell, code.loop(task.heads) as head:
                 rows, first = keys.row(cell, task.first_head + head), head * task.each
                 own, upcoming = records + first * tile.token_bytes, rows + CELLS * self.key_stride
@@ -124,7 +124,7 @@ class Attention:
             row.at(cell).store(score)
             highest.set(score.max(highest.get()))
         peak = highest.get().reduce("fmax")
-        total = Variable(code.value(0, vector(I64, CELLS)))
+        total = Variable(code.zeros(I64, CELLS))
         with code.loop(row.end, row.start, CELLS) as cell:
             weight = _exp2(row.at(cell).load(floats) - peak.splat(CELLS))
             row.at(cell).store(weight)
@@ -141,23 +141,17 @@ class Attention:
         for first in range(0, len(columns), SIDE):
             some = columns[first : first + SIDE]
             for group in code.groups(queries, Grid.height(isa)):
-                places = [
-                    [blended + query * (4 * self.value_size) + 4 * column for column in some]
-                    for query in group
-                ]
+                results = [blended + query * (4 * self.value_size) for query in group]
+                places = [[result + 4 * column for column in some] for result in results]
                 grid = Grid([[place.load(floats) for place in row] for row in places])
                 with code.loop(CELLS) as cell:
                     row = values + cell * stride
                     # Cells lie too far apart for the CPU to fetch the next ones unasked.
                     for line in range(2 * some.start, 2 * some.stop, CACHE_LINE):
                         code.prefetch(row + stride * CELLS + line)
-                    grid.add_products(
-                        [
-                            (weights + (query * CELLS + cell) * 4).load(F32).splat(isa.lanes)
-                            for query in group
-                        ],
-                        (f16(row + 2 * column, isa.lanes) for column in some),
-                    )
+                    shares = [(weights + (query * CELLS + cell) * 4).load(F32) for query in group]
+                    parts = (f16(row + 2 * column, isa.lanes) for column in some)
+                    grid.add_products([share.splat(isa.lanes) for share in shares], parts)
                 for place, result in zip(chain(*places), chain(*grid.get())):
                     place.store(result)
         return code.finish()

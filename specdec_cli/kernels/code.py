@@ -91,11 +91,7 @@ class Value:
         return Value(self.code, self.code.builder.insert_element(self.ir, value.ir, ir.Constant(I32, index)))
 
     def splat(self, lanes: int) -> Value:
-        return (
-            Value(self.code, ir.Constant(vector(self.type, lanes), None))
-            .with_lane(0, self)
-            .shuffle([0] * lanes)
-        )
+        return self.code.zeros(self.type, lanes).with_lane(0, self).shuffle([0] * lanes)
 
     def shuffle(self, indices: Sequence[int], second: Value | None = None) -> Value:
         order = ir.Constant(vector(I32, len(indices)), list(indices))
@@ -161,6 +157,9 @@ class Code:
             return operand
         return Value(self, ir.Constant(type_, operand))
 
+    def zeros(self, element: Type, lanes: int) -> Value:
+        return Value(self, ir.Constant(vector(element, lanes), None))
+
     def call(self, function: Any, *arguments: Operand) -> Value:
         return Value(self, self.builder.call(function, [self.value(each).ir for each in arguments]))
 
@@ -174,9 +173,8 @@ class Code:
         if not name.startswith("llvm.x86."):
             name += f".v{arguments[0].lanes}{arguments[0].element}"
         signature = ir.FunctionType(result, [each.type for each in arguments])
-        return self.call(
-            self.module.globals.get(name) or ir.Function(self.module, signature, name), *arguments
-        )
+        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
+        return self.call(function, *arguments)
 
     def prefetch(self, address: Value) -> None:
         read, into_l2, data = (self.value(flag, I32) for flag in (0, 2, 1))

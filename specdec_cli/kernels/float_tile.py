@@ -7,7 +7,7 @@ from .code import F32, Value, Variable, vector
 from .formats import FloatFormat
 from .isa import InstructionSet
 from .panel import interleaved
-from .tile import CACHE_LINE, Tile
+from .tile import CACHE_LINE, Call, Tile
 
 SIDE = 4  # vectors that each token multiplies in one turn of a loop
 _LONGEST_BLOCK = 512  # so that the rows' block stays in the L1 cache while the tokens take turns
@@ -24,38 +24,34 @@ class FloatTile(Tile):
     def _store_record(self, values: Value, record: Value) -> None:
         values.code.copy(record, values, values.code.value(self.record_bytes), CACHE_LINE)
 
-    def _add_block(
-        self,
-        block: Value,
-        weights: Value,
-        row_bytes: int,
-        records: Value,
-        tokens: Value,
-        sums: Value,
-        upcoming: Value,
-    ) -> None:
+    def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:
         code, lanes, size = block.code, self.isa.lanes, self.format.weight_bytes
-        filled = self.blocks * self.block_weights * size  # keys have other heads' between their rows
-        turn = math.gcd(self.block_weights, CACHE_LINE // size)
-        lines = range(0, SIDE * turn * size if self.block_weights * size < _FOLLOWED else 0, CACHE_LINE)
-        with code.loop(self.rows, step=SIDE) as row:
-            starts = [(row + each) * row_bytes + block * (self.block_weights * size) for each in range(SIDE)]
-            for group in code.groups(tokens, Grid.height(self.isa)):
-                inputs = [records + token * self.record_bytes for token in group]
-                grid = Grid([[code.value(0.0, self._floats)] * SIDE for _ in group])
+        start = call.weights + block * (self.block_weights * size)
+        turn = math.gcd(self.block_weights, CACHE_LINE // size)  # columns in one turn of the inner loop
+        with code.loop(self.rows, step=SIDE) as first_row:
+            rows = [start + (first_row + each) * row_bytes for each in range(SIDE)]
+            for group in code.groups(call.tokens, Grid.height(self.isa)):
+                inputs = [call.records + token * self.record_bytes for token in group]
+                grid = Grid([[code.zeros(F32, lanes)] * SIDE for _ in group])
                 with code.loop(self.block_weights, step=turn) as first:
-                    # Memory streams best front to back, so fetch as much of the next tile as is done.
-                    done = ((block * self.rows + row) * self.block_weights + first * SIDE) * size
-                    for offset in (done + line for line in lines):
-                        code.prefetch(upcoming + offset + offset // filled * (row_bytes - filled))
+                    done = (block * self.rows + first_row) * self.block_weights + first * SIDE
+                    self._fetch(call.upcoming, done * size, SIDE * turn * size, row_bytes)
                     for column in (first + offset for offset in range(0, turn, lanes)):
+                        values = [(each + column * 4).load(self._floats) for each in inputs]
                         grid.add_products(
-                            [(each + column * 4).load(self._floats) for each in inputs],
-                            (self.format.load(weights + start + column * size, lanes) for start in starts),
+                            values, (self.format.load(row + column * size, lanes) for row in rows)
                         )
                 for token, vectors in zip(group, grid.get()):
-                    place = sums + token * self.sum_bytes + row * 4
+                    place = call.sums + token * self.sum_bytes + first_row * 4
                     place.store(place.load(vector(F32, SIDE)) + _totals(*vectors))
+
+    def _fetch(self, upcoming: Value, start: Value, size: int, row_bytes: int) -> None:
+        """Fetch some bytes of the next tile, counting front to back, which is how memory streams best."""
+        stretch = self.block_weights * self.format.weight_bytes
+        filled = self.blocks * stretch  # less than `row_bytes` for keys, which lie between other heads'
+        for line in range(0, size if stretch < _FOLLOWED else 0, CACHE_LINE):
+            offset = start + line
+            start.code.prefetch(upcoming + offset + offset // filled * (row_bytes - filled))
 
 
 class Grid:

@@ -79,9 +79,8 @@ def confirm_layout(bind: Binder) -> Ops:
         product = make("ggml_mul_mat", keys, queries)
         experts = make("ggml_mul_mat_id", keys, queries, ids)
         attention = make("ggml_flash_attn_ext", queries, keys, keys, mask, *map(c_float, (0.5, 2, 30)))
-        bind("ggml_flash_attn_ext_add_sinks", None, c_void_p, c_void_p)(
-            *map(ctypes.byref, (attention, sinks))
-        )
+        add_sinks = bind("ggml_flash_attn_ext_add_sinks", None, c_void_p, c_void_p)
+        add_sinks(ctypes.byref(attention), ctypes.byref(sinks))
         no_sources, callback = (c_void_p(), c_int(0)), (c_void_p(16), c_int(ALL_THREADS), c_void_p(32))
         custom = make("ggml_custom_4d", c_int(F32_TYPE), *[c_int64(1)] * 4, *no_sources, *callback)
         params = CustomOp.from_buffer_copy(custom.op_params)

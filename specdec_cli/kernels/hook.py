@@ -39,9 +39,8 @@ class _Retagger:
         code = Code(module, "entry", [POINTER, BOOL, POINTER], I8)
         node, _, state = code.arguments
         op = (node + Tensor.op.offset).load(I32)
-        with code.when(
-            op.equals(self.ops.product) | op.equals(self.ops.expert_product) | op.equals(self.ops.attention)
-        ):
+        is_product = op.equals(self.ops.product) | op.equals(self.ops.expert_product)
+        with code.when(is_product | op.equals(self.ops.attention)):
             key = _hash_node(code, node)
             answer = state + _State.answers.offset + key % _ANSWERS * 16
             with code.when(answer.load(I64).differs(key)):
@@ -90,12 +89,8 @@ class Hook:
     def kernel_for(self, node: Tensor) -> Kernel | None:
         if node.op == self.ops.attention:
             return Attention.serving(node)
-        if node.op in (self.ops.product, self.ops.expert_product):
-            return (
-                Product.serving(node, node.op == self.ops.expert_product)
-                if self._reads_weights(node)
-                else None
-            )
+        if node.op in (self.ops.product, self.ops.expert_product) and self._reads_weights(node):
+            return Product.serving(node, routed=node.op == self.ops.expert_product)
         return None
 
     def run_alone(self, kernel: Kernel, node: Tensor) -> None:

@@ -11,7 +11,7 @@ from .code import F32, I8, I16, I32, Value, vector
 from .formats import BlockFormat, Format, SuperBlockFormat
 from .isa import InstructionSet, paired
 from .panel import EACH_BYTE, Panel, as_float
-from .tile import CACHE_LINE, Tile
+from .tile import CACHE_LINE, Call, Tile
 
 Step = Callable[[Value, Value], Value]  # a token's record, and where its sums for one panel are: new sums
 
@@ -23,33 +23,21 @@ class IntegerTile(Tile):
         self.format, self.rows, self.block_weights = format_, isa.lanes * isa.panels, format_.block_weights
         super().__init__(isa, length)
 
-    def _add_block(
-        self,
-        block: Value,
-        weights: Value,
-        row_bytes: int,
-        records: Value,
-        tokens: Value,
-        sums: Value,
-        upcoming: Value,
-    ) -> None:
-        code, block_bytes, first_rows = (
-            block.code,
-            self.format.block_bytes,
-            range(0, self.rows, self.isa.lanes),
-        )
-        start = weights + block * block_bytes
+    def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:
+        code, block_bytes = block.code, self.format.block_bytes
+        first_rows = range(0, self.rows, self.isa.lanes)
+        start = call.weights + block * block_bytes
         panels = [Panel(self.isa, start + row * row_bytes, row_bytes, block_bytes) for row in first_rows]
         # Rows are read across, but memory streams best front to back, so fetch the next tile that way.
-        upcoming += block * (self.rows * block_bytes)
+        upcoming = call.upcoming + block * (self.rows * block_bytes)
         lines = range(0, self.rows * block_bytes, CACHE_LINE)
         for index in range(self.steps):
             for line in lines[index * len(lines) // self.steps : (index + 1) * len(lines) // self.steps]:
                 code.prefetch(upcoming + line)
             steps = [self._unpack(panel, index) for panel in panels]
-            with code.loop(tokens) as token:
-                places = [sums + token * self.sum_bytes + 4 * row for row in first_rows]
-                record = records + token * self.record_bytes
+            with code.loop(call.tokens) as token:
+                places = [call.sums + token * self.sum_bytes + 4 * row for row in first_rows]
+                record = call.records + token * self.record_bytes
                 # Storing last lets the panels share their loads of the record.
                 for place, total in [(place, step(record, place)) for place, step in zip(places, steps)]:
                     (place if total.is_float else self._integer_sums(place)).store(total)
@@ -157,10 +145,7 @@ class SuperBlockTile(IntegerTile):
             for pair, input_sum in () if self._is_recentred(self.format.peak) else zip(pairs, input_sums):
                 floor += self.isa.pair_dot(pair, input_sum)
             product = self._integer_sums(sums).load(floor.type).to(F32) * scale
-            return (
-                floor.to(F32)
-                .fma(floor_scale * -1.0, product)
-                .fma(as_float(input_scale), sums.load(self._floats))
-            )
+            product = floor.to(F32).fma(floor_scale * -1.0, product)
+            return product.fma(as_float(input_scale), sums.load(self._floats))
 
         return step

@@ -14,14 +14,12 @@ class InstructionSet:
     features: tuple[str, ...]  # LLVM's names for what the CPU must have
     lanes: int  # 32-bit lanes in a vector; a panel has one weight row a lane
     panels: int  # panels in a tile: each keeps eight weight vectors in registers
+    byte_dot: str  # the intrinsic that adds four products of bytes to each lane, if there is one
+    registers = 16
     architecture = "x86_64"  # as in an LLVM triple
     by_default = True  # otherwise only SPECDEC_ISA chooses it
     signed_weights = False  # whether `dot` reads weight bytes as signed
     saturates = False  # whether `dot` clips sums of two products to 16 bits
-
-    @property
-    def registers(self) -> int:
-        return 16 * self.panels
 
     def spread(self, address: Value, count: int) -> list[Value]:
         """Each of `count` consecutive 32-bit words, in every lane."""
@@ -29,7 +27,9 @@ class InstructionSet:
 
     def dot(self, total: Value, weights: Words, inputs: Words, peak: int) -> Value:
         """Add to each lane the products of its weight bytes (at most `peak`) and signed input bytes."""
-        raise NotImplementedError
+        for pair in zip(weights, inputs):
+            total = total.code.intrinsic(self.byte_dot, total.type, total, *map(self.as_bytes, pair))
+        return total
 
     def scaled_dot(self, total: Value, weights: Words, inputs: Words, peak: int, multiple: Value) -> Value:
         """Likewise, with the products multiplied by a small integer for each lane."""
@@ -52,16 +52,14 @@ class X86(InstructionSet):
 
     def pair_dot(self, left: Value, right: Value) -> Value:
         shorts = vector(I16, 2 * self.lanes)
-        return left.code.intrinsic(
-            self.pair_product, vector(I32, self.lanes), left.view(shorts), right.view(shorts)
-        )
+        left, right = left.view(shorts), right.view(shorts)
+        return left.code.intrinsic(self.pair_product, vector(I32, self.lanes), left, right)
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         index_bytes = self.as_bytes(indices)
         entries = indices.code.value(list(table) * (self.lanes // 4), index_bytes.type)
-        return indices.code.intrinsic(self.byte_shuffle, entries.type, entries, index_bytes).view(
-            indices.type
-        )
+        found = indices.code.intrinsic(self.byte_shuffle, entries.type, entries, index_bytes)
+        return found.view(indices.type)
 
 
 class Avx2(X86):
@@ -86,24 +84,21 @@ class Avx2(X86):
 
 class AvxVnni(X86):
     name, lanes, panels = "avx-vnni", 8, 1
-    features: tuple[str, ...] = (*Avx2.features, "avxvnni")
-
-    def dot(self, total: Value, weights: Words, inputs: Words, peak: int) -> Value:
-        instruction = f"x86.avx512.vpdpbusd.{32 * self.lanes}"
-        for weight, value in zip(weights, inputs):
-            total = total.code.intrinsic(instruction, total.type, total, *map(self.as_bytes, (weight, value)))
-        return total
+    features = (*Avx2.features, "avxvnni")
+    byte_dot = "x86.avx512.vpdpbusd.256"
 
 
-class Avx512Vnni(AvxVnni):
-    name, lanes, panels = "avx512-vnni", 16, 2
+class Avx512Vnni(X86):
+    name, lanes, panels, registers = "avx512-vnni", 16, 2, 32
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+    byte_dot = "x86.avx512.vpdpbusd.512"
     byte_shuffle, pair_product = "x86.avx512.pshuf.b.512", "x86.avx512.pmaddw.d.512"
 
 
 class ArmDotProduct(InstructionSet):
-    name, lanes, panels, signed_weights = "arm-dotprod", 4, 2, True
+    name, lanes, panels, registers, signed_weights = "arm-dotprod", 4, 2, 32, True
     architecture, features = "aarch64", ("neon", "dotprod")
+    byte_dot = "aarch64.neon.sdot"
     by_default = False  # never timed against llama.cpp's Arm kernels, which repack the weights
 
     def spread(self, address: Value, count: int) -> list[Value]:
@@ -113,22 +108,14 @@ class ArmDotProduct(InstructionSet):
         ]
         return [loaded[index // 4].shuffle([index % 4] * 4) for index in range(count)]
 
-    def dot(self, total: Value, weights: Words, inputs: Words, peak: int) -> Value:
-        for weight, value in zip(weights, inputs):
-            total = total.code.intrinsic(
-                "aarch64.neon.sdot", total.type, total, *map(self.as_bytes, (weight, value))
-            )
-        return total
-
     def pair_dot(self, left: Value, right: Value) -> Value:
         low = (left << 16).signed_shift(16) * (right << 16).signed_shift(16)
         return low + left.signed_shift(16) * right.signed_shift(16)
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         entries = indices.code.value(list(table), vector(I8, 16))
-        return indices.code.intrinsic(
-            "aarch64.neon.tbl1", entries.type, entries, self.as_bytes(indices)
-        ).view(indices.type)
+        found = indices.code.intrinsic("aarch64.neon.tbl1", entries.type, entries, self.as_bytes(indices))
+        return found.view(indices.type)
 
 
 def paired(low: Value, high: Value) -> Value:

@@ -24,17 +24,17 @@ class Panel:
 
     def half(self, offset: int) -> Value:
         """A 16-bit float of each row. Where no word around it is needed, this beats transposing."""
-        halves = self._address.code.value(0, vector(I16, self.isa.lanes))
-        for row in range(self.isa.lanes):
-            halves = halves.with_lane(row, (self._address + (row * self._row_bytes + offset)).load(I16))
+        halves = self._address.code.zeros(I16, self.isa.lanes)
+        for row, address in enumerate(self._in_each_row(offset)):
+            halves = halves.with_lane(row, address.load(I16))
         return halves.view(vector(F16, halves.lanes)).to(F32)
+
+    def _in_each_row(self, offset: int) -> list[Value]:
+        return [self._address + (row * self._row_bytes + offset) for row in range(self.isa.lanes)]
 
     def _transposed(self, offset: int) -> list[Value]:
         if offset not in self._loaded:
-            lanes = self.isa.lanes
-            rows = [
-                (self._address + (r * self._row_bytes + offset)).load(vector(I32, 4)) for r in range(lanes)
-            ]
+            rows = [address.load(vector(I32, 4)) for address in self._in_each_row(offset)]
             a, b, c, d = (_joined(rows[first::4]) for first in range(4))
             (ab_low, ab_high), (cd_low, cd_high) = interleaved(a, b, 1), interleaved(c, d, 1)
             self._loaded[offset] = interleaved(ab_low, cd_low, 2) + interleaved(ab_high, cd_high, 2)

@@ -4,12 +4,22 @@ Inputs are stored as records, [block of the row][token], which is the order in w
 """
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 from .code import F32, I64, POINTER, Code, Value, vector
 from .isa import InstructionSet
 
 CACHE_LINE = 64
+
+
+class Call(NamedTuple):
+    """The arguments of a tile's function."""
+
+    weights: Value
+    records: Value
+    tokens: Value  # how many
+    sums: Value  # the result, [token][row]
+    upcoming: Value  # the next tile's weights, to fetch meanwhile
 
 
 class Tile(ABC):
@@ -31,18 +41,14 @@ class Tile(ABC):
             self._store_record(values, records + (block * tokens + token) * self.record_bytes)
 
     def emit(self, module: Any, row_bytes: int) -> Any:
-        """`tile(weights, records, tokens, sums, upcoming)` fills `sums[token][row]`.
-
-        `upcoming` is the next tile's weights, which it fetches meanwhile.
-        """
         code = Code(module, "tile", [POINTER, POINTER, I64, POINTER, POINTER])
-        weights, records, tokens, sums, upcoming = code.arguments
-        code.assume(tokens > 0)
-        with code.loop(tokens) as token:
-            (sums + token * self.sum_bytes).store(code.value(0.0, vector(F32, self.rows)))
+        call = Call(*code.arguments)
+        code.assume(call.tokens > 0)
+        with code.loop(call.tokens) as token:
+            (call.sums + token * self.sum_bytes).store(code.zeros(F32, self.rows))
         with code.loop(self.blocks) as block:
-            first_record = records + block * tokens * self.record_bytes
-            self._add_block(block, weights, row_bytes, first_record, tokens, sums, upcoming)
+            records = call.records + block * call.tokens * self.record_bytes
+            self._add_block(block, call._replace(records=records), row_bytes)
         return code.finish()
 
     @abstractmethod
@@ -50,14 +56,5 @@ class Tile(ABC):
         """Turn the block of floats at `values` into a record."""
 
     @abstractmethod
-    def _add_block(
-        self,
-        block: Value,
-        weights: Value,
-        row_bytes: int,
-        records: Value,
-        tokens: Value,
-        sums: Value,
-        upcoming: Value,
-    ) -> None:
+    def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:
         """Add to the sums the products of this block of each row with the tokens' records of it."""

@@ -1,5 +1,6 @@
 """The first-use check of our kernels: each is compared with llama.cpp's on the model's own nodes."""
 
+import contextlib
 import ctypes
 from collections import defaultdict
 
@@ -42,13 +43,9 @@ def audit_kernels(model: Model, tokens: list[int]) -> Logits:
         return True
 
     context = Context(model, Shape(256), api.ggml_backend_sched_eval_callback(observe))
-    try:
-        logits = context.decode(
-            [Row(token, position, [0]) for position, token in enumerate(tokens)], len(tokens)
-        )
-        logits = logits.copy()
-    finally:
-        context.close()
+    with contextlib.closing(context):
+        rows = [Row(token, position, [0]) for position, token in enumerate(tokens)]
+        logits = context.decode(rows, len(rows)).copy()
     if failures:
         raise KernelsUnavailable(f"they do not compile: {failures[0]!r}")
     for kernel, each in errors.items():

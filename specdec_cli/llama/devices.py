@@ -40,7 +40,6 @@ def without_accelerators() -> Iterator[None]:
 
 
 def _devices(*kinds: int) -> list[int]:
-    every = map(
-        bind("ggml_backend_dev_get", c_void_p, c_size_t), range(bind("ggml_backend_dev_count", c_size_t)())
-    )
+    count = bind("ggml_backend_dev_count", c_size_t)()
+    every = map(bind("ggml_backend_dev_get", c_void_p, c_size_t), range(count))
     return [device for device in every if bind("ggml_backend_dev_type", c_int, c_void_p)(device) in kinds]

@@ -42,10 +42,9 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
+    parse = bind("gguf_init_from_file", c_void_p, c_char_p, _Options)
     with native_call():
-        file = bind("gguf_init_from_file", c_void_p, c_char_p, _Options)(
-            os.fsencode(path), _Options(True, None)
-        )
+        file = parse(os.fsencode(path), _Options(no_alloc=True))
     if not file:
         raise SpecdecError(f"{path} is a cut-off or damaged GGUF ({log.reason()}); download it again")
     try:
@@ -59,23 +58,17 @@ class _Reader:
         self._file = file
 
     def header(self) -> Header:
-        keys = {
-            _text(self._get("key", c_char_p, index)): index for index in range(self._get("n_kv", c_int64))
-        }
-        tensors = range(self._get("n_tensors", c_int64))
+        pairs, tensors = range(self._get("n_kv", c_int64)), range(self._get("n_tensors", c_int64))
+        keys = {_text(self._get("key", c_char_p, index)): index for index in pairs}
         sizes = [self._get("tensor_size", c_size_t, index) for index in tensors]
         names = [_text(self._get("tensor_name", c_char_p, index)) for index in tensors]
         end = 0
         if sizes:
-            end = (
-                self._get("data_offset", c_size_t)
-                + self._get("tensor_offset", c_size_t, tensors[-1])
-                + sizes[-1]
-            )
+            last = self._get("data_offset", c_size_t) + self._get("tensor_offset", c_size_t, tensors[-1])
+            end = last + sizes[-1]
         metadata = {key: self._value(index) for key, index in keys.items()}
-        return Header(
-            metadata, dict(zip(names, sizes)), end, *self._tokens(keys.get("tokenizer.ggml.tokens"))
-        )
+        vocabulary_size, token_sample = self._tokens(keys.get("tokenizer.ggml.tokens"))
+        return Header(metadata, dict(zip(names, sizes)), end, vocabulary_size, token_sample)
 
     def _tokens(self, key: int | None) -> tuple[int, dict[int, bytes]]:
         if (

@@ -78,9 +78,8 @@ class HeadedModel(CachedModel):
         if len(self.head.target_states) >= _MOST_WAITING:
             self._hand_over()
         logits = super()._run(rows, nodes)
-        self.head.target_states.update(
-            zip((row.position for row in rows), self.context.hidden_states(len(rows)))
-        )
+        for row, state in zip(rows, self.context.hidden_states(len(rows))):
+            self.head.target_states[row.position] = state
         return logits
 
     def _hand_over(self) -> None:

@@ -61,9 +61,8 @@ def measure(request: Request) -> Profile:
     if request.head_shards and HEAD not in request.failed and rollback is not Rollback.NONE:
         _report(stage=HEAD)
         shards = [Path(each) for each in request.head_shards]
-        head_seconds = _time_head(
-            model, model if own_head else Model(shards, model.placement, True), rollback, tokens
-        )
+        head_model = model if own_head else Model(shards, model.placement, with_head=True)
+        head_seconds = _time_head(model, head_model, rollback, tokens)
     return Profile(
         kernels=model.placement.kernels,
         rollback=rollback,
@@ -83,9 +82,8 @@ def _check_kernels(model: Model, tokens: list[int]) -> None:
     """Each kernel alone, and then all of them through the hook."""
     stock = audit_kernels(model, tokens)
     with _cached(model, Rollback.NONE) as hooked:
-        if np.isfinite(stock.max()) and not _is_rounding(
-            _evaluate_chain(hooked, tokens[:1], tokens[1:]), stock
-        ):
+        ours = _evaluate_chain(hooked, tokens[:1], tokens[1:])
+        if np.isfinite(stock.max()) and not _is_rounding(ours, stock):
             raise KernelsUnavailable("their logits are far from llama.cpp's")
 
 

@@ -26,9 +26,8 @@ def quantise(source: Path, destination: Path, quant: str) -> None:
         )
 
     log.forget()
-    worker = threading.Thread(
-        target=work, daemon=True
-    )  # it cannot be stopped, but Ctrl-C need not wait for it
+    # It cannot be stopped, but Ctrl-C need not wait for it.
+    worker = threading.Thread(target=work, daemon=True)
     worker.start()
     while worker.is_alive():
         worker.join(0.1)

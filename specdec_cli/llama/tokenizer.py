@@ -18,10 +18,8 @@ class Tokenizer:
     def __init__(self, vocabulary: Any) -> None:
         self._vocabulary = vocabulary
         self.size: int = api.llama_vocab_n_tokens(vocabulary)
-        self.bos, self.eos = (
-            self._valid(api.llama_vocab_bos(vocabulary)),
-            self._valid(api.llama_vocab_eos(vocabulary)),
-        )
+        self.bos = self._valid(api.llama_vocab_bos(vocabulary))
+        self.eos = self._valid(api.llama_vocab_eos(vocabulary))
         self.wants_bos = self.bos is not None and bool(api.llama_vocab_get_add_bos(vocabulary))
         self._kind = api.llama_vocab_type(vocabulary)
         if self._kind == api.LLAMA_VOCAB_TYPE_NONE:
@@ -38,11 +36,10 @@ class Tokenizer:
 
     def piece(self, token: int, control: bool = False) -> bytes:
         """A token's bytes. A control token has none, unless `control`."""
-        buffer = ctypes.create_string_buffer(64)
-        while (
-            size := api.llama_token_to_piece(self._vocabulary, token, buffer, len(buffer), 0, control)
-        ) < 0:
+        size = -64
+        while size < 0:  # llama.cpp's way of asking for a larger buffer
             buffer = ctypes.create_string_buffer(-size)
+            size = api.llama_token_to_piece(self._vocabulary, token, buffer, len(buffer), 0, control)
         return buffer.raw[:size]
 
     def spelling(self, token: int | None) -> str:

@@ -19,7 +19,7 @@ from .environment import cost_ms, describe_machine
 from .prompts import Case, check_cases
 from .race import Way, race
 
-DEFAULT_TOKENS = 48
+DEFAULTS = {"temp": 0.0, "seed": 0, "max_tokens": 48}
 _SUITE_SECONDS = 100  # the built-in suite covers every group, then goes on while this lasts
 _LONG_PROMPT = 600  # characters; past them llama.cpp is often faster without flash attention, so both race
 NO_DRAFT = "no draft"
@@ -56,7 +56,7 @@ class Benchmark:
             "interrupted": interrupted,
             "machine": describe_machine(target),
             "models": {"target": self.target.path.name, "drafts": [each.path.name for each in self.drafts]},
-            "settings": {name: self.request[name] for name in ("temp", "seed", "max_tokens")},
+            "settings": {name: self.request[name] for name in DEFAULTS},
             "cost_ms": {"llama.cpp": cost_ms(results.baseline.target), "specdec": cost_ms(target)},
             "width_invariant": target.profile.width_invariant,
             "peak_memory_bytes": peak,

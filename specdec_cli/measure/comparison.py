@@ -9,6 +9,7 @@ import numpy as np
 from ..engine.protocols import Logits
 from ..engine.rounds import Pick
 from ..engine.sampling import Tokens, top_tokens
+from ..llama.profile import Profile
 from ..reply import Reply
 from ..session import Session
 from .statistics import log_probabilities
@@ -54,38 +55,37 @@ def compare(
         result.compared += 1
         other = records[index]
         drift = float(np.abs(pick.logits[other.top] - other.logits).max())
-        allowed = (
-            0.0
-            if profile.width_invariant
-            else _ROUNDING_ALLOWANCE * max(profile.rounding, 0.02 * float(np.ptp(other.logits)))
-        )
-        if not drift <= allowed:
-            kind, cause = FAULT, "the target's logits differ, so its cache or kernels are at fault"
-        elif not (other.lawful or other.changed):
-            kind, cause = FAULT, "a token was accepted that the target did not pick"
-        elif other.token != pick.token:
-            kind, cause = (
-                (RELAXED, "a guess was let through")
-                if other.changed
-                else (ROUNDING, "a near-tie fell the other way")
-            )
-        else:
+        if not (verdict := _judge(pick, other, drift, profile)):
             continue
+        kind, cause = verdict
+        before = b"".join(plain.tokenizer.piece(each.token) for each in records[max(index - 8, 0) : index])
         pair = np.array([pick.token, other.token])
         scores = pick.logits[pair] + reply.rule.noise(position, pair)
         result.divergence = {
             "kind": kind,
             "cause": cause,
             "index": index,
-            "before": b"".join(
-                plain.tokenizer.piece(each.token) for each in records[max(index - 8, 0) : index]
-            ).decode(errors="replace"),
+            "before": before.decode(errors="replace"),
             "plain": {"id": pick.token, "text": plain.tokenizer.spelling(pick.token)},
             "speculative": {"id": other.token, "text": plain.tokenizer.spelling(other.token)},
             "margin": float(np.nan_to_num(scores[0] - scores[1])),
             "logit_difference": float(np.nan_to_num(drift)),
         }
     return result
+
+
+def _judge(plain: Pick, speculative: _Record, drift: float, profile: Profile) -> tuple[str, str] | None:
+    """The kind and the cause of what went differently, if anything did."""
+    rounding = max(profile.rounding, 0.02 * float(np.ptp(speculative.logits)))
+    if not drift <= (0.0 if profile.width_invariant else _ROUNDING_ALLOWANCE * rounding):
+        return FAULT, "the target's logits differ, so its cache or kernels are at fault"
+    if not (speculative.lawful or speculative.changed):
+        return FAULT, "a token was accepted that the target did not pick"
+    if speculative.token == plain.token:
+        return None
+    if speculative.changed:
+        return RELAXED, "a guess was let through"
+    return ROUNDING, "a near-tie fell the other way"
 
 
 def _picks(reply: Reply, log_probability: list[float]) -> Iterator[tuple[int, Pick]]:

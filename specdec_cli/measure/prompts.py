@@ -1,6 +1,7 @@
 """Lists of prompts: JSON Lines with `prompt` and an optional `group`, or plain text with a prompt a line."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,16 +20,12 @@ class Case(NamedTuple):
 
 
 def read_cases(path: Path) -> list[Case]:
-    lines = [
-        (number, line.strip()) for number, line in enumerate(read_file(path).split("\n"), 1) if line.strip()
-    ]
+    numbered = enumerate(map(str.strip, read_file(path).split("\n")), 1)
+    lines = [(f"{path}, line {number}", line) for number, line in numbered if line]
     if not lines:
         raise SpecdecError(f"{path} holds no prompts")
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or lines[0][1].replace(
-        " ", ""
-    ).startswith('{"')
-    places = [(f"{path}, line {number}", line) for number, line in lines]
-    return [_parse(line, place) if is_json else Case(_UNGROUPED, line, place) for place, line in places]
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\{ *"', lines[0][1])
+    return [_parse(line, place) if is_json else Case(_UNGROUPED, line, place) for place, line in lines]
 
 
 def check_cases(cases: list[Case], session: Session, request: dict[str, Any]) -> None:
@@ -47,11 +44,8 @@ def _parse(line: str, place: str) -> Case:
         raise SpecdecError(
             f"{place}: not JSON ({getattr(error, 'msg', error)}); write one object a line"
         ) from None
-    if (
-        not isinstance(record, dict)
-        or not isinstance(record.get("prompt"), str)
-        or not record["prompt"].strip()
-    ):
+    prompt = record.get("prompt") if isinstance(record, dict) else None
+    if not isinstance(prompt, str) or not prompt.strip():
         raise SpecdecError(f'{place}: expected an object whose "prompt" is a non-empty string')
     group = record.get("group")
-    return Case(_UNGROUPED if group in (None, "") else str(group), record["prompt"], place)
+    return Case(_UNGROUPED if group in (None, "") else str(group), prompt, place)

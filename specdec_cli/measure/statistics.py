@@ -36,11 +36,8 @@ def speed_ratio(candidate: Sequence[Stretch], baseline: Sequence[Stretch]) -> Ra
         logs.append(math.log(tokens.sum() / seconds.sum()))
         residuals.append(seconds / seconds.sum() - tokens / tokens.sum())
     pairs = len(candidate)
-    return Ratio(
-        logs[0] - logs[1],
-        float(np.square(residuals[0] - residuals[1]).sum()) * pairs / (pairs - 1),
-        pairs - 1,
-    )
+    variance = float(np.square(residuals[0] - residuals[1]).sum()) * pairs / (pairs - 1)
+    return Ratio(logs[0] - logs[1], variance, pairs - 1)
 
 
 def mean_ratio(ratios: Sequence[Ratio]) -> Ratio:

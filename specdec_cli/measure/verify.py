@@ -60,9 +60,8 @@ def verify(
             greedy: dict[str, Any] = request | {"temp": 0.0, "max_tokens": MAX_WIDTH}
             answer = plain.generate(cases[0].prompt, **greedy).wait().token_ids[:-1]
         logits = _logits_along(target, text, answer)
-        report["distribution"] = check_distribution(
-            logits, text, answer, replace(sampling, temp=sampling.temp or 0.8)
-        )
+        never_greedy = replace(sampling, temp=sampling.temp or Sampling.temp)
+        report["distribution"] = check_distribution(logits, text, answer, never_greedy)
         if target.profile.kernels != STOCK:
             with load(target.file, replace(setup, kernels=STOCK), reporter) as stock:
                 report["kernels_against_stock"] = _distance(logits, _logits_along(stock, text, answer))

@@ -14,6 +14,7 @@ from .vocabulary import pre_tokenizer_name, write_vocabulary
 
 Floats = NDArray[np.float32]
 _Kind = gguf.GGMLQuantizationType
+_SAMPLING_NAMES = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
 class Conversion:
@@ -59,9 +60,9 @@ class Conversion:
 
     def _tensors(self, sources: list[Path]) -> dict[str, Any]:
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self._config["num_hidden_layers"])
-        tensors: dict[str, Any] = (
-            {"rope_freqs.weight": self._llama3_factors()} if self._rope_kind == "llama3" else {}
-        )
+        tensors: dict[str, Any] = {}
+        if self._rope_kind == "llama3":
+            tensors["rope_freqs.weight"] = self._llama3_factors()
         for source in sources:
             try:
                 stored = SafetensorsLocal(source).tensors
@@ -88,9 +89,8 @@ class Conversion:
     def _llama3_factors(self) -> Floats:
         """Slow rotations are stretched by the whole factor, fast ones not at all, the rest in part."""
         rope, size = self._rope, self._head_size
-        turns = rope["original_max_position_embeddings"] / (
-            2 * np.pi * self._rope_base ** (np.arange(0, size, 2) / size)
-        )
+        wavelengths = 2 * np.pi * self._rope_base ** (np.arange(0, size, 2) / size)
+        turns = rope["original_max_position_embeddings"] / wavelengths
         kept = np.interp(turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (0, 1))
         return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), np.float32)
 
@@ -111,12 +111,7 @@ class Conversion:
         writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
         writer.add_vocab_size(config["vocab_size"])
         generation = self._read("generation_config.json")
-        for key, name in (
-            ("temperature", "temp"),
-            ("top_k", "top_k"),
-            ("top_p", "top_p"),
-            ("min_p", "min_p"),
-        ):
+        for key, name in _SAMPLING_NAMES.items():
             if generation.get(key) is not None:
                 getattr(writer, f"add_sampling_{name}")(generation[key])
 

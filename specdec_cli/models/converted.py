@@ -33,9 +33,8 @@ def create(repo: str, quant: str | None, names: list[str], reporter: Reporter) -
         )
     # The small files decide whether the large ones are worth fetching.
     weights = [name for name in names if name.endswith(".safetensors")]
-    conversion = Conversion(
-        repo, hub.download(repo, [name for name in names if name not in weights], reporter)[0].parent
-    )
+    small_files = hub.download(repo, [name for name in names if name not in weights], reporter)
+    conversion = Conversion(repo, small_files[0].parent)
     sources = hub.download(repo, weights, reporter)
     reporter.progress(f"Converting {repo} to {quant}")
     try:

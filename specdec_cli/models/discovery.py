@@ -49,9 +49,8 @@ def rank_drafts(found: list[Found], target: ModelFile) -> list[Found]:
         ratio = each.file.size * _BEST_SIZE_RATIO / target.size
         return 0.0 if each.file.is_head_only else max(ratio, 1 / ratio)
 
-    return sorted(
-        (judged(each) for each in found if each.path.resolve() != target.path.resolve()), key=distance
-    )
+    others = [each for each in found if each.path.resolve() != target.path.resolve()]
+    return sorted(map(judged, others), key=distance)
 
 
 def _examine(store: str, name: str, path: Path) -> Found:
@@ -65,34 +64,30 @@ def _examine(store: str, name: str, path: Path) -> Found:
 
 def _candidates() -> Iterator[tuple[str, str, Path]]:
     home, setting = Path.home(), os.environ.get
+    llama_cpp = setting("LLAMA_CACHE") or platformdirs.user_cache_dir("llama.cpp", False, opinion=False)
     folders = [
         ("specdec", storage.cache_root() / "models"),
         ("Hugging Face", hub.cache_folder()),
-        (
-            "llama.cpp",
-            Path(setting("LLAMA_CACHE") or platformdirs.user_cache_dir("llama.cpp", False, opinion=False)),
-        ),
+        ("llama.cpp", Path(llama_cpp)),
         ("LM Studio", home / ".lmstudio/models"),
         ("LM Studio", home / ".cache/lm-studio/models"),
     ]
     for store, folder in folders:
-        paths = [Path(root, shard_names(name)[0]) for root, _, names in os.walk(folder) for name in names]
-        yield from ((store, path.name, path) for path in sorted(set(paths)) if path.suffix.lower() == ".gguf")
-    for folder in (
-        Path(setting("OLLAMA_MODELS") or home / ".ollama/models"),
-        Path("/usr/share/ollama/.ollama/models"),
-    ):
-        yield from _ollama_models(folder)
+        paths = {path.with_name(shard_names(path.name)[0]) for path in _files_under(folder)}
+        yield from ((store, path.name, path) for path in sorted(paths) if path.suffix.lower() == ".gguf")
+    yield from _ollama_models(Path(setting("OLLAMA_MODELS") or home / ".ollama/models"))
+    yield from _ollama_models(Path("/usr/share/ollama/.ollama/models"))
+
+
+def _files_under(folder: Path) -> list[Path]:
+    return sorted(Path(root, name) for root, _, names in os.walk(folder) for name in names)
 
 
 def _ollama_models(folder: Path) -> Iterator[tuple[str, str, Path]]:
     """Blobs are named by their hash; a manifest's path gives the model's name."""
-    for manifest in sorted(
-        Path(root, name) for root, _, names in os.walk(folder / "manifests") for name in names
-    ):
-        with contextlib.suppress(
-            OSError, ValueError, KeyError, TypeError
-        ):  # not every file there is a manifest
+    for manifest in _files_under(folder / "manifests"):
+        # Not every file there is a manifest.
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             for layer in json.loads(manifest.read_bytes())["layers"]:
                 if layer["mediaType"] == "application/vnd.ollama.image.model":
                     blob = folder / "blobs" / layer["digest"].replace(":", "-")

@@ -94,16 +94,14 @@ class ModelFile:
 
     def other_kind(self) -> str | None:
         """What the file is, if not a model or a multi-token head that we can generate with."""
-        kind = _OTHER_ARCHITECTURES.get(self.architecture) or _OTHER_TYPES.get(
-            str(self.header.metadata.get("general.type"))
-        )
-        if not kind and (
-            self.setting("attention.causal") is False or self.number("pooling_type") in _POOLINGS
-        ):
+        declared = str(self.header.metadata.get("general.type"))
+        if kind := _OTHER_ARCHITECTURES.get(self.architecture) or _OTHER_TYPES.get(declared):
+            return kind
+        if self.setting("attention.causal") is False or self.number("pooling_type") in _POOLINGS:
             return "an embedding model, or another that reads its text both ways"
-        if not kind and not (self.tensor_bytes and self.layers and self.trained_context):
+        if not (self.tensor_bytes and self.layers and self.trained_context):
             return "a GGUF without a language model's weights"
-        return kind
+        return None
 
 
 def read_model_file(path: Path) -> ModelFile:
@@ -121,9 +119,8 @@ def read_model_file(path: Path) -> ModelFile:
         if not shard.exists():
             raise SpecdecError(f"the shard {shard} is missing; put all {count} in one folder")
     headers = [header if shard == path else _checked_header(shard) for shard in shards]
-    return ModelFile(
-        shards, headers[0], {name: size for each in headers for name, size in each.tensor_bytes.items()}
-    )
+    tensor_bytes = {name: size for each in headers for name, size in each.tensor_bytes.items()}
+    return ModelFile(shards, headers[0], tensor_bytes)
 
 
 def typed_path(text: str) -> Path:
@@ -132,20 +129,18 @@ def typed_path(text: str) -> Path:
 
 def shard_names(name: str) -> list[str]:
     """The whole set that a file belongs to, in order."""
-    if not (shard := SHARD_NAME.fullmatch(name)):
+    shard = SHARD_NAME.fullmatch(name)
+    if not shard or not int(shard["count"]):
         return [name]
     start, end = shard.span("number")
-    return [f"{name[:start]}{number:05}{name[end:]}" for number in range(1, int(shard["count"]) + 1)] or [
-        name
-    ]
+    return [f"{name[:start]}{number:05}{name[end:]}" for number in range(1, int(shard["count"]) + 1)]
 
 
 def _checked_header(path: Path) -> Header:
+    if not path.exists():
+        raise SpecdecError(f"{path} does not exist; check the path")
     if not path.is_file():
-        cause = (
-            "is a folder or device; name a GGUF file" if path.exists() else "does not exist; check the path"
-        )
-        raise SpecdecError(f"{path} {cause}")
+        raise SpecdecError(f"{path} is a folder or device; name a GGUF file")
     with path.open("rb") as file:
         start = file.read(256)
     if not start.startswith(b"GGUF"):

@@ -19,9 +19,8 @@ _JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexib
 def compile_schema(schema: str | Mapping[str, Any]) -> str:
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(
-            json.dumps({} if parsed is True else parsed), _JSON_STYLE
-        )
+        text = json.dumps({} if parsed is True else parsed)
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(text, _JSON_STYLE)
     except (ValueError, RecursionError) as error:
         raise SpecdecError(f"the schema is not a JSON object: {error}") from None
     return _validated(grammar, "schema")

@@ -35,11 +35,7 @@ class PromptEncoder:
         closing = closing_marker(rendered)
         if closing and not think:
             rendered, closing = f"{rendered}{closing}\n\n", None
-        tokens = (
-            self._revealed(rendered, disguises)
-            if disguises
-            else self._tokenizer.encode(rendered, control=True)
-        )
+        tokens = self._revealed(rendered, disguises)
         if not tokens:
             raise SpecdecError("the model's chat template wrote nothing; `run --raw` does without it")
         return Prompt(self._with_bos(tokens), closing)
@@ -50,8 +46,9 @@ class PromptEncoder:
             raise SpecdecError(
                 "the model has no chat template; use `run --raw`, or an instruction-tuned model"
             )
+        tokenizer = self._tokenizer
         return ChatTemplate(
-            self._source, *map(self._tokenizer.spelling, (self._tokenizer.bos, self._tokenizer.eos))
+            self._source, tokenizer.spelling(tokenizer.bos), tokenizer.spelling(tokenizer.eos)
         )
 
     def _controls(self, text: str) -> dict[str, int]:
@@ -67,6 +64,8 @@ class PromptEncoder:
         return content
 
     def _revealed(self, rendered: str, disguises: dict[str, str]) -> list[int]:
+        if not disguises:
+            return self._tokenizer.encode(rendered, control=True)
         controls, tokens = self._controls(rendered), list[int]()
         pattern = "|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)"
         for index, part in enumerate(re.split(f"({pattern})", rendered)):
@@ -81,8 +80,6 @@ class PromptEncoder:
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
         bos = self._tokenizer.bos
-        return (
-            [bos, *tokens]
-            if self._tokenizer.wants_bos and bos is not None and tokens[:1] != [bos]
-            else tokens
-        )
+        if self._tokenizer.wants_bos and bos is not None and tokens[:1] != [bos]:
+            return [bos, *tokens]
+        return tokens

@@ -63,9 +63,8 @@ class TextStream:
                 self._take(len(self._held) - len(start) + len(opening))
                 self._phase, self._closing = _Phase.THINKING, closing
                 return
-        if not any(opening.startswith(start) for opening in MARKERS) or any(
-            stop in self._held for stop in self._stops
-        ):
+        may_yet_open = any(opening.startswith(start) for opening in MARKERS)
+        if not may_yet_open or any(stop in self._held for stop in self._stops):
             self._phase = _Phase.ANSWERING
 
     def _release_before(self, needles: Iterable[str], thinking: bool = False) -> tuple[list[Span], bool]:

@@ -1,6 +1,7 @@
 """A GGUF's chat template. It is a stranger's program, so it runs in a sandbox with a budget."""
 
 import contextlib
+import functools
 import json
 import sys
 import time
@@ -51,9 +52,7 @@ class ChatTemplate:
         sandbox = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
         )
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False} | options
-        )
+        sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
         sandbox.globals.update(
             bos_token=bos, eos_token=eos, raise_exception=_refuse, strftime_now=_strftime_now
         )
