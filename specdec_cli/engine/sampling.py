@@ -69,4 +69,5 @@ def top_tokens(logits: Logits, count: int) -> Tokens:
         peaks.partition(-count)
         bound = peaks[-count]  # at least `count` logits reach this
     tokens: Tokens = (logits >= bound if bound > -np.inf else logits > bound).nonzero()[0]
-    return tokens.take((-logits[tokens]).argsort(kind="stable")[:count])
+    order: Tokens = (-logits[tokens]).argsort(kind="stable")
+    return tokens[order[:count]]
