@@ -87,7 +87,12 @@ def assert_close(result, expected, tolerance=1e-5):
 @every_set
 @pytest.mark.parametrize("name", FORMATS)
 @quick
-@given(seed=seeds, rows=st.integers(1, 100), width=st.integers(1, 70), threads=st.sampled_from([1, 2, 3, 16]))
+@given(
+    seed=seeds,
+    rows=st.integers(1, 100) | st.integers(100, 700),
+    width=st.integers(1, 70),
+    threads=st.sampled_from([1, 2, 3, 16]),
+)
 def test_product_matches_numpy_and_ignores_width(isa, name, seed, rows, width, threads):
     random = np.random.default_rng(seed)
     blocks, weights = random_weights(random, name, (rows,), 512)

@@ -54,7 +54,7 @@ class Sampling:
         total = weights.sum()
         # Below the second bound a token cannot be within top-p; dropping those spares a long sort.
         least = max(self.min_p, (1 - self.top_p) * total / len(tokens))
-        [kept] = ((weights >= least) & (weights > 0)).nonzero()
+        kept = np.flatnonzero((weights >= least) & (weights > 0))
         if self.top_p < 1:
             kept = kept[np.argsort(-weights[kept], kind="stable")]
             kept = kept[: np.searchsorted(weights[kept].cumsum(), self.top_p * total) + 1]
@@ -68,6 +68,5 @@ def top_tokens(logits: Logits, count: int) -> Tokens:
         peaks = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
         peaks.partition(-count)
         bound = peaks[-count]  # at least `count` logits reach this
-    tokens: Tokens = (logits >= bound if bound > -np.inf else logits > bound).nonzero()[0]
-    order: Tokens = (-logits[tokens]).argsort(kind="stable")
-    return tokens[order[:count]]
+    [tokens] = (logits >= bound if bound > -np.inf else logits > bound).nonzero()
+    return tokens[(-logits[tokens]).argsort(kind="stable")[:count]]

@@ -13,7 +13,7 @@ from itertools import chain
 from typing import Any
 
 from .code import F16, F32, I16, I32, I64, POINTER, Code, Value, Variable, vector
-from .float_tile import SIDE, FloatTile, Grid
+from .float_tile import SIDE, FloatTile, Grid, once
 from .formats import HALVES, f16
 from .ggml import F16_TYPE, F32_TYPE, Tensor
 from .isa import InstructionSet
@@ -92,8 +92,8 @@ class Attention:
                 blended_of(query).store(code.zeros(F32, self.value_size))
             with code.loop(end, start, CELLS) as cell, code.loop(task.heads) as head:
                 rows, first = keys.row(cell, task.first_head + head), head * task.each
-                own, upcoming = records + first * tile.token_bytes, rows + CELLS * self.key_stride
-                code.call(score, rows, own, task.each, scores_of(cell, first), upcoming)
+                own, gap = records + first * tile.token_bytes, tile.strand_rows * self.key_stride
+                code.call(score, rows, own, task.each, scores_of(cell, first), gap)
             with code.loop(task.size) as query:
                 token, head = task.locate(query)
                 sink = (sinks.data + head * 4).load(F32) * LOG2_E if self.sinks else code.value(-1e30, F32)
@@ -148,7 +148,7 @@ class Attention:
                     row = values + cell * stride
                     # Cells lie too far apart for the CPU to fetch the next ones unasked.
                     for line in range(2 * some.start, 2 * some.stop, CACHE_LINE):
-                        code.prefetch(row + stride * CELLS + line)
+                        code.prefetch(row + once(group, stride * CELLS) + line)
                     shares = [(weights + (query * CELLS + cell) * 4).load(F32) for query in group]
                     parts = (f16(row + 2 * column, isa.lanes) for column in some)
                     grid.add_products([share.splat(isa.lanes) for share in shares], parts)

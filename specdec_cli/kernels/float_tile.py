@@ -3,19 +3,18 @@
 import math
 from collections.abc import Iterable
 
-from .code import F32, Value, Variable, vector
+from .code import F32, Operand, Value, Variable, vector
 from .formats import FloatFormat
 from .isa import InstructionSet
 from .panel import interleaved
-from .tile import CACHE_LINE, Call, Tile
+from .tile import AHEAD, CACHE_LINE, STRANDS, Call, Tile
 
 SIDE = 4  # vectors that each token multiplies in one turn of a loop
 _LONGEST_BLOCK = 512  # so that the rows' block stays in the L1 cache while the tokens take turns
-_FOLLOWED = 2048  # bytes in a stretch that the CPU fetches better by itself
 
 
 class FloatTile(Tile):
-    def __init__(self, isa: InstructionSet, format_: FloatFormat, length: int, rows: int = 8) -> None:
+    def __init__(self, isa: InstructionSet, format_: FloatFormat, length: int, rows: int = STRANDS) -> None:
         sizes = range(format_.block_weights, _LONGEST_BLOCK + 1, format_.block_weights)
         self.format, self.block_weights = format_, max(size for size in sizes if length % size == 0)
         self.rows, self.record_bytes = rows, 4 * self.block_weights
@@ -26,16 +25,18 @@ class FloatTile(Tile):
 
     def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:
         code, lanes, size = block.code, self.isa.lanes, self.format.weight_bytes
-        start = call.weights + block * (self.block_weights * size)
+        start = block * (self.block_weights * size)
+        spaced = row_bytes > self.blocks * self.block_weights * size  # as keys are, by other heads'
+        ahead = self.rows * row_bytes if spaced else max(AHEAD, self.block_weights * size)
         turn = math.gcd(self.block_weights, CACHE_LINE // size)  # columns in one turn of the inner loop
         with code.loop(self.rows, step=SIDE) as first_row:
-            rows = [start + (first_row + each) * row_bytes for each in range(SIDE)]
+            rows = [self._row(call, first_row + each, row_bytes) + start for each in range(SIDE)]
             for group in code.groups(call.tokens, Grid.height(self.isa)):
                 inputs = [call.records + token * self.record_bytes for token in group]
                 grid = Grid([[code.zeros(F32, lanes)] * SIDE for _ in group])
                 with code.loop(self.block_weights, step=turn) as first:
-                    done = (block * self.rows + first_row) * self.block_weights + first * SIDE
-                    self._fetch(call.upcoming, done * size, SIDE * turn * size, row_bytes)
+                    for row in rows:
+                        code.prefetch(row + first * size + once(group, ahead))
                     for column in (first + offset for offset in range(0, turn, lanes)):
                         values = [(each + column * 4).load(self._floats) for each in inputs]
                         grid.add_products(
@@ -44,14 +45,6 @@ class FloatTile(Tile):
                 for token, vectors in zip(group, grid.get()):
                     place = call.sums + token * self.sum_bytes + first_row * 4
                     place.store(place.load(vector(F32, SIDE)) + _totals(*vectors))
-
-    def _fetch(self, upcoming: Value, start: Value, size: int, row_bytes: int) -> None:
-        """Fetch some bytes of the next tile, counting front to back, which is how memory streams best."""
-        stretch = self.block_weights * self.format.weight_bytes
-        filled = self.blocks * stretch  # less than `row_bytes` for keys, which lie between other heads'
-        for line in range(0, size if stretch < _FOLLOWED else 0, CACHE_LINE):
-            offset = start + line
-            start.code.prefetch(upcoming + offset + offset // filled * (row_bytes - filled))
 
 
 class Grid:
@@ -72,6 +65,11 @@ class Grid:
 
     def get(self) -> list[list[Value]]:
         return [[each.get() for each in row] for row in self._sums]
+
+
+def once(group: list[Value], ahead: Operand) -> Value:
+    """How far ahead this group of tokens prefetches. More than one would push its data out of L1."""
+    return group[0].equals(0).choose(group[0].like(ahead), 0)
 
 
 def _totals(a: Value, b: Value, c: Value, d: Value) -> Value:

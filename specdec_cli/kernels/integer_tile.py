@@ -11,7 +11,7 @@ from .code import F32, I8, I16, I32, Value, vector
 from .formats import BlockFormat, Format, SuperBlockFormat
 from .isa import InstructionSet, paired
 from .panel import EACH_BYTE, Panel, as_float
-from .tile import CACHE_LINE, Call, Tile
+from .tile import AHEAD, CACHE_LINE, Call, Tile
 
 Step = Callable[[Value, Value], Value]  # a token's record, and where its sums for one panel are: new sums
 
@@ -26,14 +26,13 @@ class IntegerTile(Tile):
     def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:
         code, block_bytes = block.code, self.format.block_bytes
         first_rows = range(0, self.rows, self.isa.lanes)
-        start = call.weights + block * block_bytes
-        panels = [Panel(self.isa, start + row * row_bytes, row_bytes, block_bytes) for row in first_rows]
-        # Rows are read across, but memory streams best front to back, so fetch the next tile that way.
-        upcoming = call.upcoming + block * (self.rows * block_bytes)
-        lines = range(0, self.rows * block_bytes, CACHE_LINE)
+        rows = [self._row(call, code.value(row), row_bytes) for row in range(self.rows)]
+        blocks = [row + block * block_bytes for row in rows]
+        panels = [Panel(self.isa, blocks[row : row + self.isa.lanes], block_bytes) for row in first_rows]
+        lines = self._upcoming_lines(rows[:: self.strand_rows], block, row_bytes)
         for index in range(self.steps):
             for line in lines[index * len(lines) // self.steps : (index + 1) * len(lines) // self.steps]:
-                code.prefetch(upcoming + line)
+                code.prefetch(line)
             steps = [self._unpack(panel, index) for panel in panels]
             with code.loop(call.tokens) as token:
                 places = [call.sums + token * self.sum_bytes + 4 * row for row in first_rows]
@@ -41,6 +40,13 @@ class IntegerTile(Tile):
                 # Storing last lets the panels share their loads of the record.
                 for place, total in [(place, step(record, place)) for place, step in zip(places, steps)]:
                     (place if total.is_float else self._integer_sums(place)).store(total)
+
+    def _upcoming_lines(self, strands: list[Value], block: Value, row_bytes: int) -> list[Value]:
+        """As much of each strand as one block takes, some way ahead and in the order of memory."""
+        share = self.strand_rows * self.format.block_bytes
+        # Several rows of a strand are read across, so all of them must have arrived before their tile.
+        start = block * share + (self.strand_rows * row_bytes if self.strand_rows > 1 else AHEAD)
+        return [strand + start + line for line in range(0, share, CACHE_LINE) for strand in strands]
 
     @abstractmethod
     def _unpack(self, panel: Panel, index: int) -> Step:

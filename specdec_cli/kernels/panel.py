@@ -7,9 +7,8 @@ EACH_BYTE = 0x01010101
 
 
 class Panel:
-    def __init__(self, isa: InstructionSet, address: Value, row_bytes: int, block_bytes: int) -> None:
-        self.isa = isa
-        self._address, self._row_bytes, self._block_bytes = address, row_bytes, block_bytes
+    def __init__(self, isa: InstructionSet, blocks: list[Value], block_bytes: int) -> None:
+        self.isa, self._blocks, self._block_bytes = isa, blocks, block_bytes
         self._loaded: dict[int, list[Value]] = {}
 
     def words(self, offset: int, size: int = 16) -> list[Value]:
@@ -24,17 +23,14 @@ class Panel:
 
     def half(self, offset: int) -> Value:
         """A 16-bit float of each row. Where no word around it is needed, this beats transposing."""
-        halves = self._address.code.zeros(I16, self.isa.lanes)
-        for row, address in enumerate(self._in_each_row(offset)):
-            halves = halves.with_lane(row, address.load(I16))
+        halves = self._blocks[0].code.zeros(I16, self.isa.lanes)
+        for row, block in enumerate(self._blocks):
+            halves = halves.with_lane(row, (block + offset).load(I16))
         return halves.view(vector(F16, halves.lanes)).to(F32)
-
-    def _in_each_row(self, offset: int) -> list[Value]:
-        return [self._address + (row * self._row_bytes + offset) for row in range(self.isa.lanes)]
 
     def _transposed(self, offset: int) -> list[Value]:
         if offset not in self._loaded:
-            rows = [address.load(vector(I32, 4)) for address in self._in_each_row(offset)]
+            rows = [(block + offset).load(vector(I32, 4)) for block in self._blocks]
             a, b, c, d = (_joined(rows[first::4]) for first in range(4))
             (ab_low, ab_high), (cd_low, cd_high) = interleaved(a, b, 1), interleaved(c, d, 1)
             self._loaded[offset] = interleaved(ab_low, cd_low, 2) + interleaved(ab_high, cd_high, 2)

@@ -1,11 +1,13 @@
 """Matrix products, plain and through a mixture of experts.
 
 A slot is one input row with its output row. Slots that use the same matrix form groups, and a task
-multiplies one tile of rows by one group.
+multiplies a few tiles of rows by one group.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .code import F32, I32, I64, POINTER, Code, Value, Variable, vector
 from .float_tile import FloatTile
@@ -15,11 +17,11 @@ from .integer_tile import BlockTile, SuperBlockTile
 from .isa import InstructionSet
 from .team import Team
 from .tensor import TensorValue
-from .tile import Tile
+from .tile import STRANDS, Tile
 from .workspace import Scratch
 
 GROUP_SLOTS = 48  # enough to hide the unpacking, few enough that a group's inputs stay in the L2 cache
-_TASK_ROWS = 32  # a multiple of every tile's
+_TASK_ROWS = 128  # at most
 _FORMAT_NAMES = {each.ggml_type: each.name for each in FORMATS.values()}
 
 
@@ -73,7 +75,7 @@ class Product:
         multiply = tile.emit(module, row_bytes)
         team = Team(module)
         code, node = team.code, team.node
-        sums, padded = team.private, team.private + GROUP_SLOTS * tile.sum_bytes
+        sums, padded = team.private, team.private + _sums_bytes(tile)
         slot_count = node.size(1) * node.size(2)
         slots = _Table(team.private + self._tables_offset(tile))
         groups = _Table(slots.at(slot_count, 0))
@@ -88,27 +90,24 @@ class Product:
             records = team.shared + first * tile.token_bytes
             tile.store_input(slots.at(slot, _INPUT).load(POINTER), records, slot - first, count)
 
-        # Claiming a task stalls the CPU, so tasks are as large as still leaves each thread several.
-        rows = node.size(0)
-        task_rows = (group_count * rows // (team.threads * (8 * _TASK_ROWS))).max(1).min(4) * _TASK_ROWS
-        tasks_a_group = rows.ceil_div(task_rows)
-        with team.tasks(group_count * tasks_a_group) as task:
-            group, start = task // tasks_a_group, task % tasks_a_group * task_rows
-            first, count = groups.at(group, _FIRST).load(I64), groups.at(group, _COUNT).load(I64)
-            matrix, records = groups.at(group, _MATRIX).load(POINTER), team.shared + first * tile.token_bytes
-            with code.loop(rows.min(start + task_rows), start, tile.rows) as row:
-                weights, partial = matrix + row * row_bytes, rows - row < tile.rows
-                with code.when(partial):  # a tile reads all its rows, which must not run past the matrix
-                    code.copy(padded, weights, (rows - row) * row_bytes, format_.block_bytes)
-                upcoming = (rows - row > tile.rows).choose(weights + tile.rows * row_bytes, weights)
-                code.call(multiply, partial.choose(padded, weights), records, count, sums, upcoming)
-                with code.loop(count) as token:
-                    output = slots.at(first + token, _OUTPUT).load(POINTER) + row * 4
-                    result = sums + token * tile.sum_bytes
-                    with code.when(partial):
-                        code.copy(output, result, (rows - row) * 4, 4)
-                    with code.when(partial ^ 1):
-                        output.store(result.load(vector(F32, tile.rows)))
+        with _tasks(team, tile, node.size(0), group_count) as task:
+            first, count = groups.at(task.group, _FIRST).load(I64), groups.at(task.group, _COUNT).load(I64)
+            weights = groups.at(task.group, _MATRIX).load(POINTER) + task.row * row_bytes
+            records, remaining = team.shared + first * tile.token_bytes, node.size(0) - task.row
+            partial = (remaining < tile.rows) & task.gap.equals(tile.strand_rows)
+            with code.when(partial):  # a tile reads all its rows, which must not run past the matrix
+                code.copy(padded, weights, remaining * row_bytes, format_.block_bytes)
+            with code.loop(task.tiles) as index:
+                rows = partial.choose(padded, weights) + index * (tile.strand_rows * row_bytes)
+                results = sums + index * count * tile.sum_bytes
+                code.call(multiply, rows, records, count, results, task.gap * row_bytes)
+            with code.loop(count) as token:
+                output = slots.at(first + token, _OUTPUT).load(POINTER) + task.row * 4
+                results = sums + token * tile.sum_bytes
+                with code.when(partial):
+                    code.copy(output, results, remaining * 4, 4)
+                with code.when(partial ^ 1):
+                    _scatter(tile, task, results, count * tile.sum_bytes, output)
 
     def _gather(self, code: Code, node: TensorValue, slots: _Table, groups: _Table) -> tuple[Value, Value]:
         """Fill the tables, matrix by matrix, and return their lengths."""
@@ -159,4 +158,44 @@ class Product:
         return (BlockTile if isinstance(format_, BlockFormat) else SuperBlockTile)(isa, format_, self.length)
 
     def _tables_offset(self, tile: Tile) -> int:
-        return GROUP_SLOTS * tile.sum_bytes + tile.rows * FORMATS[self.format].row_bytes(self.length)
+        return _sums_bytes(tile) + tile.rows * FORMATS[self.format].row_bytes(self.length)
+
+
+def _sums_bytes(tile: Tile) -> int:
+    return _TASK_ROWS // tile.rows * GROUP_SLOTS * tile.sum_bytes
+
+
+class _Task(NamedTuple):
+    group: Value
+    row: Value  # the first of the first strand
+    gap: Value  # rows from one strand to the next
+    tiles: Value
+
+
+@contextlib.contextmanager
+def _tasks(team: Team, tile: Tile, rows: Value, groups: Value) -> Iterator[_Task]:
+    """For each group, runs of tiles along the strands, and then singly the tiles that are left over."""
+    # An even count could put the strands a multiple of 4 KiB apart, in one set of the L1 cache.
+    whole = rows // tile.rows
+    stranded = (whole - (whole + 1) % 2).max(0)
+    # Claiming a task stalls the CPU, so tasks are as large as still leaves each thread several.
+    size = (groups * whole // (team.threads * 8)).max(1).min(_TASK_ROWS // tile.rows)
+    runs = stranded.ceil_div(size)
+    each = runs + rows.ceil_div(tile.rows) - stranded
+    with team.tasks(groups * each) as task:
+        index = task % each
+        is_run = index < runs
+        yield _Task(
+            group=task // each,
+            row=is_run.choose(index * size * tile.strand_rows, (stranded + index - runs) * tile.rows),
+            gap=is_run.choose(stranded, 1) * tile.strand_rows,
+            tiles=is_run.choose(size.min(stranded - index * size), 1),
+        )
+
+
+def _scatter(tile: Tile, task: _Task, sums: Value, tile_bytes: Value, output: Value) -> None:
+    """Move one token's sums, which lie tile by tile, to their rows."""
+    piece = 4 * tile.strand_rows
+    with sums.code.loop(STRANDS) as strand, sums.code.loop(task.tiles) as index:
+        result = (sums + index * tile_bytes + strand * piece).load(vector(F32, tile.strand_rows))
+        (output + strand * task.gap * 4 + index * piece).store(result)

@@ -1,6 +1,9 @@
 """A tile: a few rows of weights times any number of tokens, each of which gets the same arithmetic.
 
 Inputs are stored as records, [block of the row][token], which is the order in which a tile reads them.
+
+A tile's rows come from several strands of the matrix that lie far apart, and the next tile takes up each
+strand where this one left it. A core reads several long streams much faster than one.
 """
 
 from abc import ABC, abstractmethod
@@ -10,16 +13,18 @@ from .code import F32, I64, POINTER, Code, Value, vector
 from .isa import InstructionSet
 
 CACHE_LINE = 64
+STRANDS = 8
+AHEAD = 768  # bytes of a row to fetch ahead; left to itself, a CPU gives up on so many streams at times
 
 
 class Call(NamedTuple):
     """The arguments of a tile's function."""
 
-    weights: Value
+    weights: Value  # of the first strand
     records: Value
     tokens: Value  # how many
     sums: Value  # the result, [token][row]
-    upcoming: Value  # the next tile's weights, to fetch meanwhile
+    gap: Value  # bytes from one strand to the next
 
 
 class Tile(ABC):
@@ -34,6 +39,10 @@ class Tile(ABC):
         self.sum_bytes = 4 * self.rows * self.sum_vectors
         self._floats = vector(F32, isa.lanes)
 
+    @property
+    def strand_rows(self) -> int:
+        return self.rows // STRANDS
+
     def store_input(self, source: Value, records: Value, token: Value, tokens: Value) -> None:
         """Write one token's row of floats into records that hold `tokens` of them."""
         with source.code.loop(self.blocks) as block:
@@ -41,7 +50,7 @@ class Tile(ABC):
             self._store_record(values, records + (block * tokens + token) * self.record_bytes)
 
     def emit(self, module: Any, row_bytes: int) -> Any:
-        code = Code(module, "tile", [POINTER, POINTER, I64, POINTER, POINTER])
+        code = Code(module, "tile", [POINTER, POINTER, I64, POINTER, I64])
         call = Call(*code.arguments)
         code.assume(call.tokens > 0)
         with code.loop(call.tokens) as token:
@@ -50,6 +59,9 @@ class Tile(ABC):
             records = call.records + block * call.tokens * self.record_bytes
             self._add_block(block, call._replace(records=records), row_bytes)
         return code.finish()
+
+    def _row(self, call: Call, row: Value, row_bytes: int) -> Value:
+        return call.weights + row // self.strand_rows * call.gap + row % self.strand_rows * row_bytes
 
     @abstractmethod
     def _store_record(self, values: Value, record: Value) -> None:
