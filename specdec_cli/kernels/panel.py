@@ -31,13 +31,13 @@ class Panel:
     def _transposed(self, offset: int) -> list[Value]:
         if offset not in self._loaded:
             rows = [(block + offset).load(vector(I32, 4)) for block in self._blocks]
-            a, b, c, d = (_joined(rows[first::4]) for first in range(4))
+            a, b, c, d = (joined(rows[first::4]) for first in range(4))
             (ab_low, ab_high), (cd_low, cd_high) = interleaved(a, b, 1), interleaved(c, d, 1)
             self._loaded[offset] = interleaved(ab_low, cd_low, 2) + interleaved(ab_high, cd_high, 2)
         return self._loaded[offset]
 
 
-def _joined(parts: list[Value]) -> Value:
+def joined(parts: list[Value]) -> Value:
     while len(parts) > 1:
         parts = [low.shuffle(range(2 * low.lanes), high) for low, high in zip(parts[::2], parts[1::2])]
     return parts[0]

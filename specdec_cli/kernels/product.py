@@ -15,6 +15,7 @@ from .formats import FORMATS, BlockFormat, FloatFormat
 from .ggml import F32_TYPE, I32_TYPE, Tensor
 from .integer_tile import BlockTile, SuperBlockTile
 from .isa import InstructionSet
+from .panel import joined
 from .team import Team
 from .tensor import TensorValue
 from .tile import STRANDS, Tile
@@ -90,7 +91,7 @@ class Product:
             records = team.shared + first * tile.token_bytes
             tile.store_input(slots.at(slot, _INPUT).load(POINTER), records, slot - first, count)
 
-        with _tasks(team, tile, node.size(0), group_count) as task:
+        with _tasks(team, tile, node.size(0), row_bytes, group_count) as task:
             first, count = groups.at(task.group, _FIRST).load(I64), groups.at(task.group, _COUNT).load(I64)
             weights = groups.at(task.group, _MATRIX).load(POINTER) + task.row * row_bytes
             records, remaining = team.shared + first * tile.token_bytes, node.size(0) - task.row
@@ -173,13 +174,14 @@ class _Task(NamedTuple):
 
 
 @contextlib.contextmanager
-def _tasks(team: Team, tile: Tile, rows: Value, groups: Value) -> Iterator[_Task]:
+def _tasks(team: Team, tile: Tile, rows: Value, row_bytes: int, groups: Value) -> Iterator[_Task]:
     """For each group, runs of tiles along the strands, and then singly the tiles that are left over."""
-    # An even count could put the strands a multiple of 4 KiB apart, in one set of the L1 cache.
     whole = rows // tile.rows
-    stranded = (whole - (whole + 1) % 2).max(0)
+    # Strands a round number of bytes apart would crowd a few sets of the L1 cache; an odd count spreads them.
+    crowded = (whole * (tile.strand_rows * row_bytes) % 1024).equals(0) & (whole % 2).equals(0)
+    stranded = crowded.choose(whole - 1, whole).max(0)
     # Claiming a task stalls the CPU, so tasks are as large as still leaves each thread several.
-    size = (groups * whole // (team.threads * 8)).max(1).min(_TASK_ROWS // tile.rows)
+    size = (groups * whole // (team.threads * 4)).max(1).min(_TASK_ROWS // tile.rows)
     runs = stranded.ceil_div(size)
     each = runs + rows.ceil_div(tile.rows) - stranded
     with team.tasks(groups * each) as task:
@@ -195,7 +197,10 @@ def _tasks(team: Team, tile: Tile, rows: Value, groups: Value) -> Iterator[_Task
 
 def _scatter(tile: Tile, task: _Task, sums: Value, tile_bytes: Value, output: Value) -> None:
     """Move one token's sums, which lie tile by tile, to their rows."""
-    piece = 4 * tile.strand_rows
-    with sums.code.loop(STRANDS) as strand, sums.code.loop(task.tiles) as index:
-        result = (sums + index * tile_bytes + strand * piece).load(vector(F32, tile.strand_rows))
-        (output + strand * task.gap * 4 + index * piece).store(result)
+    size = tile.strand_rows
+    for group in sums.code.groups(task.tiles, 4):  # wider stores, as they wait for another core's cache
+        vectors = [(sums + index * tile_bytes).load(vector(F32, tile.rows)) for index in group]
+        together = joined((vectors * 4)[:4])
+        for strand in range(STRANDS):
+            lanes = [at * tile.rows + strand * size + row for at in range(len(group)) for row in range(size)]
+            (output + (task.gap * strand + group[0] * size) * 4).store(together.shuffle(lanes))
