@@ -48,10 +48,9 @@ def fitting_gpu_layers(file: ModelFile, setup: Setup) -> int:
     return max(0, min(layers, layers * free // memory_needed(file, setup)))
 
 
-def context_limit(file: ModelFile, setup: Setup) -> int:
-    # Moving to a larger context holds the cache twice.
-    affordable = (_free_memory(setup) - WORKING_BYTES) // max(2 * file.cache_bytes_per_token, 1)
-    return setup.ctx or max(min(file.trained_context, affordable), 2)
+def affordable_tokens(file: ModelFile, setup: Setup) -> int:
+    """How long a cache the free memory holds."""
+    return (_free_memory(setup) - WORKING_BYTES) // max(file.cache_bytes_per_token, 1)
 
 
 def _cache_bytes(file: ModelFile, setup: Setup) -> int:

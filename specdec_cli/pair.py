@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from . import machine
 from .errors import SpecdecError
-from .fitting import Setup, context_limit, draft_within_memory, fitting_gpu_layers
+from .fitting import Setup, affordable_tokens, draft_within_memory, fitting_gpu_layers
 from .llama.cache import Sizing
 from .llama.model import Model, Placement
 from .llama.profile import HEAD, KERNELS, Profile, load_profile
@@ -27,10 +27,13 @@ class Loaded:
     model: Model
     profile: Profile
     limit: int  # tokens of context
+    affordable: int  # tokens of cache that memory holds
     head: Model | None = None  # the weights of its multi-token head, which may be `model` itself
 
     def sizing(self) -> Sizing:
-        return Sizing(self.limit, portable="rope_factors_long.weight" not in self.file.tensor_bytes)
+        # Copying holds the cache twice, and LongRoPE's tokens are not valid in a context of another size.
+        portable = "rope_factors_long.weight" not in self.file.tensor_bytes
+        return Sizing(self.limit, copied_up_to=self.affordable // 2 if portable else 0)
 
 
 class _Plan(NamedTuple):
@@ -136,7 +139,9 @@ def _load(plan: _Plan, reporter: Reporter) -> Iterator[Loaded]:
         head_model = model if head else None
         if head and head is not file:
             head_model = stack.enter_context(_weights(head, placement, True, reporter))
-        yield Loaded(file, model, profile, context_limit(file, setup), head_model)
+        affordable = affordable_tokens(file, setup)
+        limit = setup.ctx or max(min(file.trained_context, affordable), 2)
+        yield Loaded(file, model, profile, limit, affordable, head_model)
 
 
 def _weights(

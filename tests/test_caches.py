@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from tiny_models import CYCLE
 
-from specdec_cli import open_session
+from specdec_cli import open_session, pair
 from specdec_cli.engine.tree import Node, likeliest_line_first
 from specdec_cli.llama import cache, heads
 from specdec_cli.llama.context import Context
@@ -48,9 +48,20 @@ def test_an_unrelated_partner_leaves_the_text_alone(tiny, eager, kind, role):
 def test_growing_the_context_changes_nothing(tiny, eager, monkeypatch, kind):
     with open_session(tiny(kind), tiny(kind), ctx=1300) as session:
         reply = session.generate(PROMPT, seed=1).wait()
-        assert len(reply.token_ids) > 2 * cache.HEADROOM
+        assert len(reply.token_ids) > 1024
         monkeypatch.setattr(cache.Sizing, "capacity", lambda *_: 2048)
         assert plain_ids(session, PROMPT, seed=1) == reply.token_ids
+
+
+@pytest.mark.parametrize(("affordable", "copied"), [(1400, False), (100_000, True)])
+def test_a_growing_cache_is_copied_only_if_memory_holds_it_twice(tiny, monkeypatch, affordable, copied):
+    saved, save = [], Context.save
+    monkeypatch.setattr(Context, "save", lambda self, partial: saved.append(partial) or save(self, partial))
+    monkeypatch.setattr(pair, "affordable_tokens", lambda *_: affordable)
+    with open_session(tiny(), ctx=1300) as session:
+        reply = session.generate(PROMPT, seed=1).wait()
+        assert (reply.finish_reason, bool(saved)) == ("context", copied)
+        assert plain_ids(session, PROMPT, seed=1, max_tokens=1300) == reply.token_ids
 
 
 @every_kind

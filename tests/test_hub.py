@@ -12,61 +12,52 @@ from mock_hub import serve
 from processes import COMMAND, finish, run, start, wait_for
 from tiny_models import CHATML, CONTROLS, CYCLE, byte_tokens, write_model
 
+from specdec_cli.models.conversion import Conversion
 from specdec_cli.models.reference import DEFAULT_DRAFT, DEFAULT_TARGET
+
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "vocab_size": 260,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 512,
+}
+
+
+def safetensors_file():
+    shapes = {"embed_tokens": (260, 64), "norm": (64,)}
+    shapes |= {f"layers.0.{name}_layernorm": (64,) for name in ("input", "post_attention")}
+    shapes |= {f"layers.0.mlp.{name}_proj": (64, 64) for name in ("up", "gate", "down")}
+    shapes |= {f"layers.0.self_attn.{name}_proj": (32 if name in "kv" else 64, 64) for name in "qkvo"}
+    header, data = {}, b""
+    for name, shape in shapes.items():
+        # Every value of a row tells its index, so that the order of rows can be read back.
+        values = ((np.indices(shape)[0] + 1) / 64).astype("f2").tobytes()
+        offsets = [len(data), len(data + values)]
+        header[f"model.{name}.weight"] = {"dtype": "F16", "shape": shape, "data_offsets": offsets}
+        data += values
+    head = json.dumps(header).encode()
+    return len(head).to_bytes(8, "little") + head + data
 
 
 def safetensors_repo(**changes):
-    shapes = {"embed_tokens": (260, 64), "norm": (64,), "layers.0.mlp.down_proj": (64, 64)}
-    shapes |= {f"layers.0.{name}_layernorm": (64,) for name in ("input", "post_attention")}
-    shapes |= {
-        f"layers.0.{name}_proj": (64, 64) for name in ("mlp.up", "mlp.gate", "self_attn.q", "self_attn.o")
-    }
-    shapes |= {f"layers.0.self_attn.{name}_proj": (32, 64) for name in "kv"}
-    header, data = {}, b""
-    for name, shape in shapes.items():
-        # Every value of a row is its index, so that the order of rows can be read back.
-        values = (
-            (np.arange(1, shape[0] + 1).reshape(-1, *[1] * (len(shape) - 1)) * np.ones(shape) / 64)
-            .astype("f2")
-            .tobytes()
-        )
-        header[f"model.{name}.weight"] = {
-            "dtype": "F16",
-            "shape": shape,
-            "data_offsets": [len(data), len(data + values)],
-        }
-        data += values
-    config = {
-        "architectures": ["LlamaForCausalLM"],
-        "hidden_size": 64,
-        "intermediate_size": 64,
-        "vocab_size": 260,
-    }
-    config |= {
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "rms_norm_eps": 1e-5,
-    }
+    vocabulary = {text: n for n, text in enumerate([*byte_tokens(), *CONTROLS, "zq"])}
     tokenizer = {
-        "model": {
-            "type": "BPE",
-            "vocab": {text: n for n, text in enumerate([*byte_tokens(), *CONTROLS, "zq"])},
-            "merges": ["z q"],
-        },
-        "added_tokens": [
-            {"id": 256 + n, "content": text, "special": True} for n, text in enumerate(CONTROLS)
-        ],
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": ["z q"]},
+        "added_tokens": [{"id": vocabulary[text], "content": text, "special": True} for text in CONTROLS],
         "pre_tokenizer": {"type": "ByteLevel"},
     }
     files = {
-        "config.json": config | {"max_position_embeddings": 512} | changes,
+        "config.json": CONFIG | changes,
         "tokenizer.json": tokenizer,
         "tokenizer_config.json": {"chat_template": CHATML, "eos_token": "<|im_end|>"},
     }
-    head = json.dumps(header).encode()
-    weights = len(head).to_bytes(8, "little") + head + data
-    return {name: json.dumps(each).encode() for name, each in files.items()} | {"model.safetensors": weights}
+    encoded = {name: json.dumps(each).encode() for name, each in files.items()}
+    return encoded | {"model.safetensors": safetensors_file()}
 
 
 @pytest.fixture
@@ -166,3 +157,14 @@ def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
     (tmp_path / "cache").write_text("a file where the folder should be")
     result = run("run", "-m", "some/llama", "Go")
     assert result.status == 1 and "SPECDEC_CACHE" in result.err.splitlines()[-1]
+
+
+def test_llama_3_rope_factors_are_those_of_llama_cpps_converter(tmp_path):
+    scaling = {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4}
+    scaling["original_max_position_embeddings"] = 8192
+    for name, content in safetensors_repo(rope_scaling=scaling, rope_theta=500_000).items():
+        (tmp_path / name).write_bytes(content)
+    Conversion("some/llama", tmp_path).write([tmp_path / "model.safetensors"], tmp_path / "m.gguf", "F16")
+    factors = gguf.GGUFReader(tmp_path / "m.gguf").tensors[0]
+    assert factors.name == "rope_freqs.weight"
+    assert factors.data.tolist() == pytest.approx([1] * 8 + [3.292262] + [32] * 7)

@@ -6,8 +6,9 @@ import re
 import pytest
 from tiny_models import CYCLE
 
-from specdec_cli import machine
+from specdec_cli import SpecdecError, machine, pair
 from specdec_cli.llama import hooking, library
+from specdec_cli.llama.model import Model
 
 COUNT = CYCLE.decode()
 THINK, END_THINK = 259, 260
@@ -212,6 +213,21 @@ def test_too_little_memory_drops_the_draft_then_warns_then_refuses(count, monkey
     assert "Dropping the draft" in (result := with_memory(1_500_000)).err and "from disk" not in result.err
     assert "from disk" in (result := with_memory(700_000)).err and result.out == COUNT[:3] + "\n"
     assert with_memory(-100_000_000).fails_with("301 MB", "200 MB is free")
+
+
+@pytest.mark.parametrize("failing", ["target", "draft"])
+def test_if_one_of_a_pair_does_not_load_the_other_is_closed(specdec, tiny, eager, monkeypatch, failing):
+    paths, opened = {"target": tiny(), "draft": tiny(seed=1)}, []
+
+    def open_model(shards, *arguments):
+        if str(shards[0]) == paths[failing]:
+            raise SpecdecError(f"no {failing}")
+        opened.append(Model(shards, *arguments))
+        return opened[-1]
+
+    monkeypatch.setattr(pair, "Model", open_model)
+    assert specdec("run", "-m", paths["target"], "-md", paths["draft"], "Go").fails_with(f"no {failing}")
+    assert [each.handle for each in opened] == [None]
 
 
 def test_another_release_runs_on_stock_kernels(count, monkeypatch):

@@ -34,7 +34,7 @@ class Rollback(StrEnum):
 @dataclass
 class Sizing:
     limit: int  # the most tokens that the context may grow to
-    portable: bool = True  # whether cached tokens stay valid in a larger context; LongRoPE's do not
+    copied_up_to: int = 0  # a context that grows past this many tokens reads its text again
     max_tokens: int | None = None  # of the answer at hand
 
     def capacity(self, length: int) -> int:
@@ -207,7 +207,7 @@ class CachedModel:
             return
         capacity = max(self.sizing.capacity(length), min(self._capacity * 3 // 2, self.sizing.limit))
         cached, text, checkpoints = self._cached, self._text, self._checkpoints
-        state = self.context.save(partial=False) if cached and self.sizing.portable else None
+        state = self.context.save(partial=False) if cached and capacity <= self.sizing.copied_up_to else None
         self.close()
         sequences = MAX_WIDTH if self.branches else 1
         snapshots = SNAPSHOTS if self.rollback is Rollback.SNAPSHOTS else 0
