@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from .code import F16, F32, I16, I32, Value, vector
-from .panel import EACH_BYTE, Panel, as_float, bits, field, half, merged
+from .panel import EACH_BYTE, Panel, as_float, bits, byte, field, half, merged
 
 
 class Block(NamedTuple):
@@ -100,7 +100,8 @@ def _six_bit_pair(panel: Panel, part: int) -> tuple[Value, Value]:
     _, multiples, floors, shared = panel.words(0)
     if part >= 4:
         multiples, floors = merged(bits([shared, shared >> 4], 0, 4), bits([multiples, floors], 6, 2, to=4))
-    return field(multiples, 8 * (part % 4), 6), field(floors, 8 * (part % 4), 6)
+    multiples, floors = bits([multiples, floors], 0, 6)
+    return byte(multiples, part % 4), byte(floors, part % 4)
 
 
 def q8_0(panel: Panel) -> Block:

@@ -1,6 +1,6 @@
 """Reading one block from each of a panel's rows, turned so that lane r holds row r."""
 
-from .code import F16, F32, I16, I32, Value, vector
+from .code import F16, F32, I8, I16, I32, Value, vector
 from .isa import InstructionSet
 
 EACH_BYTE = 0x01010101
@@ -65,6 +65,13 @@ def as_float(word: Value) -> Value:
 def field(word: Value, shift: int, width: int) -> Value:
     """One bit field from each lane."""
     return (word >> shift) & (1 << width) - 1
+
+
+def byte(word: Value, index: int) -> Value:
+    """One byte from each lane. As a shuffle, it merges with whatever moves it next."""
+    count = 4 * word.lanes
+    order = [count if at % 4 else at + index for at in range(count)]
+    return word.view(vector(I8, count)).shuffle(order, word.code.zeros(I8, count)).view(word.type)
 
 
 def bits(words: list[Value], shift: int, width: int, to: int = 0) -> list[Value]:
