@@ -38,6 +38,7 @@ SERVER_SETTINGS = {
     ),
 }
 PROMPT_LOOKUP = "prompt-lookup"
+OUR_PLAIN = "specdec-plain"
 CONTEXT = 2048
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -135,25 +136,19 @@ def print_table(timings: dict[str, dict[str, list[Timing]]], peers: list[str], p
     }
     best = {group: max(speeds[name][group] for name in peers) for group in speeds[peers[0]]}
     mix = [group for group in best if group != "edit"] or list(best)
-    print(
-        "| tokens/s |",
-        " | ".join(best),
-        "| mean less edit | to best peer | prompt tokens/s | same as its plain |",
-    )
-    print("|---" * (len(best) + 5) + "|")
-    for name, groups in timings.items():
-        runs, plain = (
-            [run for each in timings[key].values() for run in each]
-            for key in (name, peers[0] if name in peers else "specdec --plain")
-        )
-        mean = geometric_mean(speeds[name][group] for group in mix)
-        cells = [f"{speeds[name][group]:.1f}" for group in groups] + [
-            f"{mean:.1f}",
-            f"{mean / geometric_mean(best[group] for group in mix):.2f}x",
-        ]
-        cells += [f"{prompt_tokens / sum(run.prompt_seconds for run in runs):.0f}"]
-        cells += [f"{sum(run.tokens == other.tokens for run, other in zip(runs, plain))} of {len(runs)}"]
-        print(f"| {name} |", " | ".join(cells), "|")
+    columns = ["tokens/s", *best, "mean less edit", "to best peer", "prompt tokens/s", "same as the first"]
+    rows = [columns, ["---"] * len(columns)]
+    runs = {name: [run for each in groups.values() for run in each] for name, groups in timings.items()}
+    for name, speed in speeds.items():
+        first = next(other for other in timings if (other in peers) == (name in peers))
+        same = sum(run.tokens == other.tokens for run, other in zip(runs[name], runs[first]))
+        mean = geometric_mean(speed[group] for group in mix)
+        cells = [f"{each:.1f}" for each in (*speed.values(), mean)]
+        cells.append(f"{mean / geometric_mean(best[group] for group in mix):.2f}x")
+        cells.append(f"{prompt_tokens / sum(run.prompt_seconds for run in runs[name]):.0f}")
+        rows.append([name, *cells, f"{same} of {len(runs[name])}"])
+    for row in rows:
+        print("|", " | ".join(row), "|")
 
 
 def main() -> None:
@@ -166,7 +161,7 @@ def main() -> None:
     parser.add_argument("-n", "--max-tokens", type=int, default=96)
     parser.add_argument("--temp", type=float, default=0.0)
     parser.add_argument("--schema", type=lambda name: Path(name).read_text(encoding="utf-8"))
-    parser.add_argument("--skip", nargs="+", default=[], choices=[*list(SERVER_SETTINGS)[1:], PROMPT_LOOKUP])
+    parser.add_argument("--skip", nargs="+", default=[], choices=[*SERVER_SETTINGS, PROMPT_LOOKUP, OUR_PLAIN])
     options = parser.parse_args()
 
     with contextlib.ExitStack() as stack:
@@ -180,7 +175,8 @@ def main() -> None:
         if PROMPT_LOOKUP not in options.skip and not options.schema:
             contenders[f"llama-cpp-python {PROMPT_LOOKUP}"] = prompt_lookup(options, threads)
         peers = list(contenders)
-        contenders["specdec --plain"] = specdec(options, session.target, None, True)
+        if OUR_PLAIN not in options.skip:
+            contenders["specdec --plain"] = specdec(options, session.target, None, True)
         contenders["specdec, no draft"] = specdec(options, session.target, None)
         contenders["specdec"] = specdec(options, session.target, session.draft)
         timings: dict[str, dict[str, list[Timing]]] = {name: defaultdict(list) for name in contenders}
