@@ -15,8 +15,7 @@ def test_the_command_reference_equals_help():
 
 
 def test_the_python_example_runs(counter, capsys):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(encoding="utf-8"), re.S)[
-        1
-    ]
+    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    example = re.search(r"```python\n(.*?)```", page, re.S)[1]
     exec(re.sub(r'"\w+\.gguf"', lambda _: repr(counter), example), {})
     assert capsys.readouterr().out.startswith('!"#$%')

@@ -4,25 +4,22 @@ A slot is one input row with its output row. Slots that use the same matrix form
 multiplies a few tiles of rows by one group.
 """
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from .code import F32, I32, I64, POINTER, Code, Value, Variable, vector
+from .code import F32, I32, I64, POINTER, Code, Value, Variable
 from .float_tile import FloatTile
 from .formats import FORMATS, BlockFormat, FloatFormat
 from .ggml import F32_TYPE, I32_TYPE, Tensor
 from .integer_tile import BlockTile, SuperBlockTile
 from .isa import InstructionSet
-from .panel import joined
+from .strands import TASK_ROWS, scatter, tasks
 from .team import Team
 from .tensor import TensorValue
-from .tile import STRANDS, Tile
+from .tile import Tile
 from .workspace import Scratch
 
 GROUP_SLOTS = 48  # enough to hide the unpacking, few enough that a group's inputs stay in the L2 cache
-_TASK_ROWS = 128  # at most
 _FORMAT_NAMES = {each.ggml_type: each.name for each in FORMATS.values()}
 
 
@@ -91,11 +88,11 @@ class Product:
             records = team.shared + first * tile.token_bytes
             tile.store_input(slots.at(slot, _INPUT).load(POINTER), records, slot - first, count)
 
-        with _tasks(team, tile, node.size(0), row_bytes, group_count) as task:
+        with tasks(team, tile, node.size(0), row_bytes, group_count) as task:
             first, count = groups.at(task.group, _FIRST).load(I64), groups.at(task.group, _COUNT).load(I64)
             weights = groups.at(task.group, _MATRIX).load(POINTER) + task.row * row_bytes
             records, remaining = team.shared + first * tile.token_bytes, node.size(0) - task.row
-            partial = (remaining < tile.rows) & task.gap.equals(tile.strand_rows)
+            partial = remaining < tile.rows
             with code.when(partial):  # a tile reads all its rows, which must not run past the matrix
                 code.copy(padded, weights, remaining * row_bytes, format_.block_bytes)
             with code.loop(task.tiles) as index:
@@ -108,7 +105,7 @@ class Product:
                 with code.when(partial):
                     code.copy(output, results, remaining * 4, 4)
                 with code.when(partial ^ 1):
-                    _scatter(tile, task, results, count * tile.sum_bytes, output)
+                    scatter(tile, task, results, count * tile.sum_bytes, output)
 
     def _gather(self, code: Code, node: TensorValue, slots: _Table, groups: _Table) -> tuple[Value, Value]:
         """Fill the tables, matrix by matrix, and return their lengths."""
@@ -163,44 +160,4 @@ class Product:
 
 
 def _sums_bytes(tile: Tile) -> int:
-    return _TASK_ROWS // tile.rows * GROUP_SLOTS * tile.sum_bytes
-
-
-class _Task(NamedTuple):
-    group: Value
-    row: Value  # the first of the first strand
-    gap: Value  # rows from one strand to the next
-    tiles: Value
-
-
-@contextlib.contextmanager
-def _tasks(team: Team, tile: Tile, rows: Value, row_bytes: int, groups: Value) -> Iterator[_Task]:
-    """For each group, runs of tiles along the strands, and then singly the tiles that are left over."""
-    whole = rows // tile.rows
-    # Strands a round number of bytes apart would crowd a few sets of the L1 cache; an odd count spreads them.
-    crowded = (whole * (tile.strand_rows * row_bytes) % 1024).equals(0) & (whole % 2).equals(0)
-    stranded = crowded.choose(whole - 1, whole).max(0)
-    # Claiming a task stalls the CPU, so tasks are as large as still leaves each thread several.
-    size = (groups * whole // (team.threads * 4)).max(1).min(_TASK_ROWS // tile.rows)
-    runs = stranded.ceil_div(size)
-    each = runs + rows.ceil_div(tile.rows) - stranded
-    with team.tasks(groups * each) as task:
-        index = task % each
-        is_run = index < runs
-        yield _Task(
-            group=task // each,
-            row=is_run.choose(index * size * tile.strand_rows, (stranded + index - runs) * tile.rows),
-            gap=is_run.choose(stranded, 1) * tile.strand_rows,
-            tiles=is_run.choose(size.min(stranded - index * size), 1),
-        )
-
-
-def _scatter(tile: Tile, task: _Task, sums: Value, tile_bytes: Value, output: Value) -> None:
-    """Move one token's sums, which lie tile by tile, to their rows."""
-    size = tile.strand_rows
-    for group in sums.code.groups(task.tiles, 4):  # wider stores, as they wait for another core's cache
-        vectors = [(sums + index * tile_bytes).load(vector(F32, tile.rows)) for index in group]
-        together = joined((vectors * 4)[:4])
-        for strand in range(STRANDS):
-            lanes = [at * tile.rows + strand * size + row for at in range(len(group)) for row in range(size)]
-            (output + (task.gap * strand + group[0] * size) * 4).store(together.shuffle(lanes))
+    return TASK_ROWS // tile.rows * GROUP_SLOTS * tile.sum_bytes
