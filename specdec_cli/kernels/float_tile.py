@@ -11,6 +11,7 @@ from .tile import AHEAD, CACHE_LINE, STRANDS, Call, Tile
 
 SIDE = 4  # vectors that each token multiplies in one turn of a loop
 _LONGEST_BLOCK = 512  # so that the rows' block stays in the L1 cache while the tokens take turns
+_FOLLOWED = 2048  # bytes in a stretch of a row that the CPU fetches better by itself
 
 
 class FloatTile(Tile):
@@ -25,17 +26,17 @@ class FloatTile(Tile):
 
     def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:
         code, lanes, size = block.code, self.isa.lanes, self.format.weight_bytes
-        start = block * (self.block_weights * size)
-        spaced = row_bytes > self.blocks * self.block_weights * size  # as keys are, by other heads'
-        ahead = self.rows * row_bytes if spaced else max(AHEAD, self.block_weights * size)
+        stretch = self.block_weights * size
+        spaced = row_bytes > self.blocks * stretch  # as keys are, by other heads'
+        ahead = self.rows * row_bytes if spaced else max(AHEAD, stretch)
         turn = math.gcd(self.block_weights, CACHE_LINE // size)  # columns in one turn of the inner loop
         with code.loop(self.rows, step=SIDE) as first_row:
-            rows = [self._row(call, first_row + each, row_bytes) + start for each in range(SIDE)]
+            rows = [self._row(call, first_row + each, row_bytes) + block * stretch for each in range(SIDE)]
             for group in code.groups(call.tokens, Grid.height(self.isa)):
                 inputs = [call.records + token * self.record_bytes for token in group]
                 grid = Grid([[code.zeros(F32, lanes)] * SIDE for _ in group])
                 with code.loop(self.block_weights, step=turn) as first:
-                    for row in rows:
+                    for row in rows if stretch < _FOLLOWED else ():
                         code.prefetch(row + first * size + once(group, ahead))
                     for column in (first + offset for offset in range(0, turn, lanes)):
                         values = [(each + column * 4).load(self._floats) for each in inputs]
