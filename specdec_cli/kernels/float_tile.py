@@ -40,9 +40,8 @@ class FloatTile(Tile):
                         code.prefetch(row + first * size + once(group, ahead))
                     for column in (first + offset for offset in range(0, turn, lanes)):
                         values = [(each + column * 4).load(self._floats) for each in inputs]
-                        grid.add_products(
-                            values, (self.format.load(row + column * size, lanes) for row in rows)
-                        )
+                        weights = (self.format.load(row + column * size, lanes) for row in rows)
+                        grid.add_products(values, weights)
                 for token, vectors in zip(group, grid.get()):
                     place = call.sums + token * self.sum_bytes + first_row * 4
                     place.store(place.load(vector(F32, SIDE)) + _totals(*vectors))
