@@ -106,6 +106,15 @@ def test_product_matches_numpy_and_ignores_width(isa, name, seed, rows, width, t
 
 
 @every_set
+@pytest.mark.parametrize(("name", "length"), [("F32", 8), ("F16", 8), ("BF16", 40), ("F16", 1048)])
+def test_unquantised_rows_that_whole_vectors_do_not_fill(isa, name, length):
+    random = np.random.default_rng(0)
+    blocks, weights = random_weights(random, name, (21,), length)
+    inputs = random.normal(0, 1, (7, length)).astype("f4")
+    assert_close(multiply(isa, name, blocks, inputs, threads=2), inputs @ weights.T)
+
+
+@every_set
 @pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q4_K", "Q6_K"])
 def test_rows_of_a_70b_model_on_16_threads(isa, name):
     random = np.random.default_rng(0)

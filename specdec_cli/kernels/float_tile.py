@@ -16,16 +16,17 @@ _FOLLOWED = 2048  # bytes in a stretch of a row that the CPU fetches better by i
 
 class FloatTile(Tile):
     def __init__(self, isa: InstructionSet, format_: FloatFormat, length: int, rows: int = STRANDS) -> None:
-        sizes = range(format_.block_weights, _LONGEST_BLOCK + 1, format_.block_weights)
+        self._lanes = math.gcd(isa.lanes, length)  # narrower vectors, where whole ones do not fill a row
+        sizes = range(self._lanes, _LONGEST_BLOCK + 1, self._lanes)
         self.format, self.block_weights = format_, max(size for size in sizes if length % size == 0)
         self.rows, self.record_bytes = rows, 4 * self.block_weights
         super().__init__(isa, length)
 
     def _store_record(self, values: Value, record: Value) -> None:
-        values.code.copy(record, values, values.code.value(self.record_bytes), CACHE_LINE)
+        values.code.copy(record, values, values.code.value(self.record_bytes), 4 * self._lanes)
 
     def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:
-        code, lanes, size = block.code, self.isa.lanes, self.format.weight_bytes
+        code, lanes, size = block.code, self._lanes, self.format.weight_bytes
         stretch = self.block_weights * size
         spaced = row_bytes > self.blocks * stretch  # as keys are, by other heads'
         ahead = self.rows * row_bytes if spaced else max(AHEAD, stretch)
@@ -39,7 +40,7 @@ class FloatTile(Tile):
                     for row in rows if stretch < _FOLLOWED else ():
                         code.prefetch(row + first * size + once(group, ahead))
                     for column in (first + offset for offset in range(0, turn, lanes)):
-                        values = [(each + column * 4).load(self._floats) for each in inputs]
+                        values = [(each + column * 4).load(vector(F32, lanes)) for each in inputs]
                         weights = (self.format.load(row + column * size, lanes) for row in rows)
                         grid.add_products(values, weights)
                 for token, vectors in zip(group, grid.get()):

@@ -38,7 +38,7 @@ class Format:
 @dataclass(frozen=True)
 class FloatFormat(Format):
     load: Callable[[Value, int], Value]  # so many weights from an address
-    block_weights = 16  # the widest vector
+    block_weights = 8
 
     @property
     def weight_bytes(self) -> int:
@@ -184,11 +184,11 @@ def bf16(address: Value, count: int) -> Value:
     return as_float(address.load(vector(I16, count)).to(I32) << 16)
 
 
-HALVES = FloatFormat("F16", 1, 32, f16)
+HALVES = FloatFormat("F16", 1, 16, f16)
 _ALL: tuple[Format, ...] = (
-    FloatFormat("F32", 0, 64, f32),
+    FloatFormat("F32", 0, 32, f32),
     HALVES,
-    FloatFormat("BF16", 30, 32, bf16),
+    FloatFormat("BF16", 30, 16, bf16),
     BlockFormat("Q4_0", 2, 18, q4_0, peak=15, zero=8),
     BlockFormat("Q4_1", 3, 20, q4_1, peak=15),
     BlockFormat("Q5_0", 6, 22, q5_0, peak=31, zero=16),

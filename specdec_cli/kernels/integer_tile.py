@@ -21,6 +21,7 @@ class IntegerTile(Tile):
 
     def __init__(self, isa: InstructionSet, format_: Format, length: int) -> None:
         self.format, self.rows, self.block_weights = format_, isa.lanes * isa.panels, format_.block_weights
+        self._floats = vector(F32, isa.lanes)
         super().__init__(isa, length)
 
     def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:

@@ -9,7 +9,7 @@ strand where this one left it. A core reads several long streams much faster tha
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from .code import F32, I64, POINTER, Code, Value, vector
+from .code import F32, I64, POINTER, Code, Value
 from .isa import InstructionSet
 
 CACHE_LINE = 64
@@ -37,7 +37,6 @@ class Tile(ABC):
         self.isa, self.blocks = isa, length // self.block_weights
         self.token_bytes = self.blocks * self.record_bytes
         self.sum_bytes = 4 * self.rows * self.sum_vectors
-        self._floats = vector(F32, isa.lanes)
 
     @property
     def strand_rows(self) -> int:
