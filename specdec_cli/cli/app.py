@@ -17,7 +17,7 @@ FAILURE, INTERRUPTED = 1, 130
 
 
 def main() -> NoReturn:
-    gc.set_threshold(50_000)  # collecting at the default pace takes a tenth of the time that imports do
+    gc.set_threshold(50_000)  # imports make many objects and little garbage, so collect less often
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
