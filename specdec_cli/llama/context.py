@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ..engine.protocols import MAX_WIDTH, Logits
 from ..errors import SpecdecError
+from ..signals import Hold
 from . import hooking
 from .devices import without_accelerators
 from .library import api, log, native_call
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from ..kernels.hook import Hook
 
 State = NDArray[np.uint8]
-_ABORTED = 2
 
 
 class Row(NamedTuple):
@@ -78,21 +78,21 @@ class Context:
         if hidden is not None:
             batch = api.llama_batch.from_buffer_copy(batch)
             batch.embd = hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        with native_call() as interrupted:
+        with native_call() as hold:
             if len(rows) > MAX_WIDTH:
-                status = self._decode_until(interrupted, batch)
+                status = self._decode_abortably(hold, batch)
             else:
                 status = api.llama_decode(self.handle, batch)
+            hold.raise_pending()
         if self.hook and self.hook.error:
             raise SpecdecError(f"our kernels failed ({self.hook.error!r}); run with --kernels stock")
-        if status == _ABORTED:
-            raise KeyboardInterrupt
         if status:
             raise SpecdecError(f"llama.cpp failed to evaluate a batch: {log.reason()} (status {status})")
         return _matrix(
             api.llama_get_logits(self.handle) if outputs else None, outputs, self._model.tokenizer.size
         )
 
+    @native_call()
     def keep_hidden_states(self) -> None:
         api.llama_set_embeddings_nextn(self.handle, True, False)  # of every row, not only of the outputs
 
@@ -112,6 +112,7 @@ class Context:
     def clear(self) -> None:
         api.llama_memory_clear(self._memory, False)
 
+    @native_call()
     def save(self, partial: bool) -> State:
         """Sequence 0. A `partial` state leaves out what `truncate` can roll back by itself."""
         state = np.empty(api.llama_state_seq_get_size_ext(self.handle, 0, int(partial)), np.uint8)
@@ -119,9 +120,11 @@ class Context:
             raise SpecdecError(f"llama.cpp failed to save its state: {log.reason()}")
         return state
 
+    @native_call()
     def restore(self, state: State, partial: bool) -> bool:
         return bool(api.llama_state_seq_set_data_ext(self.handle, _bytes(state), len(state), 0, int(partial)))
 
+    @native_call()
     def close(self) -> None:
         if self.handle:
             api.llama_batch_free(self._batch)
@@ -139,9 +142,9 @@ class Context:
                 batch.seq_id[index][place] = sequence
         return batch
 
-    def _decode_until(self, interrupted: list[int], batch: Any) -> int:
-        """Let Ctrl-C end a long pass. The check costs a call into Python for each node."""
-        check = api.ggml_abort_callback(lambda _: bool(interrupted))
+    def _decode_abortably(self, hold: Hold, batch: Any) -> int:
+        """Let a signal's exception end a long pass. The check costs a call into Python for each node."""
+        check = api.ggml_abort_callback(lambda _: hold.pending is not None)
         api.llama_set_abort_callback(self.handle, check, None)
         try:
             return int(api.llama_decode(self.handle, batch))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import NamedTuple
 
-from .library import bind
+from .library import bind, native_call
 
 _GPU, _INTEGRATED_GPU, _ACCELERATOR = 1, 2, 3
 
@@ -15,6 +15,7 @@ class Gpu(NamedTuple):
     free_bytes: int
 
 
+@native_call()
 def gpus() -> list[Gpu]:
     found = []
     for device in _devices(_GPU, _INTEGRATED_GPU):

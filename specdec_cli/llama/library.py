@@ -2,9 +2,7 @@
 
 import contextlib
 import ctypes
-import signal
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -12,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SpecdecError
+from ..signals import Hold, call_held, holding
 
 TESTED_RELEASE = "0.3.38"
 _REINSTALL = f"run `pip install --force-reinstall --no-cache-dir llama-cpp-python=={TESTED_RELEASE}`"
@@ -47,7 +46,8 @@ def bind(name: str, result: Any, *arguments: Any) -> Any:
 def build_identity() -> str:
     """Changes when llama.cpp is rebuilt, for another back end or from another release."""
     files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in FOLDER.iterdir())
-    return repr((RELEASE, api.llama_print_system_info(), files))
+    with native_call():
+        return repr((RELEASE, api.llama_print_system_info(), files))
 
 
 class _Log:
@@ -65,7 +65,7 @@ class _Log:
         if level == self._ERROR:
             self._errors.append(line.decode(errors="replace"))
         if self.listener:
-            self.listener(line.decode(errors="replace"))
+            call_held(self.listener, line.decode(errors="replace"))
 
     def forget(self) -> None:
         self._errors.clear()
@@ -77,25 +77,15 @@ class _Log:
 
 
 log = _Log()
-api.llama_backend_init()
 
 
 @contextlib.contextmanager
-def native_call() -> Iterator[list[int]]:
-    """Hold Ctrl-C back until llama.cpp returns: raised inside one of its callbacks, it would be lost.
-
-    The list is non-empty once Ctrl-C was pressed, so that a callback can ask llama.cpp to stop.
-    """
+def native_call() -> Iterator[Hold]:
+    """Surround each call that may log or otherwise call back into Python. See `signals`."""
     log.forget()
-    pressed: list[int] = []
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield pressed
-        return
-    signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
-    try:
-        yield pressed
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        if pressed:
-            previous(signal.SIGINT, None)
+    with holding() as hold:
+        yield hold
+
+
+with native_call():
+    api.llama_backend_init()

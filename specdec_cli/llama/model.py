@@ -1,13 +1,16 @@
 """A model's weights, loaded for our kernels or for llama.cpp's."""
 
+import contextlib
 import copy
 import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ..errors import SpecdecError
+from ..signals import call_held
 from .library import api, log, native_call
 from .tokenizer import Tokenizer
 
@@ -39,18 +42,7 @@ class Model:
         no_devices = (ctypes.c_void_p * 1)()
         if not placement.gpu_layers:  # or a GPU would still take wide products, custom ops among them
             options.devices = ctypes.addressof(no_devices)
-        paths = (ctypes.c_char_p * len(shards))(*map(os.fsencode, shards))
-        with native_call() as interrupted:
-
-            def report(fraction: float, _: object) -> bool:
-                if progress:
-                    progress(fraction)
-                return not interrupted
-
-            options.progress_callback = api.llama_progress_callback(report)
-            self.handle = api.llama_model_load_from_splits(paths, len(paths), options)
-        if not self.handle:
-            raise SpecdecError(f"llama.cpp cannot load {shards[0]}: {log.reason()}")
+        self.handle = _load(shards, options, progress)
         if api.llama_model_has_encoder(self.handle) or api.llama_model_is_diffusion(self.handle):
             raise SpecdecError(f"{shards[0]} is an encoder or diffusion model; choose an autoregressive one")
         self.tokenizer = Tokenizer(api.llama_model_get_vocab(self.handle))
@@ -68,6 +60,36 @@ class Model:
 
     def close(self) -> None:
         """Close the model's contexts first."""
-        if self.handle:
-            api.llama_model_free(self.handle)
-            self.handle = None
+        with native_call():
+            if self.handle:
+                api.llama_model_free(self.handle)
+                self.handle = None
+
+
+@contextlib.contextmanager
+def open_tokenizer(shards: Sequence[Path]) -> Iterator[Tokenizer]:
+    """A model's tokenizer without its weights."""
+    options = api.llama_model_default_params()
+    options.vocab_only = True
+    handle = _load(shards, options, None)
+    try:
+        yield Tokenizer(api.llama_model_get_vocab(handle))
+    finally:
+        with native_call():
+            api.llama_model_free(handle)
+
+
+def _load(shards: Sequence[Path], options: Any, progress: Callable[[float], None] | None) -> Any:
+    paths = (ctypes.c_char_p * len(shards))(*map(os.fsencode, shards))
+    with native_call() as hold:
+
+        def report(fraction: float, _: object) -> bool:
+            if progress:
+                call_held(progress, fraction)
+            return hold.pending is None
+
+        options.progress_callback = api.llama_progress_callback(report)
+        handle = api.llama_model_load_from_splits(paths, len(paths), options)
+    if not handle:
+        raise SpecdecError(f"llama.cpp cannot load {shards[0]}: {log.reason()}")
+    return handle
