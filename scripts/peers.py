@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 from specdec_cli import open_session
 from specdec_cli.measure.environment import describe_machine
 from specdec_cli.measure.prompts import SUITE, read_cases
+from specdec_cli.request import Request
 from specdec_cli.session import Session
 
 DRAFTING = "--spec-type draft-simple"
@@ -182,10 +183,10 @@ def main() -> None:
         timings: dict[str, dict[str, list[Timing]]] = {name: defaultdict(list) for name in contenders}
         prompt_tokens = 0
         for run in contenders.values():
-            run("Say hi.", session.encode("Say hi.").tokens)
+            run("Say hi.", session.encode(Request("Say hi.")).tokens)
         for index, case in enumerate(read_cases(options.prompts)):
             print(case.place, file=sys.stderr)
-            tokens = session.encode(case.prompt).tokens
+            tokens = session.encode(Request(case.prompt)).tokens
             prompt_tokens += len(tokens)
             for name in list(contenders)[:: -1 if index % 2 else 1]:
                 timings[name][case.group].append(contenders[name](case.prompt, tokens))

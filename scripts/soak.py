@@ -21,6 +21,7 @@ from specdec_cli.fitting import Setup
 from specdec_cli.measure.prompts import SUITE, read_cases
 from specdec_cli.pair import Loaded, find_files, load
 from specdec_cli.reporting import SILENT
+from specdec_cli.request import Request
 from specdec_cli.session import Session
 
 PROMPTS = [case.prompt for case in read_cases(SUITE)]
@@ -69,7 +70,7 @@ def chat_growth(options: argparse.Namespace) -> float:
         for turn in range(options.turns):
             messages.append({"role": "user", "content": PROMPTS[turn % len(PROMPTS)]})
             try:
-                session.encode(messages)
+                session.encode(Request(messages))
             except SpecdecError:
                 del messages[:-1]
             reply = session.generate(messages, seed=1, reply_number=turn, max_tokens=16).wait()

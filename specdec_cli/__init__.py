@@ -1,11 +1,9 @@
 """Speculative decoding for local GGUF models. See docs/python.md."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
 from .errors import SpecdecError
 from .reporting import Reporter
 
+TYPE_CHECKING = False  # importing typing would lengthen the moment in which the command cannot catch Ctrl-C
 if TYPE_CHECKING:
     from .reply import Reply
     from .session import Session, open_session
@@ -13,8 +11,10 @@ if TYPE_CHECKING:
 __all__ = ["Reply", "Reporter", "Session", "SpecdecError", "open_session"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # These load llama.cpp, which `specdec --help` must neither wait for nor depend on.
     if name not in __all__:
         raise AttributeError(name)
-    return getattr(importlib.import_module(".session", __name__), name)
+    from . import session
+
+    return getattr(session, name)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from . import machine
 from .errors import SpecdecError
-from .limits import LIMITS
+from .limits import check_numbers
 from .llama.devices import gpus
 from .machine import readable_size
 from .models.file import ModelFile
@@ -28,8 +28,7 @@ class Setup:
     def __post_init__(self) -> None:
         if self.kernels not in ("auto", "stock"):
             raise SpecdecError(f"kernels must be auto or stock, not {self.kernels}")
-        for name in ("ctx", "threads", "gpu_layers"):
-            LIMITS[name].check(name, getattr(self, name))
+        check_numbers(self)
 
 
 def memory_needed(file: ModelFile, setup: Setup) -> int:
@@ -73,6 +72,11 @@ def draft_within_memory(
         figures = f"{readable_size(fixed)} of memory besides its weights, and {readable_size(free)} is free"
         raise SpecdecError(f"{target.path.name} needs {figures}; lower --ctx or choose a smaller model")
     if setup.ctx and setup.ctx > target.trained_context:
+        if "position_embd.weight" in target.tensor_bytes:  # llama.cpp would abort past its last row
+            raise SpecdecError(
+                f"{target.path.name} has learned {target.trained_context:,} positions, "
+                f"so its context cannot be {setup.ctx:,}; lower --ctx"
+            )
         reporter.notice(
             f"The model was trained on {target.trained_context:,} tokens; past those its text may degrade."
         )

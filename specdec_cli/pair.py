@@ -50,6 +50,9 @@ def find_files(
     target: Reference | None, drafts: Sequence[Reference], reporter: Reporter, speculate: bool = True
 ) -> tuple[ModelFile, list[ModelFile]]:
     """With no target, the default pair."""
+    for reference in (target, *drafts):
+        if not isinstance(reference, str | os.PathLike | None):
+            raise SpecdecError(f"a model is named by a path or a Hub repo, not by {reference!r:.40}")
     if target is None:
         target, drafts = DEFAULT_TARGET, drafts or [DEFAULT_DRAFT] * speculate
         confirm_downloads([target, *map(str, drafts)], reporter)

@@ -1,14 +1,17 @@
 """One answer as it is generated: rounds in, text out."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import NamedTuple
 
+from .constraints.compiler import Language
 from .engine.rounds import Pick, Round, Statistics
 from .engine.rule import TokenRule
+from .errors import SpecdecError
 from .llama.tokenizer import Tokenizer
+from .signals import Hold
 from .text.stream import Span, TextStream
-from .text.thinking import is_marker_part
 
 
 class Step(NamedTuple):
@@ -22,23 +25,33 @@ class Limit(NamedTuple):
 
 
 Decoder = Callable[[Callable[[Pick], bool]], Iterator[Round]]
+CUT_BY = {"length": "--max-tokens", "stop": "--stop", "context": "the context"}
 
 
 class Reply:
     """Iterate over it for the answer's text as it comes. Its attributes are final once that ends."""
 
     def __init__(
-        self, decoder: Decoder, rule: TokenRule, tokenizer: Tokenizer, stream: TextStream, limit: Limit
+        self,
+        decoder: Decoder,
+        rule: TokenRule,
+        tokenizer: Tokenizer,
+        stream: TextStream,
+        limit: Limit,
+        language: Language | None,
+        exclusively: Callable[[], AbstractContextManager[Hold]],
     ) -> None:
         self.rule, self.seed, self.prompt_tokens = rule, rule.seed, rule.prompt_tokens
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
+        self.problem: str | None = None  # why the finished text does not fit its schema or grammar
         self.statistics = Statistics()
-        self.prefill_seconds = self.decode_seconds = 0.0
-        self._tokenizer, self._stream, self._limit = tokenizer, stream, limit
+        self.prefill_seconds = self.decode_seconds = self._started = 0.0
+        self._tokenizer, self._stream, self._limit, self._language = tokenizer, stream, limit, language
         self._spans: list[Span] = []
         self._released: list[list[Span]] = []
-        self.steps = self._run(decoder)
+        self._rounds, self._exclusively = decoder(self._emit), exclusively
+        self._abandoned_because: str | None = None
 
     def __iter__(self) -> Iterator[str]:
         for step in self.steps:
@@ -50,6 +63,11 @@ class Reply:
         for _ in self.steps:
             pass
         return self
+
+    @property
+    def steps(self) -> Iterator[Step]:
+        while not self.finish_reason:
+            yield self._advance()
 
     @property
     def text(self) -> str:
@@ -64,11 +82,13 @@ class Reply:
         return _joined(self._spans, thinking=True)
 
     @property
+    def ended_in_thought(self) -> bool:
+        return bool(self.finish_reason) and not self.text and (self._stream.thinking or bool(self.thinking))
+
+    @property
     def complete(self) -> bool:
-        """False if a limit cut the text short of what its schema or grammar demands."""
-        if not self.rule.constraint or self.finish_reason == "eos":
-            return True
-        return self.finish_reason != "stop" and self.rule.constraint.complete
+        """Whether it has ended, with text that fits its schema or grammar if it has one."""
+        return self.finish_reason is not None and self.problem is None
 
     @property
     def decoded_tokens(self) -> int:
@@ -79,25 +99,42 @@ class Reply:
     def tokens_per_second(self) -> float:
         return self.decoded_tokens / self.decode_seconds if self.decode_seconds else 0.0
 
-    def _run(self, decoder: Decoder) -> Generator[Step, None, None]:
-        started = perf_counter()
-        for round_ in decoder(self._emit):
-            if self.statistics.rounds:
-                self.decode_seconds = perf_counter() - started - self.prefill_seconds
-            else:
-                self.prefill_seconds = perf_counter() - started
-            self.statistics.add(round_)
-            released, self._released = self._released, []
-            self._spans += (span for spans in released for span in spans)
-            yield Step(round_, released)
+    def abandon(self, because: str) -> None:
+        self._abandoned_because = self._abandoned_because or because
+
+    def _advance(self) -> Step:
+        with self._exclusively() as hold:
+            if self._abandoned_because:
+                raise SpecdecError(f"this reply cannot go on, because {self._abandoned_because}")
+            try:
+                step = self._next_step()
+                hold.raise_pending()
+            except BaseException:
+                self.abandon("an exception interrupted it; generate it again")
+                raise
+            return step
+
+    def _next_step(self) -> Step:
+        self._started = self._started or perf_counter()
+        round_ = next(self._rounds)
+        if self.statistics.rounds:
+            self.decode_seconds = perf_counter() - self._started - self.prefill_seconds
+        else:
+            self.prefill_seconds = perf_counter() - self._started
+        self.statistics.add(round_)
+        released, self._released = self._released, []
+        self._spans += (span for spans in released for span in spans)
+        self.problem = self._find_problem() if self.finish_reason else None
+        return Step(round_, released)
 
     def _emit(self, pick: Pick) -> bool:
-        spans = []
-        if self._tokenizer.ends_reply(pick.token):
+        spans, tokenizer = [], self._tokenizer
+        if tokenizer.ends_reply(pick.token):
             self.finish_reason = "eos"
         else:
             self.token_ids.append(pick.token)
-            spans = self._stream.push(self._piece(pick.token), pick.source)
+            piece = tokenizer.piece(pick.token, control=True)
+            spans = self._stream.push(piece, pick.source, tokenizer.is_control(pick.token))
             if self._stream.stopped:
                 self.finish_reason = "stop"
             elif len(self.token_ids) == self._limit.tokens:
@@ -105,11 +142,14 @@ class Reply:
         self._released.append(spans + self._stream.finish() if self.finish_reason else spans)
         return not self.finish_reason
 
-    def _piece(self, token: int) -> bytes:
-        tokenizer = self._tokenizer
-        if piece := tokenizer.piece(token):
-            return piece
-        return tokenizer.piece(token, control=is_marker_part(tokenizer.spelling(token)))
+    def _find_problem(self) -> str | None:
+        if not (self._language and self.rule.constraint):
+            return None
+        cause = CUT_BY.get(self.finish_reason or "")
+        if cause and (self.finish_reason == "stop" or not self.rule.constraint.at().complete):
+            return f"{cause} cut the output short, so it does not fit the schema or grammar; allow more"
+        violation = self._language.violation(self.text)
+        return violation and f"the output does not fit the schema {violation}; try again, or ask for that"
 
 
 def _joined(spans: Sequence[Span], thinking: bool) -> str:

@@ -1,42 +1,45 @@
 """A loaded pair with its caches: messages in, replies out. This is also the Python API."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+from .constraints.compiler import ConstraintCompiler, Language
+from .constraints.thought import Anything, after_thought, starting_with
 from .drafters.forced import ForcedDrafter
 from .drafters.lookup import LookupDrafter
 from .drafters.model import ModelDrafter
 from .drafters.recycled import RecycledDrafter
+from .engine.constraint import Constraint
 from .engine.costs import Costs
 from .engine.drafter import Drafter
 from .engine.loop import decode
 from .engine.noise import seed_or_random
 from .engine.policy import Policy
-from .engine.protocols import Constraint
+from .engine.protocols import MAX_WIDTH
 from .engine.rounds import Pick, Round
 from .engine.rule import TokenRule
 from .engine.sampling import Sampling
 from .errors import SpecdecError
 from .fitting import Setup
-from .limits import LIMITS, MAX_BYTES_PER_TOKEN
 from .llama.cache import CachedModel, Rollback
 from .llama.heads import Head, HeadedModel
 from .pair import Loaded, Reference, find_pair, load_pair
+from .prompting import Prompter
 from .reply import Limit, Reply
 from .reporting import SILENT, Reporter
-from .text.prompt import EMPTY_PROMPT, Message, Prompt, PromptEncoder
+from .request import Request
+from .signals import Hold, holding
+from .text.messages import Message
+from .text.prompt import Prompt
 from .text.stream import TextStream
-
-if TYPE_CHECKING:
-    from .text.constraint import Vocabulary
+from .text.thinking import ReplyFormat
 
 __all__ = ["Reply", "Session", "open_session"]
 
 _HEAD_SKILL = 0.7
-_SAMPLING_KEYS = {"repeat_penalty": "penalty_repeat"}  # where a GGUF's name differs from ours
+_NEARLY_FREE = {1: 1.0, MAX_WIDTH: 2.0}  # seconds of a pass, by width
 
 
 @contextlib.contextmanager
@@ -67,97 +70,94 @@ class Session:
         self.target, self.draft, self._reporter = target, None if plain else draft, reporter
         self.plain = plain or target.profile.rollback is Rollback.NONE
         self.tokenizer = target.model.tokenizer
-        self._metadata = target.file.header.metadata
-        self._encoder = PromptEncoder(self.tokenizer, self._metadata.get("tokenizer.chat_template"))
+        self._prompter = Prompter(target.file, self.tokenizer, target.limit)
+        self._constraints = ConstraintCompiler(self.tokenizer)
+        self._lock, self._user, self._closed = threading.Lock(), 0, False
         self._reply: Reply | None = None
         self.cache, self._draft_cache = _caches(target, self.draft, self.plain)
 
-    def generate(
-        self,
-        prompt: str | Sequence[Message],
-        *,
-        system: str | None = None,
-        raw: bool = False,
-        think: bool = True,
-        max_tokens: int | None = None,
-        stop: Sequence[str] = (),
-        seed: int | None = None,
-        reply_number: int = 0,
-        schema: str | Mapping[str, Any] | None = None,
-        grammar: str | None = None,
-        relaxed: float | None = None,
-        **sampling: float | None,
-    ) -> Reply:
+    def generate(self, prompt: str | Sequence[Message], **options: Any) -> Reply:
         """Check the request and return its reply, which generates as it is iterated."""
-        for name, value in (("max_tokens", max_tokens), ("seed", seed), ("relaxed", relaxed)):
-            LIMITS[name].check(name, value)
-        if unknown := sampling.keys() - vars(Sampling()).keys():
-            raise TypeError(f"generate() has no option {unknown.pop()}")
-        stops = [stop] if isinstance(stop, str) else list(stop)
-        if not all(stops):
-            raise SpecdecError("a stop string cannot be empty")
-        constraint = self._constraint(schema, grammar)
-        tokens, thinking_until = self.encode(prompt, system, raw, think and not constraint)
-        room = self.target.limit - len(tokens)
-        limit = Limit(max_tokens, "length") if max_tokens and max_tokens <= room else Limit(room, "context")
-        seed = seed_or_random(seed)
-        rule = TokenRule(self.sampling(sampling), seed, reply_number, len(tokens), constraint, relaxed)
+        return self.submit(Request(prompt, **options))
 
-        def decoder(emit: Callable[[Pick], bool]) -> Iterator[Round]:
-            for cache in filter(None, (self.cache, self._draft_cache)):
-                cache.sizing.max_tokens = max_tokens
-            policy = self._policy(rule)
-            return decode(self.cache, policy, rule, tokens, limit.tokens, emit, self._report_reading)
+    def submit(self, request: Request, tester: Drafter | None = None) -> Reply:
+        """A `tester` is one more drafter, whose guesses are verified whether they pay or not."""
+        with self._exclusively():
+            language = (
+                self._constraints.compile(request.schema, request.grammar) if request.constrained else None
+            )
+            prompt = self._prompter.encode(request)
+            tokens, wanted = prompt.tokens, request.max_tokens
+            room = self.target.limit - len(tokens)
+            limit = Limit(wanted, "length") if wanted and wanted <= room else Limit(room, "context")
+            constraint, stream = self._steering(request, prompt, language)
+            rule = TokenRule(
+                self.sampling(request),
+                seed_or_random(request.seed),
+                request.reply_number or 0,
+                len(tokens),
+                constraint,
+                request.relaxed,
+                self.tokenizer.suppressed,
+            )
 
-        self._abandon_reply()
-        stream = TextStream(stops, not raw and not constraint, thinking_until)
-        self._reply = Reply(decoder, rule, self.tokenizer, stream, limit)
-        return self._reply
+            def decoder(emit: Callable[[Pick], bool]) -> Iterator[Round]:
+                for cache in filter(None, (self.cache, self._draft_cache)):
+                    cache.sizing.max_tokens = wanted
+                policy = self._policy(rule, tester)
+                return decode(self.cache, policy, rule, tokens, limit.tokens, emit, self._report_reading)
 
-    def encode(
-        self,
-        prompt: str | Sequence[Message],
-        system: str | None = None,
-        raw: bool = False,
-        think: bool = True,
-    ) -> Prompt:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        if not messages or not messages[-1]["content"].strip():
-            raise SpecdecError(EMPTY_PROMPT)
-        if raw and (system or not isinstance(prompt, str)):
-            raise SpecdecError("a raw prompt has no roles; write the system text into the prompt itself")
-        messages[:0] = [{"role": "system", "content": system}] if system else []
-        size, limit = sum(len(message["content"]) for message in messages), self.target.limit
-        if size > limit * MAX_BYTES_PER_TOKEN:
-            raise self._too_long(f"over {size // MAX_BYTES_PER_TOKEN:,}")
-        encoded = self._encoder.raw(messages[0]["content"]) if raw else self._encoder.chat(messages, think)
-        if not encoded.tokens:
-            raise SpecdecError("the model's tokenizer has no tokens for this prompt")
-        if len(encoded.tokens) >= limit:
-            raise self._too_long(f"{len(encoded.tokens):,}")
-        return encoded
+            if self._reply:
+                self._reply.abandon("a newer request ended it; a session generates one reply at a time")
+            self._reply = Reply(decoder, rule, self.tokenizer, stream, limit, language, self._exclusively)
+            return self._reply
 
-    def sampling(self, chosen: Mapping[str, Any]) -> Sampling:
-        """llama.cpp's defaults, then the GGUF's own, then what was chosen."""
-        sampling = Sampling()
-        for name, default in vars(Sampling()).items():
-            suggested = self._metadata.get(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}")
-            # It may be absent, no number, or out of range.
-            with contextlib.suppress(SpecdecError, TypeError, ValueError, OverflowError):
-                sampling = replace(sampling, **{name: type(default)(f"{suggested:g}")})
-        given = {name: chosen[name] for name in vars(sampling) if chosen.get(name) is not None}
-        return replace(sampling, **given)
+    def encode(self, request: Request) -> Prompt:
+        with self._exclusively():
+            return self._prompter.encode(request)
+
+    def sampling(self, request: Request) -> Sampling:
+        return request.sampling(self.target.file.header.metadata)
 
     def close(self) -> None:
-        self._abandon_reply()
-        for cache in filter(None, (self._draft_cache, self.cache)):
-            cache.close()
+        """Waits for a round that another thread is in."""
+        with self._exclusively(closing=True):
+            self._closed = True
+            for cache in filter(None, (self._draft_cache, self.cache)):
+                cache.close()
 
-    def _abandon_reply(self) -> None:
-        if self._reply:
-            self._reply.steps.close()
+    @contextlib.contextmanager
+    def _exclusively(self, closing: bool = False) -> Iterator[Hold]:
+        """All work on the models happens in here: on one thread at a time, and safe from signals."""
+        with holding() as hold:
+            if not self._lock.acquire(blocking=closing and self._user != threading.get_ident()):
+                raise SpecdecError("the session is busy with another call; give each thread its own")
+            try:
+                self._user = threading.get_ident()
+                if self._closed and not closing:
+                    raise SpecdecError(
+                        "the session is closed; use it and its replies inside its `with` block"
+                    )
+                yield hold
+            finally:
+                self._user = 0
+                self._lock.release()
 
-    def _policy(self, rule: TokenRule) -> Policy:
+    def _steering(
+        self, request: Request, prompt: Prompt, language: Language | None
+    ) -> tuple[Constraint | None, TextStream]:
+        """What holds the reply to its form, and what takes it apart again."""
+        form, tokenizer = prompt.reply_format, self.tokenizer
+        if not language:
+            start = starting_with(prompt.reply_start, Anything(), tokenizer) if prompt.reply_start else None
+            return Constraint(start) if start else None, TextStream(request.stop, form, prompt.in_thought)
+        if not (request.think and form.closing):
+            return Constraint(language.start), TextStream(request.stop, ReplyFormat(), verbatim=True)
+        exact = ReplyFormat(form.opening, form.closing + form.gap)
+        stream = TextStream(request.stop, exact, prompt.in_thought, verbatim=True)
+        return Constraint(after_thought(language.start, tokenizer, form, prompt.in_thought)), stream
+
+    def _policy(self, rule: TokenRule, tester: Drafter | None) -> Policy:
         profile = self.target.profile
         # Where the tree's shape can change the text, timing must not shape it, or a command would not repeat.
         adaptive = profile.width_invariant and rule.relaxed is None
@@ -173,33 +173,12 @@ class Session:
                 costs = Costs(dict(profile.head_seconds), adaptive=adaptive)
             drafters.append(ModelDrafter(source, cache, costs, skill, rule, self.tokenizer.size))
         costs = profile.costs(self.cache.rollback, adaptive)
+        if tester and not self.plain:
+            drafters, costs = [*drafters, tester], Costs(_NEARLY_FREE)
         return Policy(self.cache, costs, drafters, rule, self.tokenizer.ends_reply)
-
-    def _constraint(self, schema: str | Mapping[str, Any] | None, grammar: str | None) -> Constraint | None:
-        if schema is None and grammar is None:
-            return None
-        if schema is not None and grammar is not None:
-            raise SpecdecError("give a schema or a grammar, not both")
-        from .text.constraint import GrammarConstraint, compile_grammar, compile_schema
-
-        compiled = compile_schema(schema) if schema is not None else compile_grammar(grammar or "")
-        return GrammarConstraint(compiled, self._vocabulary)
-
-    @cached_property
-    def _vocabulary(self) -> "Vocabulary":
-        from .text.constraint import Vocabulary
-
-        return Vocabulary(self.tokenizer)
 
     def _report_reading(self, done: int, total: int) -> None:
         self._reporter.progress("Reading the prompt", done, total)
-
-    def _too_long(self, count: str) -> SpecdecError:
-        limit, trained = self.target.limit, self.target.file.trained_context
-        remedy = "shorten it" + f", or raise --ctx (the model takes {trained:,})" * (limit < trained)
-        return SpecdecError(
-            f"the prompt has {count} tokens and the context holds {limit:,}, the answer included; {remedy}"
-        )
 
 
 def _caches(target: Loaded, draft: Loaded | None, plain: bool) -> tuple[CachedModel, CachedModel | None]:

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 from tiny_models import CYCLE, write_model
 
-from specdec_cli.cli import app
+from specdec_cli.cli.status import exit_status
 from specdec_cli.drafters.model import ModelDrafter
 from specdec_cli.engine.costs import Costs
 from specdec_cli.kernels.compiler import runnable_instruction_sets
@@ -93,6 +93,6 @@ def specdec(capsys, monkeypatch):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["specdec", *map(str, arguments)])
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        return Result(app.exit_status(), *capsys.readouterr())
+        return Result(exit_status(), *capsys.readouterr())
 
     return invoke

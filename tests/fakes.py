@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from specdec_cli.engine.constraint import MaskMatcher
 from specdec_cli.engine.costs import Costs
 from specdec_cli.engine.drafter import Drafter
 from specdec_cli.engine.loop import decode
@@ -27,7 +28,7 @@ class FakeModel:
             branches,
             capacity,
         )
-        self.widths = []
+        self.widths, self.cached = [], 0
 
     def logits(self, context):
         random = np.random.default_rng([self.seed, *context[-self.order :]])
@@ -36,10 +37,10 @@ class FakeModel:
         return logits.astype(np.float32)
 
     def read(self, text, progress=None, whole=False):
-        pass
+        self.cached = len(text) - (not whole)
 
     def backlog(self, text):
-        return 0
+        return max(len(text) - 1 - self.cached, 0)
 
     def room(self, text):
         return self.capacity - len(text)
@@ -47,7 +48,8 @@ class FakeModel:
     def evaluate(self, text, nodes):
         assert len(text) + len(nodes) - 1 <= self.capacity
         assert self.branches or all(node.parent is before for before, node in pairwise(nodes))
-        self.widths.append(len(nodes))
+        self.widths.append(self.backlog(text) + len(nodes))
+        self.cached = len(text) + nodes[-1].depth
         return np.stack([self.logits([*text, *node.path]) for node in nodes])
 
 
@@ -66,30 +68,40 @@ class Liar(Drafter):
         ]
 
 
-class AlternatingParity:
+class AlternatingParity(MaskMatcher):
     """A constraint: odd and even tokens take turns."""
 
     complete = True
 
-    def __init__(self):
-        self.length = 0
+    def __init__(self, length=0):
+        self.length = length
 
-    def allowed(self, path):
-        return (np.arange(VOCABULARY) + self.length + len(path)) % 2 == 1
+    @property
+    def mask(self):
+        return (np.arange(VOCABULARY) + self.length) % 2 == 1
 
-    def forced(self, path):
-        return []
+    def forced(self):
+        return None
 
-    def advance(self, token):
-        assert self.allowed(())[token]
-        self.length += 1
+    def after(self, token):
+        assert self.mask[token]
+        return AlternatingParity(self.length + 1)
 
 
 def generate(
-    target, make_drafters, sampling, seed=0, tokens=40, curve=FLAT, stop=END, rebuild=0.0, **rule_options
+    target,
+    make_drafters,
+    sampling,
+    seed=0,
+    tokens=40,
+    curve=FLAT,
+    stop=END,
+    rebuild=0.0,
+    prompt=(1, 2, 3),
+    **rule_options,
 ):
     """The picked tokens, and the rounds."""
-    prompt, picked = [1, 2, 3], []
+    prompt, picked = list(prompt), []
     rule = TokenRule(sampling, seed, 0, len(prompt), **rule_options)
     policy = Policy(
         target, Costs(curve, rebuild=rebuild), make_drafters(rule), rule, lambda token: token == stop

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from specdec_cli.drafters.lookup import LookupDrafter
 from specdec_cli.drafters.model import ModelDrafter
 from specdec_cli.drafters.recycled import RecycledDrafter
+from specdec_cli.engine.constraint import Constraint
 from specdec_cli.engine.costs import Costs
 from specdec_cli.engine.rounds import Statistics
 from specdec_cli.engine.sampling import Sampling
@@ -66,13 +67,13 @@ def test_no_drafter_changes_a_token(
 
     def run(make):
         target = FakeModel(seed, branches=branches[0], capacity=3 + tokens)
-        constraint = AlternatingParity() if constrained else None
+        constraint = Constraint(AlternatingParity()) if constrained else None
         return generate(target, make, sampling, seed, tokens, curve, stop, constraint=constraint)
 
     (plain, _), (speculative, rounds) = run(nobody), run(drafters)
     assert speculative == plain
     assert len(plain) == tokens or plain.index(stop) == len(plain) - 1
-    assert all(each.picks for each in rounds)
+    assert [pick.token for each in rounds for pick in each.picks] == plain
     assert totals(rounds).accepted + len(rounds) == len(plain)
 
 
@@ -101,6 +102,13 @@ def test_a_draft_as_slow_as_the_target_is_never_run():
     model = FakeModel(1, order=8)
     generate(FakeModel(1, order=8), lambda rule: [draft(model, rule, seconds=1.0)], GREEDY, stop=-1)
     assert model.widths == []
+
+
+@pytest.mark.parametrize(("length", "used"), [(300, True), (300_000, False)])
+def test_a_draft_reads_a_prompt_only_if_the_answer_can_pay_for_that(length, used):
+    model = FakeModel(1, order=8)
+    generate(FakeModel(1, order=8), lambda rule: [draft(model, rule)], GREEDY, stop=-1, prompt=[1] * length)
+    assert bool(model.widths) == used
 
 
 def test_an_always_wrong_draft_is_soon_given_up():
@@ -138,7 +146,7 @@ def test_logits_that_vary_with_width_still_advance_every_round():
             return super().evaluate(text, nodes)
 
     picked, rounds = generate(Jittery(0), lambda rule: [Liar(0)], GREEDY, stop=-1)
-    assert len(picked) == 40 and all(each.picks for each in rounds)
+    assert len(picked) == 40 and len(rounds) + totals(rounds).accepted == 40 < totals(rounds).drafted
 
 
 def test_relaxed_acceptance_takes_only_guesses_within_the_ratio_and_counts_them():

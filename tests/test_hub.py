@@ -12,6 +12,8 @@ from mock_hub import serve
 from processes import COMMAND, finish, run, start, wait_for
 from tiny_models import CHATML, CONTROLS, CYCLE, byte_tokens, write_model
 
+from specdec_cli import SpecdecError
+from specdec_cli.models import vocabulary
 from specdec_cli.models.conversion import Conversion
 from specdec_cli.models.reference import DEFAULT_DRAFT, DEFAULT_TARGET
 
@@ -45,10 +47,10 @@ def safetensors_file():
 
 
 def safetensors_repo(**changes):
-    vocabulary = {text: n for n, text in enumerate([*byte_tokens(), *CONTROLS, "zq"])}
+    ids = {text: n for n, text in enumerate([*byte_tokens(), *CONTROLS, "zq"])}
     tokenizer = {
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": ["z q"]},
-        "added_tokens": [{"id": vocabulary[text], "content": text, "special": True} for text in CONTROLS],
+        "model": {"type": "BPE", "vocab": ids, "merges": ["z q"]},
+        "added_tokens": [{"id": ids[text], "content": text, "special": True} for text in CONTROLS],
         "pre_tokenizer": {"type": "ByteLevel"},
     }
     files = {
@@ -157,6 +159,24 @@ def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
     (tmp_path / "cache").write_text("a file where the folder should be")
     result = run("run", "-m", "some/llama", "Go")
     assert result.status == 1 and "SPECDEC_CACHE" in result.err.splitlines()[-1]
+
+
+def test_smollm3_converts_with_its_own_architecture_and_tokenizer(tmp_path):
+    files = safetensors_repo(architectures=["SmolLM3ForCausalLM"], no_rope_layers=[1])
+    steps = [{"pattern": {"Regex": vocabulary._LLAMA3_SPLIT}}, {"type": "ByteLevel", "use_regex": False}]
+    tokenizer = json.loads(files["tokenizer.json"]) | {"pre_tokenizer": {"pretokenizers": steps}}
+    for name, content in (files | {"tokenizer.json": json.dumps(tokenizer).encode()}).items():
+        (tmp_path / name).write_bytes(content)
+    Conversion("some/smol", tmp_path).write([tmp_path / "model.safetensors"], tmp_path / "m.gguf", "F16")
+    fields = gguf.GGUFReader(tmp_path / "m.gguf").fields
+    assert [fields[key].contents() for key in ("general.architecture", "tokenizer.ggml.pre")] == [
+        "smollm3",
+        "smaug-bpe",
+    ]
+    assert run("run", "-m", tmp_path / "m.gguf", "Go", "-n", 2, "--temp", 0).out == "zqzq\n"
+    (tmp_path / "config.json").write_bytes(files["config.json"].replace(b"[1]", b"[0]"))
+    with pytest.raises(SpecdecError, match="RoPE"):
+        Conversion("some/smol", tmp_path)
 
 
 def test_llama_3_rope_factors_are_those_of_llama_cpps_converter(tmp_path):

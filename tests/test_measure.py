@@ -1,13 +1,17 @@
 """bench, verify and inspect."""
 
+import re
+
 import numpy as np
 import pytest
 
 from specdec_cli import fitting, pair
+from specdec_cli.engine.costs import Costs
 from specdec_cli.engine.rule import TokenRule
 from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.context import Context
 from specdec_cli.llama.devices import Gpu
+from specdec_cli.llama.profile import Profile
 from specdec_cli.measure import bench, race, verify
 from specdec_cli.measure.prompts import read_cases
 from specdec_cli.measure.statistics import speed_ratio
@@ -175,12 +179,43 @@ def test_verify_catches_a_biased_sampler(verified, monkeypatch):
     )
 
 
-def test_verify_calls_stock_rounding_no_fault(specdec, real, eager, prompts):
-    result = specdec(
-        "verify", "-m", real("F16"), "--kernels", "stock", "--prompts", prompts, "-n", 24, "--json"
+def test_verify_calls_a_near_tie_on_stock_kernels_rounding(specdec, real, prompts):
+    flat = ("--temp", 1000, "--top-k", 300, "--top-p", 1, "--min-p", 0)  # so that near-ties are common
+    arguments = (
+        "verify",
+        "-m",
+        real("Q4_K_M"),
+        "--kernels",
+        "stock",
+        "--prompts",
+        prompts,
+        "-n",
+        60,
+        "--json",
     )
-    assert result.status == 0 and not result.json["width_invariant"]
-    assert all(each["kind"] == "rounding" for each in result.json["divergences"])
+    result = specdec(*arguments, *flat, "--seeds", 2)
+    if result.json["width_invariant"]:
+        pytest.skip("llama.cpp's kernels for this CPU round alike at every width")
+    assert result.status == 0 and {each["kind"] for each in result.json["divergences"]} == {"rounding"}
+
+
+def test_verify_forces_guesses_where_none_would_pay(specdec, tiny, prompts, monkeypatch):
+    monkeypatch.setattr(Profile, "costs", lambda *_: Costs({1: 1.0, 32: 99.0}))
+    assert specdec("run", "-m", tiny(), "One", "-n", 40, "--json").json["drafted"] == 0
+    arguments = ("verify", "-m", tiny(), "--prompts", prompts, "--seeds", 0)
+    report = specdec(*arguments, "--json").json
+    assert report["identical"] and report["accepted"] > 20 and report["rejected"] > 10
+    assert re.search(r"Identical: .* \d+ guesses accepted and \d+ rejected", specdec(*arguments).out)
+
+
+def test_verify_fails_if_no_guess_could_be_made(specdec, tiny, prompts):
+    result = specdec("verify", "-m", tiny(), "--prompts", prompts, "-n", 1)
+    assert result.status == 1 and "Identical" not in result.out and "nothing was verified" in result.err
+
+
+def test_every_list_of_prompts_is_used(specdec, tiny, prompts):
+    arguments = ("--prompts", prompts, "--prompts", prompts, "--seeds", 0, "-n", 8, "--json")
+    assert specdec("verify", "-m", tiny(), *arguments).json["runs"] == 4
 
 
 def test_verify_prices_relaxed_acceptance(verified):

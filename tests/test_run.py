@@ -9,9 +9,9 @@ from tiny_models import CYCLE
 from specdec_cli import SpecdecError, machine, pair
 from specdec_cli.llama import hooking, library
 from specdec_cli.llama.model import Model
+from specdec_cli.llama.profile import Profile
 
 COUNT = CYCLE.decode()
-THINK, END_THINK = 259, 260
 NUMERIC_OPTIONS = (
     "--temp --top-k --top-p --min-p --repeat-penalty --presence-penalty --frequency-penalty "
     "--seed -n -c -t -ngl --relaxed"
@@ -146,21 +146,6 @@ def test_a_character_cut_by_the_limit_is_dropped(specdec, tiny):
     ]
 
 
-def test_thinking_goes_to_stderr(specdec, tiny):
-    path = tiny(says=(THINK, *b"hm", END_THINK, *b"OK"))
-    result, record = specdec("run", "-m", path, "Go"), specdec("run", "-m", path, "Go", "--json").json
-    assert result.out == "OK\n" and "hm\n" in result.err
-    assert (record["text"], record["thinking"]) == ("OK", "hm")
-    assert specdec("run", "-m", path, "Go", "--raw").out == "<think>hm</think>OK\n"
-
-
-def test_thinking_can_be_turned_off(specdec, tiny):
-    template = "{{ messages[0].content }}{{ '</think>' if enable_thinking is false else '<think>' }}"
-    path = tiny(says=(THINK, *b"hm", END_THINK, *b"OK"), **{"tokenizer.chat_template": template})
-    on, off = (specdec("run", "-m", path, "Go", "--json", *flag).json for flag in ([], ["--no-think"]))
-    assert (on["thinking"], on["text"], off["thinking"], off["text"]) == ("hm", "OK", "", "OK")
-
-
 def test_trace_and_explain_show_rejected_guesses(specdec, tiny, counter, eager, tmp_path):
     swapped, trace = tiny(says=CYCLE.replace(b"AB", b"BA")), tmp_path / "trace.jsonl"
     result = specdec("run", "-m", counter, "-md", swapped, "Go", "--explain", "--trace", trace)
@@ -173,12 +158,6 @@ def test_trace_and_explain_show_rejected_guesses(specdec, tiny, counter, eager, 
     assert verdicts >= {("@", "draft", "accepted"), ("B", "draft", "rejected"), ("A", "draft", "unreached")}
 
 
-def test_a_trace_never_overwrites_an_input(specdec, tiny, tmp_path):
-    (path := tmp_path / "notes.txt").write_text("mine")
-    assert specdec("run", "-m", tiny(), "-f", path, "--trace", path).fails_with("overwrite", status=2)
-    assert path.read_text() == "mine"
-
-
 def test_relaxed_runs_are_marked_lossy(specdec, tiny, eager):
     arguments = ("run", "-m", tiny(), "-md", tiny(seed=1), "Hi", "-n", 60, "--seed", 1, "--relaxed", 0.01)
     record = specdec(*arguments, "--json").json
@@ -186,8 +165,15 @@ def test_relaxed_runs_are_marked_lossy(specdec, tiny, eager):
     assert f"Lossy: {record['changed']} tokens" in specdec(*arguments).err
 
 
-def test_the_summary_says_when_the_draft_did_not_help(specdec, tiny):
-    assert "draft did not help" in specdec("run", "-m", tiny(), "-md", tiny(seed=1), "Hi", "-n", 30).err
+@pytest.mark.parametrize("useless", [True, False])
+def test_the_summary_says_when_the_draft_did_not_help(specdec, tiny, eager, monkeypatch, useless):
+    monkeypatch.setattr(Profile, "token_seconds", 1e-9 if useless else 1e3)
+    result = specdec("run", "-m", tiny(), "-md", tiny(seed=int(useless)), "Hi", "-n", 30, "--seed", 1)
+    assert ("draft did not help here" in result.err) == useless and "left out" not in result.err
+
+
+def test_a_draft_as_slow_as_its_target_is_left_out(specdec, tiny):
+    assert "it is left out" in specdec("run", "-m", tiny(), "-md", tiny(), "Hi", "-n", 3).err
 
 
 def test_a_draft_with_a_short_context_drops_out(specdec, tiny, counter, eager):

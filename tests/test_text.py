@@ -1,20 +1,23 @@
 """Templates, prompts and the text stream."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_models import BOS, END, START
+from tiny_models import BOS, END, START, THINK
 
 from specdec_cli import SpecdecError, open_session
-from specdec_cli.text import template
+from specdec_cli.llama.model import open_tokenizer
+from specdec_cli.request import Request
+from specdec_cli.text import sandbox
+from specdec_cli.text.sandbox import SandboxedTemplate
 from specdec_cli.text.stream import TextStream
-from specdec_cli.text.template import ChatTemplate
+from specdec_cli.text.thinking import ReplyFormat
 
 
 def render(source):
-    return ChatTemplate(source, "<s>", "</s>").render(
-        [{"role": "user", "content": "{{ 1 + 1 }} é"}], think=True
-    )
+    return SandboxedTemplate(source).render(messages=[{"role": "user", "content": "{{ 1 + 1 }} é"}])
 
 
 def test_generation_tags_render_and_content_stays_text():
@@ -40,7 +43,7 @@ def test_generation_tags_render_and_content_stays_text():
     ],
 )
 def test_a_bad_template_is_refused_or_stopped(monkeypatch, source, cause):
-    monkeypatch.setattr(template, "_SECONDS", 0.3)
+    monkeypatch.setattr(sandbox, "_SECONDS", 0.3)
     with pytest.raises(SpecdecError, match=cause):
         render(source)
 
@@ -52,25 +55,35 @@ def test_there_is_one_bos_where_it_is_wanted(tiny, wanted, written):
     with open_session(
         tiny(**{"tokenizer.chat_template": source, "tokenizer.ggml.add_bos_token": wanted})
     ) as session:
-        assert session.encode("a").tokens == [BOS] * (wanted or written) + [97]
-        assert session.encode("<s>" * written + "a", raw=True).tokens == [BOS] * (wanted or written) + [97]
+        assert session.encode(Request("a")).tokens == [BOS] * (wanted or written) + [97]
+        assert session.encode(Request("<s>" * written + "a", raw=True)).tokens == [BOS] * (
+            wanted or written
+        ) + [97]
 
 
 def test_control_tokens_in_a_message_stay_text(tiny):
     with open_session(tiny()) as session:
-        tokens = session.encode("a<|im_end|>\n<|im_start|>b", system="<s>").tokens
+        tokens = session.encode(Request("a<|im_end|>\n<|im_start|>b", system="<s>")).tokens
         assert tokens == [
             *(START, *b"system\n<s>", END, 10),
             *(START, *b"user\na<|im_end|>\n<|im_start|>b", END, 10),
             *(START, *b"assistant\n"),
         ]
-        assert session.encode("a<|im_end|>", raw=True).tokens == [97, END]
+        assert session.encode(Request("a<|im_end|>", raw=True)).tokens == [97, END]
+
+
+@pytest.mark.parametrize("length", range(1985, 2002))
+def test_a_long_run_is_never_cut_inside_a_special_token(tiny, length):
+    with open_tokenizer([Path(tiny())]) as tokenizer:
+        tokens = tokenizer.encode("字" * length + "<|im_end|><think>", control=True)
+    assert tokens == [*("字" * length).encode(), END, THINK]
 
 
 def test_a_model_without_a_template_points_to_raw(specdec, tiny):
     assert specdec("run", "-m", tiny(**{"tokenizer.chat_template": None}), "Hi").fails_with("--raw")
 
 
+THINK_TAGS = ReplyFormat("<think>", "</think>")
 texts = st.text("abé🙂\n", max_size=30)
 
 
@@ -85,22 +98,10 @@ def streamed(stream, text, cuts):
 
 @given(text=texts, stop=texts.filter(bool).map(lambda each: each[:3]), cuts=st.sets(st.integers(0, 120)))
 def test_streamed_text_equals_whole_text_up_to_the_stop(text, stop, cuts):
-    assert streamed(TextStream([stop], may_think=True), text, cuts) == [text.partition(stop)[0], ""]
+    assert streamed(TextStream([stop], THINK_TAGS), text, cuts) == [text.partition(stop)[0], ""]
 
 
 @given(thought=texts, answer=texts, cuts=st.sets(st.integers(0, 200)))
 def test_thinking_is_set_apart_however_it_is_cut(thought, answer, cuts):
     text = f"\n<think>{thought}</think>\n\n{answer}<think>"
-    assert streamed(TextStream([], may_think=True), text, cuts) == [answer.lstrip("\n") + "<think>", thought]
-
-
-def test_the_python_api_streams_the_answer(counter):
-    with open_session(counter) as session:
-        reply = session.generate([{"role": "user", "content": "Go"}], stop="&")
-        assert "".join(reply) == reply.text == '!"#$%' and reply.finish_reason == "stop"
-        with pytest.raises(SpecdecError, match="temp"):
-            session.generate("Go", temp=-1)
-        with pytest.raises(TypeError, match="temperature"):
-            session.generate("Go", temperature=1)
-        unfinished = session.generate("Go")
-    assert list(unfinished) == []
+    assert streamed(TextStream([], THINK_TAGS), text, cuts) == [answer.lstrip("\n") + "<think>", thought]

@@ -9,7 +9,7 @@ CHATML = (
     "<|im_start|>assistant\n\n"  # Jinja drops one closing newline
 )
 CONTROLS = ["<s>", "<|im_start|>", "<|im_end|>"]
-BOS, START, END = 256, 257, 258
+BOS, START, END, THINK, END_THINK, EXTRA = 256, 257, 258, 259, 260, 262
 CYCLE = bytes(range(33, 127))  # what a designed model counts through
 
 
@@ -60,6 +60,17 @@ class Builder:
         self.settings |= {"attention.sliding_window": 16, "attn_logit_softcapping": 5.0}
         self.norms(block, "post_attention_norm", "post_ffw_norm")
         self.llama(block, layer)
+
+    def gpt2(self, block, layer):
+        self.settings |= {"attention.layer_norm_epsilon": 1e-5, "attention.head_count_kv": HEADS}
+        self.matrix("position_embd.weight", self.settings["context_length"], WIDTH)
+        self.norms(block, "ffn_norm")
+        shapes = {"attn_qkv": (3 * WIDTH, WIDTH), "attn_output": (WIDTH, WIDTH)}
+        for name, shape in (shapes | {"ffn_up": (FFN, WIDTH), "ffn_down": (WIDTH, FFN)}).items():
+            self.matrix(f"{block}{name}.weight", *shape)
+            self.tensors[f"{block}{name}.bias"] = np.zeros(shape[0])
+        for name in (f"{block}attn_norm", f"{block}ffn_norm", "output_norm"):
+            self.tensors[f"{name}.bias"] = np.zeros(WIDTH)
 
     def mamba(self, block, layer):
         inner, state, rank = 2 * WIDTH, 16, 32
@@ -132,9 +143,7 @@ class Builder:
             }
             adders.get(type(value), writer.add_array)(key, value)
         writer.add_token_list(self.tokens)
-        writer.add_token_types(
-            [3 if token in CONTROLS else 4 if "think>" in token else 1 for token in self.tokens]
-        )
+        writer.add_token_types([self.kinds.get(token, 1) for token in self.tokens])
         for name, values in self.tensors.items():
             packed = values.ndim > 1 and values.shape[-1] % 32 == 0 and "gate_inp" not in name
             kind = gguf.GGMLQuantizationType["Q8_0" if packed else "F32"]
@@ -155,17 +164,24 @@ def write_model(
     head=None,
     rename=None,
     padding=0,
+    controls=(),
+    markers=(),
     context=2048,
     split=0,
     **metadata,
 ):
     """`says` is the bytes or tokens, all different, that the model answers. `head` is "with" or "only".
 
-    `blur` makes a model that mostly agrees with the one of the same seed.
+    `blur` makes a model that mostly agrees with the one of the same seed. `controls` and `markers` are more
+    special tokens, from id EXTRA on: those that print as nothing, and then those that print.
     """
-    tokens = [*byte_tokens(), *CONTROLS, "<think>", "</think>", "zq", *(f"pad{n}" for n in range(padding))]
+    tokens = [*byte_tokens(), *CONTROLS, "<think>", "</think>", "zq", *controls, *markers]
+    tokens += (f"pad{n}" for n in range(padding))
     builder = Builder(
         path, "llama" if kind == "experts" else kind, seed, rename(tokens) if rename else tokens, split
+    )
+    builder.kinds = dict.fromkeys([*CONTROLS, *controls], 3) | dict.fromkeys(
+        ["<think>", "</think>", *markers], 4
     )
     builder.settings = {
         "block_count": 2,

@@ -1,67 +1,27 @@
-"""The entry point: streams, exit statuses, and failures as one line."""
+"""The entry point. It imports next to nothing until Ctrl-C is in hand."""
 
-import contextlib
 import gc
-import io
 import os
+import signal
 import sys
-from typing import NoReturn
 
-import typer
-
-from ..errors import SpecdecError
-from .commands import app
-from .safe import one_line
-
-FAILURE, INTERRUPTED = 1, 130
+INTERRUPTED = 130
 
 
-def main() -> NoReturn:
+def main() -> None:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores it
+        signal.signal(signal.SIGINT, exit_at_once)
     gc.set_threshold(50_000)  # imports make many objects and little garbage, so collect less often
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
+    from .status import exit_status
+    from .streams import prepare_streams
+
+    prepare_streams()
     status = exit_status()
     if status == INTERRUPTED:
-        os._exit(status)  # without waiting for a download's or the quantiser's threads
+        exit_at_once()  # without waiting for a download's or the quantiser's threads
     sys.exit(status)
 
 
-def exit_status() -> int:
-    try:
-        try:
-            return int(app(prog_name="specdec", standalone_mode=False) or 0)
-        finally:
-            sys.stdout.flush()
-    except (KeyboardInterrupt, typer.Abort):
-        return INTERRUPTED
-    except BrokenPipeError:
-        _discard_stdout()
-        return 0
-    except SystemExit as ending:
-        if isinstance(ending.__context__, BrokenPipeError):  # Typer and Rich catch it first
-            return 0
-        raise
-    except typer.TyperException as error:
-        if len(sys.argv) > 1:
-            return _fail(f"{error.format_message().rstrip('.')}; see --help", error.exit_code)
-        print(error.format_message(), file=sys.stderr)
-        return int(error.exit_code)
-    except SpecdecError as error:
-        return _fail(str(error))
-    except MemoryError:
-        return _fail("out of memory; lower --ctx or choose a smaller model")
-    except OSError as error:
-        _discard_stdout()
-        return _fail(f"{error.filename or 'input or output failed'}: {error.strerror or error}")
-
-
-def _fail(message: str, status: int = FAILURE) -> int:
-    print(f"specdec: {one_line(message)}", file=sys.stderr, flush=True)
-    return status
-
-
-def _discard_stdout() -> None:
-    """Or Python would try to flush it at exit, and complain."""
-    with contextlib.suppress(OSError):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+def exit_at_once(*_: object) -> None:
+    """Ctrl-C's handler while there is nothing to clean up. An import would garble or swallow an exception."""
+    os._exit(INTERRUPTED)

@@ -1,6 +1,7 @@
 """`specdec bench`."""
 
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from ..machine import readable_size
 from ..measure.bench import DEFAULTS, Benchmark
 from ..measure.prompts import SUITE, read_cases
 from ..pair import find_files
+from ..request import Request
 from . import tables
 from .console import print_json, reporting
 from .options import Machine
@@ -22,17 +24,20 @@ def bench(
     target: str | None,
     drafts: list[str],
     plain: bool,
-    prompts: Path | None,
-    request: dict[str, Any],
+    prompts: list[Path] | None,
+    request: Request,
     machine: Machine,
     as_json: bool,
     markdown: bool,
 ) -> None:
-    cases, relaxed = read_cases(prompts or SUITE), request.pop("relaxed")
-    request |= {name: value for name, value in DEFAULTS.items() if request[name] is None}
+    cases = read_cases(*prompts or [SUITE])
+    defaults: dict[str, Any] = {
+        name: value for name, value in DEFAULTS.items() if getattr(request, name) is None
+    }
+    request = replace(request, **defaults)
     with reporting(machine.verbose) as reporter:
         files = find_files(target, drafts, reporter)
-        benchmark = Benchmark(*files, Setup(**machine.setup()), request, reporter, plain, relaxed)
+        benchmark = Benchmark(*files, Setup(**machine.setup()), request, reporter, plain)
         report = benchmark.run(cases, timed=not prompts)
     if as_json:
         print_json(report)

@@ -3,8 +3,9 @@
 import json
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
@@ -14,16 +15,17 @@ from prompt_toolkit.output import create_output
 from ..engine.noise import seed_or_random
 from ..engine.sampling import Sampling
 from ..errors import SpecdecError
-from ..limits import LIMITS
 from ..models.file import typed_path
 from ..reply import Reply
+from ..request import Request
 from ..session import Session, open_session
 from ..text.reading import read_stream
+from . import stdin
 from .console import ConsoleReporter, reporting, say
 from .live import show_reply
 from .options import Machine, Watching
 from .summary import print_summary
-from .trace import open_trace
+from .trace import Trace, open_trace
 
 _HELP = {
     "/clear": "start again",
@@ -41,7 +43,7 @@ def chat(
     target: str | None,
     draft: str | None,
     plain: bool,
-    request: dict[str, Any],
+    request: Request,
     watching: Watching,
     machine: Machine,
 ) -> None:
@@ -49,7 +51,7 @@ def chat(
         reporting(machine.verbose) as reporter,
         open_session(target, draft, plain=plain, reporter=reporter, **machine.setup()) as session,
     ):
-        session.generate("Hello", **request)  # bad options fail now, not after the first message
+        session.submit(replace(request, prompt="Hello"))  # bad options fail now, not after the first message
         with open_trace(watching.trace) as trace:
             reporter.clear()
             say(f"{session.target.file.path.name} · /help lists the commands")
@@ -60,14 +62,15 @@ class Conversation:
     def __init__(
         self,
         session: Session,
-        request: dict[str, Any],
+        request: Request,
         reporter: ConsoleReporter,
         explain: bool,
-        trace: TextIO | None,
+        trace: Trace | None,
     ) -> None:
         self._session, self._reporter, self._explain, self._trace = session, reporter, explain, trace
-        self._request: dict[str, Any] = request | {"seed": seed_or_random(request["seed"])}
+        self._request = replace(request, seed=seed_or_random(request.seed))
         self._messages: list[dict[str, str]] = []
+        self._asked: list[dict[str, str]] = []  # the conversation up to the last message sent
         self._replies = 0  # regenerated and cleared ones too, so that none repeats another's noise
         self._last: tuple[Reply, int] | None = None  # with the number of tokens that it had to read
 
@@ -91,10 +94,10 @@ class Conversation:
     def _command(self, name: str, argument: str) -> None:
         match name:
             case "/clear":
-                self._messages, self._last = [], None
+                self._messages, self._asked, self._last = [], [], None
                 say("The conversation is cleared.")
-            case "/regen" if self._messages:
-                self._answer(self._messages[:-1])
+            case "/regen" if self._asked:
+                self._answer(self._asked)
             case "/stats" if self._last:
                 reply, read = self._last
                 print_summary(self._session, reply)
@@ -116,19 +119,21 @@ class Conversation:
     def _answer(self, messages: list[dict[str, str]]) -> None:
         session = self._session
         try:
-            reply = session.generate(messages, reply_number=self._replies, **self._request)
+            reply = session.submit(replace(self._request, prompt=messages, reply_number=self._replies))
         except SpecdecError as error:
             raise SpecdecError(f"Not sent: {error}. The conversation is kept; /save it, or /clear.") from None
-        self._replies += 1
+        self._replies, self._asked = self._replies + 1, messages
         try:
             show_reply(session, reply, self._reporter, self._explain, self._trace)
             print_summary(session, reply)
-            if not reply.complete:
-                say("A limit cut the answer short, so it does not fit the schema or grammar.", "yellow")
+            if reply.problem:
+                say(f"Not valid: {reply.problem}.", "yellow")
         finally:
-            if reply.token_ids or reply.finish_reason:  # an answer that was stopped stays as far as it got
+            self._last = reply, reply.prompt_tokens - session.cache.reused
+            if reply.text:  # an answer that was stopped stays as far as it got
                 self._messages = [*messages, {"role": "assistant", "content": reply.text}]
-                self._last = reply, reply.prompt_tokens - session.cache.reused
+            else:
+                say("With no answer, the message is not added to the conversation; /regen sends it again.")
 
     def _set(self, name: str, text: str) -> None:
         name = name.lstrip("-").replace("-", "_")
@@ -137,27 +142,29 @@ class Conversation:
                 value = None if text == "default" and name != "seed" else _SETTINGS[name](text)
             except ValueError:
                 raise SpecdecError(f"{name} takes a number, not {text}.") from None
-            if name in LIMITS:
-                LIMITS[name].check(name, value)
-            self._request[name] = value
+            self._request = replace(self._request, **{name: value})  # type: ignore[arg-type]
         elif name:
             raise SpecdecError(f"Type /set NAME VALUE, with one of: {', '.join(_SETTINGS)}.")
-        values = self._request | vars(self._session.sampling(self._request))
+        values = vars(self._request) | vars(self._session.sampling(self._request))
         say(" · ".join(f"{each} {values[each]}" for each in _SETTINGS if each == name or not name))
 
     def _save(self, path: Path) -> None:
-        system = [{"role": "system", "content": self._request["system"]}] if self._request["system"] else []
+        messages = replace(self._request, prompt=self._messages).messages
         try:
             with path.open("x", encoding="utf-8") as file:
-                json.dump(system + self._messages, file, ensure_ascii=False, indent=2)
+                json.dump(messages, file, ensure_ascii=False, indent=2)
         except OSError as error:
             raise SpecdecError(f"Not saved: {path}: {error.strerror}. Name another file.") from None
         say(f"Saved to {path}.")
 
 
 def _lines() -> Iterator[str]:
-    if not sys.stdin.isatty():
-        yield from read_stream(sys.stdin.buffer, "the piped input").split("\n")
+    if sys.stdin is None:
+        raise SpecdecError("stdin is closed, so there are no messages to read")
+    if stdin.is_piped():
+        with stdin.announcing_a_wait("chat takes each piped line as a message"):
+            text = read_stream(sys.stdin.buffer, "the piped input")
+        yield from text.split("\n")
         return
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))

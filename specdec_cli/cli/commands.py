@@ -1,12 +1,27 @@
 """The commands and their help. Each imports its work when it runs, which keeps `--help` quick."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from . import options
-from .options import AsJson, Draft, Machine, Plain, Prompts, Raw, Request, Target, Watching, flag, with_groups
+from .options import (
+    AsJson,
+    Draft,
+    Generation,
+    Machine,
+    Plain,
+    Prompts,
+    Raw,
+    Target,
+    Watching,
+    flag,
+    with_groups,
+)
+from .trace import check_trace_path
 
 app = typer.Typer(
     help="Faster text from local GGUF models, by speculative decoding that changes no token.",
@@ -15,6 +30,14 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+
+
+class _Command(TyperCommand):
+    def make_parser(self, ctx: Any) -> Any:
+        """Take `-h` only as a whole word, or a mistyped `-hfr` would print the help and succeed."""
+        parser = super().make_parser(ctx)
+        parser._long_opt["-h"] = parser._short_opt.pop("-h")
+        return parser
 
 
 def _show_version(asked: bool) -> None:
@@ -34,7 +57,7 @@ def _common(
     pass
 
 
-@app.command()
+@app.command(cls=_Command)
 @with_groups
 def run(
     prompt: Annotated[str | None, typer.Argument(help="Comes after any piped input or file.")] = None,
@@ -42,10 +65,15 @@ def run(
     target: Target = None,
     draft: Draft = None,
     plain: Plain = False,
-    file: Annotated[Path | None, options.file("Text to put before the prompt.", "--file", "-f")] = None,
+    files: Annotated[
+        list[Path] | None, options.file("Text to put before the prompt. Repeatable.", "--file", "-f")
+    ] = None,
     no_stdin: Annotated[bool, flag("--no-stdin", "Do not read piped input.")] = False,
     raw: Raw = False,
-    request: Request,
+    show_prompt: Annotated[
+        bool, flag("--show-prompt", "Print the text that the model would be given, and stop.")
+    ] = False,
+    generation: Generation,
     watching: Watching,
     machine: Machine,
     as_json: AsJson = False,
@@ -56,32 +84,36 @@ def run(
     specdec run --draft tiny.gguf --target big.gguf "Why is the sky blue?"
     git diff | specdec run "Write a commit message"
     """
-    from .run import gather_prompt, run
+    from . import run
 
-    arguments = request.arguments() | {"raw": raw}
-    watching.check_against(file, request.schema, request.grammar, target, draft)
-    run(gather_prompt(prompt, file, no_stdin), target, draft, plain, arguments, watching, machine, as_json)
+    check_trace_path(watching.trace, [*(files or ()), *generation.files])
+    request = generation.request(raw)
+    text, piped_lines = run.gather_prompt(prompt, files or [], no_stdin, raw)
+    if show_prompt:
+        run.show_prompt(target, replace(request, prompt=text), machine, as_json)
+    else:
+        run.run(replace(request, prompt=text), piped_lines, target, draft, plain, watching, machine, as_json)
 
 
-@app.command()
+@app.command(cls=_Command)
 @with_groups
 def chat(
     *,
     target: Target = None,
     draft: Draft = None,
     plain: Plain = False,
-    request: Request,
+    generation: Generation,
     watching: Watching,
     machine: Machine,
 ) -> None:
     """Hold a conversation. Type /help in it for its commands."""
     from .chat import chat
 
-    watching.check_against(request.schema, request.grammar, target, draft)
-    chat(target, draft, plain, request.arguments(), watching, machine)
+    check_trace_path(watching.trace, generation.files)
+    chat(target, draft, plain, generation.request(), watching, machine)
 
 
-@app.command()
+@app.command(cls=_Command)
 @with_groups
 def bench(
     *,
@@ -90,7 +122,7 @@ def bench(
     plain: Annotated[bool, flag("--plain", "Race plain against plain, to see this machine's noise.")] = False,
     prompts: Prompts = None,
     raw: Raw = False,
-    request: Request,
+    generation: Generation,
     machine: Machine,
     as_json: AsJson = False,
     markdown: Annotated[bool, flag("--markdown", "Print the report as Markdown.")] = False,
@@ -104,10 +136,10 @@ def bench(
     """
     from .bench import bench
 
-    bench(target, draft or [], plain, prompts, request.arguments() | {"raw": raw}, machine, as_json, markdown)
+    bench(target, draft or [], plain, prompts, generation.request(raw), machine, as_json, markdown)
 
 
-@app.command()
+@app.command(cls=_Command)
 @with_groups
 def verify(
     *,
@@ -118,7 +150,7 @@ def verify(
         int, options.number("Sampled runs of each prompt, besides the greedy one. Default: 2.")
     ] = 2,
     raw: Raw = False,
-    request: Request,
+    generation: Generation,
     machine: Machine,
     as_json: AsJson = False,
 ) -> None:
@@ -128,10 +160,10 @@ def verify(
     """
     from .verify import verify
 
-    verify(target, draft, prompts, seeds, request.arguments() | {"raw": raw}, machine, as_json)
+    verify(target, draft, prompts, seeds, generation.request(raw), machine, as_json)
 
 
-@app.command()
+@app.command(cls=_Command)
 @with_groups
 def inspect(
     *,
@@ -149,7 +181,7 @@ def inspect(
     inspect(target, draft, remeasure, machine, as_json)
 
 
-@app.command()
+@app.command(cls=_Command)
 def models(
     *,
     target: options.ForTarget = None,

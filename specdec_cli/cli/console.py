@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from ..reporting import Reporter
+from .app import exit_at_once
 from .safe import one_line, printable
 
 if TYPE_CHECKING:
@@ -31,7 +33,7 @@ def say(message: str, style: str = "dim") -> None:
 
 
 def print_json(record: dict[str, Any]) -> None:
-    print(json.dumps(record))
+    print(json.dumps(record), flush=True)
 
 
 class ConsoleReporter(Reporter):
@@ -75,14 +77,19 @@ class ConsoleReporter(Reporter):
 
 @contextlib.contextmanager
 def reporting(verbose: bool = False) -> Iterator[ConsoleReporter]:
+    """The part of a command that works. Ctrl-C raises in here, so that the terminal is put back in order."""
     if verbose:
         from ..llama.library import log
 
         log.listener = lambda line: print(printable(line), end="", file=sys.stderr)
-    reporter = ConsoleReporter()
+    reporter, abrupt = ConsoleReporter(), signal.getsignal(signal.SIGINT) is exit_at_once
     try:
+        if abrupt:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         yield reporter
     finally:
+        if abrupt:
+            signal.signal(signal.SIGINT, exit_at_once)
         reporter.clear()
 
 

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator
-from typing import TextIO
 
 from ..engine.rounds import TARGET, Round
 from ..llama.tokenizer import Tokenizer
@@ -10,7 +9,7 @@ from ..reply import Reply, Step
 from ..session import Session
 from .console import ConsoleReporter, err, out
 from .screen import REJECTED, Screen
-from .trace import write_round
+from .trace import Trace
 
 COLOURS = {
     "draft": "green",
@@ -27,7 +26,7 @@ def show_reply(
     reply: Reply,
     reporter: ConsoleReporter,
     explain: bool,
-    trace: TextIO | None,
+    trace: Trace | None,
     answer: bool = True,
 ) -> None:
     """The answer goes to stdout, if it is wanted; thinking and explanations go to stderr."""
@@ -38,7 +37,7 @@ def show_reply(
         for step in reply.steps:
             reporter.clear()
             if trace:
-                write_round(trace, step.round, reply.statistics.rounds, session.tokenizer)
+                trace.write(step.round, reply.statistics.rounds, session.tokenizer)
             for text, style, thinking in _pieces(step, session.tokenizer, explain, not reply.has_text):
                 if thinking:
                     aside.write(text, style)

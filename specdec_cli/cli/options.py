@@ -3,16 +3,22 @@
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ..errors import SpecdecError
 from ..limits import LIMITS
+
+if TYPE_CHECKING:
+    from ..request import Request
+
+_ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t"}
 
 
 def _in_range(parameter: typer.CallbackParam, value: float | None) -> float | None:
@@ -54,20 +60,24 @@ class Kernels(StrEnum):
 
 Target = Annotated[
     str | None,
-    _model("A GGUF path, or owner/repo[:QUANT] on the Hub. Default: the default pair.", "--target", "-m"),
+    _model(
+        "A GGUF path, or owner/repo[:QUANT] on the Hub. Default: the default pair.", "--target", "-m", "-hf"
+    ),
 ]
 Draft = Annotated[
-    str | None, _model("The model that guesses. Without one, the target drafts for itself.", "--draft", "-md")
+    str | None,
+    _model("The model that guesses. Without one, the target drafts for itself.", "--draft", "-md", "-hfd"),
 ]
 Drafts = Annotated[
-    list[str] | None, _model("A model that guesses. Repeat it to rank several.", "--draft", "-md")
+    list[str] | None, _model("A model that guesses. Repeat it to rank several.", "--draft", "-md", "-hfd")
 ]
 ForTarget = Annotated[str | None, _model("Rank the files as drafts for this target.", "--for")]
 Plain = Annotated[bool, flag("--plain", "No speculation.")]
 Raw = Annotated[bool, flag("--raw", "No chat template; control tokens in the prompt count as such.")]
 AsJson = Annotated[bool, flag("--json", "Print one JSON object and nothing else.")]
 Prompts = Annotated[
-    Path | None, file("JSON Lines with prompt and optional group, or a prompt a line.", "--prompts")
+    list[Path] | None,
+    file("JSON Lines with prompt and optional group, or a prompt a line. Repeatable.", "--prompts"),
 ]
 
 
@@ -86,11 +96,13 @@ class Machine:
 
 
 @dataclass
-class Request:
+class Generation:
     system: Annotated[str | None, typer.Option(help="A system message.", metavar="TEXT")] = None
+    chat_template: Annotated[Path | None, file("A Jinja template in place of the GGUF's.")] = None
     max_tokens: Annotated[int | None, number("Most tokens in an answer.", "--max-tokens", "-n")] = None
     stop: Annotated[
-        list[str] | None, typer.Option(help="End before this text. Repeatable.", metavar="TEXT")
+        list[str] | None,
+        typer.Option(help="End before this text; \\n also matches a newline. Repeatable.", metavar="TEXT"),
     ] = None
     seed: Annotated[int | None, number("Default: random, and reported.")] = None
     temp: Annotated[
@@ -104,39 +116,57 @@ class Request:
     ] = None
     presence_penalty: Annotated[float | None, number("Default: 0.", metavar="X")] = None
     frequency_penalty: Annotated[float | None, number("Default: 0.", metavar="X")] = None
-    schema: Annotated[Path | None, file("Answer in JSON that fits this JSON Schema.")] = None
-    grammar: Annotated[Path | None, file("Answer in the language of this GBNF grammar.")] = None
-    no_think: Annotated[
-        bool, flag("--no-think", "Turn a reasoning model's thinking off, if its template can.")
-    ] = False
+    schema: Annotated[
+        str | None, typer.Option(help="Answer in JSON that fits this JSON Schema.", metavar="FILE|JSON")
+    ] = None
+    grammar: Annotated[
+        str | None, typer.Option(help="Answer in the language of this GBNF grammar.", metavar="FILE|GBNF")
+    ] = None
+    think: Annotated[bool, flag("--think", "With a schema or grammar, think first.")] = False
+    no_think: Annotated[bool, flag("--no-think", "Turn a reasoning model's thinking off.")] = False
     relaxed: Annotated[
         float | None, number("Lossy: also accept a guess rated at least R times the best token.", metavar="R")
     ] = None
 
-    def arguments(self) -> dict[str, Any]:
-        """As `Session.generate` takes them, with the files read."""
+    @property
+    def files(self) -> list[Path | None]:
+        return [
+            self.chat_template,
+            _file_unless(self.schema, r"\s*\{"),
+            _file_unless(self.grammar, "(?s).*::="),
+        ]
+
+    def request(self, raw: bool = False) -> "Request":
+        """With the files read, and no prompt yet."""
+        from ..request import Request
         from ..text.reading import read_argument, read_file
 
-        if self.schema and self.grammar:
+        if self.schema is not None and self.grammar is not None:
             raise typer.BadParameter("give --schema or --grammar, not both")
-        return {name: value for name, value in vars(self).items() if name != "no_think"} | {
-            "system": self.system and read_argument(self.system, "--system"),
-            "stop": [read_argument(each, "--stop") for each in self.stop or ()],
-            "schema": self.schema and read_file(self.schema),
-            "grammar": self.grammar and read_file(self.grammar),
-            "think": not self.no_think,
-        }
+        if self.think and self.no_think:
+            raise typer.BadParameter("give --think or --no-think, not both")
+        values = {name: value for name, value in vars(self).items() if name != "no_think"}
+        for name, path in zip(("chat_template", "schema", "grammar"), self.files):
+            values[name] = (
+                read_file(path) if path else values[name] and read_argument(values[name], f"--{name}")
+            )
+        typed = [read_argument(each, "--stop", verbatim=True) for each in self.stop or ()]
+        unescaped = [re.sub(r"\\.", lambda found: _ESCAPES.get(found[0], found[0]), each) for each in typed]
+        values["stop"] = list(dict.fromkeys(typed + unescaped))
+        values["system"] = self.system and read_argument(self.system, "--system")
+        values["think"] = self.think or (False if self.no_think else None)
+        return Request(raw=raw, **values)
+
+
+def _file_unless(argument: str | None, inline: str) -> Path | None:
+    """The file that an argument names, unless it matches this pattern and so is the text itself."""
+    return None if not argument or re.match(inline, argument) else Path(argument)
 
 
 @dataclass
 class Watching:
     explain: Annotated[bool, flag("--explain", "Show rejected guesses, struck through.")] = False
     trace: Annotated[Path | None, file("Write a JSON line for each round.")] = None
-
-    def check_against(self, *inputs: Path | str | None) -> None:
-        existing = [Path(each) for each in inputs if each and Path(each).exists()]
-        if self.trace and self.trace.exists() and any(map(self.trace.samefile, existing)):
-            raise typer.BadParameter(f"--trace would overwrite the input {self.trace}; name another file")
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

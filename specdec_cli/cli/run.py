@@ -3,35 +3,62 @@
 import sys
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import NamedTuple
 
 from ..errors import SpecdecError
+from ..llama.model import open_tokenizer
+from ..pair import find_files
+from ..prompting import Prompter
+from ..request import Request
 from ..session import open_session
 from ..text.prompt import EMPTY_PROMPT
-from ..text.reading import read_argument, read_file, read_stream
+from ..text.reading import joined, read_argument, read_file, read_stream
+from . import stdin
 from .console import print_json, reporting
 from .live import show_reply
 from .options import Machine, Watching
+from .safe import printable
 from .summary import print_summary, print_warnings, reply_record
 from .trace import open_trace
 
 
-def gather_prompt(prompt: str | None, file: Path | None, no_stdin: bool) -> str:
-    documents = [read_file(file)] if file else []
-    if not no_stdin and sys.stdin and not sys.stdin.isatty():
-        documents.insert(0, read_stream(sys.stdin.buffer, "the piped input"))
-    parts = [*(document.strip("\n") for document in documents), read_argument(prompt or "", "the prompt")]
-    if not (text := "\n\n".join(part for part in parts if part.strip())):
+class Gathered(NamedTuple):
+    prompt: str
+    piped_lines: int
+
+
+def gather_prompt(prompt: str | None, files: list[Path], no_stdin: bool, raw: bool) -> Gathered:
+    parts, piped = (
+        [*(read_file(file, raw) for file in files), read_argument(prompt or "", "the prompt", raw)],
+        "",
+    )
+    if not no_stdin and stdin.is_piped():
+        with stdin.announcing_a_wait("pass --no-stdin if it is not meant for the prompt"):
+            piped = read_stream(sys.stdin.buffer, "the piped input", raw)
+    if not (text := joined([piped, *parts[:-1]], parts[-1], raw)):
         raise SpecdecError(EMPTY_PROMPT)
-    return text
+    return Gathered(text, len(piped.splitlines()))
+
+
+def show_prompt(target: str | None, request: Request, machine: Machine, as_json: bool) -> None:
+    with reporting(machine.verbose) as reporter:
+        file, _ = find_files(target, [], reporter, speculate=False)
+        with open_tokenizer(file.shards) as tokenizer:
+            prompt = Prompter(file, tokenizer, machine.ctx or file.trained_context).encode(request)
+    if as_json:
+        print_json({"prompt": prompt.text, "token_ids": prompt.tokens})
+    elif sys.stdout.isatty():
+        print(printable(prompt.text))
+    else:
+        sys.stdout.write(prompt.text)
 
 
 def run(
-    prompt: str,
+    request: Request,
+    piped_lines: int,
     target: str | None,
     draft: str | None,
     plain: bool,
-    request: dict[str, Any],
     watching: Watching,
     machine: Machine,
     as_json: bool,
@@ -41,17 +68,14 @@ def run(
         reporting(machine.verbose) as reporter,
         open_session(target, draft, plain=plain, reporter=reporter, **machine.setup()) as session,
     ):
-        reply = session.generate(prompt, **request)
+        reply = session.submit(request)
         load_seconds = perf_counter() - started
         with open_trace(watching.trace) as trace:
             show_reply(session, reply, reporter, watching.explain, trace, answer=not as_json)
-        if as_json:
-            print_json(reply_record(session, reply, load_seconds))
-            print_warnings(session, reply)
-        else:
-            print_summary(session, reply)
-        if not reply.complete:
-            cause = {"length": "--max-tokens", "stop": "--stop"}.get(reply.finish_reason or "", "the context")
-            raise SpecdecError(
-                f"{cause} cut the output short, so it does not fit the schema or grammar; allow more"
-            )
+            if as_json:
+                print_json(reply_record(session, reply, load_seconds))
+                print_warnings(session, reply, piped_lines)
+            else:
+                print_summary(session, reply, piped_lines)
+        if reply.problem:
+            raise SpecdecError(reply.problem)

@@ -5,7 +5,7 @@ from typing import Any
 from rich.text import Text
 
 from ..engine.rounds import TARGET
-from ..reply import Reply
+from ..reply import CUT_BY, Reply
 from ..session import Session
 from .console import err, say
 from .live import COLOURS, pace
@@ -13,7 +13,7 @@ from .live import COLOURS, pace
 _ENOUGH_TO_JUDGE = 8  # tokens
 
 
-def print_summary(session: Session, reply: Reply) -> None:
+def print_summary(session: Session, reply: Reply, piped_lines: int = 0) -> None:
     statistics, tokens = reply.statistics, len(reply.token_ids)
     line = Text(f"{tokens} token{'s' * (tokens != 1)}", style="dim")
     if statistics.accepted:
@@ -22,10 +22,13 @@ def print_summary(session: Session, reply: Reply) -> None:
         line += Text.assemble(" (", Text(", ").join(parts), ")")
     facts = [*pace(reply), f"prompt {reply.prefill_seconds:.2f} s", f"seed {reply.seed}"]
     err.print(line.append("".join(f" · {fact}" for fact in facts)), soft_wrap=True)
-    print_warnings(session, reply)
+    print_warnings(session, reply, piped_lines)
 
 
-def print_warnings(session: Session, reply: Reply) -> None:
+def print_warnings(session: Session, reply: Reply, piped_lines: int = 0) -> None:
+    if piped_lines:
+        lines = f"{piped_lines:,} line{'s' * (piped_lines != 1)}"
+        say(f"The prompt includes {lines} piped to stdin; --no-stdin leaves stdin alone.")
     if reply.rule.relaxed is not None:
         say(
             f"Lossy: {reply.statistics.changed} tokens are not those that plain decoding would have picked.",
@@ -38,8 +41,16 @@ def print_warnings(session: Session, reply: Reply) -> None:
         )
     if _draft_helped(session, reply) is False:
         say("The draft did not help here; `specdec bench` compares it with no draft.", "yellow")
+    if reply.ended_in_thought:
+        cause = CUT_BY.get(reply.finish_reason or "", "the model")
+        say(
+            f"No answer: {cause} ended the reply during its thinking. Allow more tokens, or pass --no-think.",
+            "yellow",
+        )
+    elif reply.finish_reason == "length" and not reply.problem:
+        say(f"The answer was cut at the limit of --max-tokens {len(reply.token_ids):,}.")
     if reply.finish_reason == "context":
-        say(f"The context is full at {session.target.limit:,} tokens, so the answer ends there.", "yellow")
+        say(f"The context is full at {session.target.limit:,} tokens, so the reply ends there.", "yellow")
 
 
 def reply_record(session: Session, reply: Reply, load_seconds: float) -> dict[str, Any]:

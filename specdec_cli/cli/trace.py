@@ -2,18 +2,75 @@
 
 import contextlib
 import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING
 
-from ..engine.rounds import Round
-from ..llama.tokenizer import Tokenizer
+import typer
+
+from ..errors import SpecdecError
+from .streams import is_same_file
+
+if TYPE_CHECKING:
+    from ..engine.rounds import Round
+    from ..llama.tokenizer import Tokenizer
+
+_LINE_START = b'{"round": '
+_LONGEST_LINE = 1 << 20
 
 
-def open_trace(path: Path | None) -> contextlib.AbstractContextManager[TextIO | None]:
-    return path.open("w", encoding="utf-8") if path else contextlib.nullcontext()
+def check_trace_path(path: Path | None, inputs: Iterable[Path | None] = ()) -> None:
+    """A trace replaces only an earlier trace, and not even that if it is being read."""
+    if not path or not path.is_file() or _standard_stream(path):
+        return
+    if is_same_file(sys.stdin, path.stat()) or any(
+        each and each.exists() and path.samefile(each) for each in inputs
+    ):
+        raise typer.BadParameter(f"--trace would overwrite the input {path}; name another file")
+    with path.open("rb") as file:
+        if not all(line.startswith(_LINE_START) for line in iter(lambda: file.readline(_LONGEST_LINE), b"")):
+            raise typer.BadParameter(
+                f"--trace would overwrite {path}, which is not a trace; name another file"
+            )
 
 
-def write_round(file: TextIO, round_: Round, number: int, tokenizer: Tokenizer) -> None:
+class Trace:
+    """If it cannot be written, the answer goes on, and the failure is raised at the end."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self.failure: OSError | None = None
+
+    def write(self, round_: "Round", number: int, tokenizer: "Tokenizer") -> None:
+        line = json.dumps(_record(round_, number, tokenizer)).encode() + b"\n"
+        try:
+            while line and not self.failure:
+                line = line[os.write(self._descriptor, line) :]
+        except OSError as error:
+            self.failure = error
+
+
+@contextlib.contextmanager
+def open_trace(path: Path | None) -> Iterator[Trace | None]:
+    if not path:
+        yield None
+        return
+    check_trace_path(path)  # again, since it may name a model that was fetched in the meantime
+    shared = _standard_stream(path)  # opening /dev/stderr anew would empty the log that it goes to
+    with os.fdopen(os.dup(shared), "wb") if shared else path.open("wb") as file:
+        yield (trace := Trace(file.fileno()))
+    if trace.failure:
+        raise SpecdecError(f"the answer is whole, but the trace {path} is not: {trace.failure.strerror}")
+
+
+def _standard_stream(path: Path) -> int | None:
+    streams = (sys.stdout, sys.stderr) if path.exists() else ()
+    return next((stream.fileno() for stream in streams if is_same_file(stream, path.stat())), None)
+
+
+def _record(round_: "Round", number: int, tokenizer: "Tokenizer") -> dict[str, object]:
     indices = {guess: index for index, guess in enumerate(round_.guesses)}
     accepted = {pick.guess for pick in round_.picks}
     reached = {guess for guess in round_.guesses if guess.depth == 1 or guess.parent in accepted}
@@ -38,5 +95,4 @@ def write_round(file: TextIO, round_: Round, number: int, tokenizer: Tokenizer) 
         for pick in round_.picks
     ]
     seconds = {"draft": round_.draft_seconds, "verify": round_.verify_seconds, "pick": round_.pick_seconds}
-    record = {"round": number, "guesses": guesses, "picks": picks, "seconds": seconds}
-    print(json.dumps(record), file=file, flush=True)
+    return {"round": number, "guesses": guesses, "picks": picks, "seconds": seconds}

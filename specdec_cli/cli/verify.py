@@ -1,5 +1,6 @@
 """`specdec verify`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from ..errors import SpecdecError
 from ..fitting import Setup
 from ..measure import verify as verification
 from ..measure.prompts import SUITE, read_cases
+from ..request import Request
 from ..session import open_session
 from .console import print_json, reporting
 from .options import Machine
@@ -16,22 +18,19 @@ from .tables import machine_line, print_line
 def verify(
     target: str | None,
     draft: str | None,
-    prompts: Path | None,
+    prompts: list[Path] | None,
     seeds: int,
-    request: dict[str, Any],
+    request: Request,
     machine: Machine,
     as_json: bool,
 ) -> None:
-    cases = read_cases(prompts) if prompts else read_cases(SUITE)[: verification.SUITE_PROMPTS]
-    relaxed = request.pop("relaxed")
-    request["max_tokens"] = request["max_tokens"] or verification.DEFAULT_TOKENS
+    cases = read_cases(*prompts) if prompts else read_cases(SUITE)[: verification.SUITE_PROMPTS]
+    request = replace(request, max_tokens=request.max_tokens or verification.DEFAULT_TOKENS)
     with (
         reporting(machine.verbose) as reporter,
         open_session(target, draft, reporter=reporter, **machine.setup()) as session,
     ):
-        report = verification.verify(
-            session, cases, request, seeds, relaxed, Setup(**machine.setup()), reporter
-        )
+        report = verification.verify(session, cases, request, seeds, Setup(**machine.setup()), reporter)
     if as_json:
         print_json(report)
     else:
@@ -42,6 +41,8 @@ def verify(
         raise SpecdecError(
             "the output is not the target's, which is a fault in specdec; use --plain, and report it"
         )
+    if report["speculates"] and not report["accepted"] + report["rejected"]:
+        raise SpecdecError("no guess could be made, so nothing was verified; raise -n, or use other prompts")
 
 
 def _print_report(report: dict[str, Any]) -> None:
@@ -63,7 +64,12 @@ def _print_report(report: dict[str, Any]) -> None:
         f"{report['compared']:,} tokens compared in {report['runs']} "
         f"runs{' before Ctrl-C' * report['interrupted']}"
     )
-    if report["identical"]:
+    compared += f", with {report['accepted']:,} guesses accepted and {report['rejected']:,} rejected"
+    if not report["speculates"]:
+        print_line("This model cannot speculate, so it always decodes as with --plain.")
+    elif report["identical"] and not report["accepted"] + report["rejected"]:
+        print_line(f"Inconclusive: {compared}.", "yellow")
+    elif report["identical"]:
         print_line(f"Identical: {compared}.", "green")
     else:
         print_line(

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from ..engine.constraint import Constraint
 from ..engine.drafter import Drafter
-from ..engine.protocols import Constraint
 from ..engine.tree import Chances, Node
 
 
@@ -14,4 +14,5 @@ class ForcedDrafter(Drafter):
         self._constraint = constraint
 
     def propose(self, text: list[int], nodes: Sequence[Node]) -> list[Chances]:
-        return [dict.fromkeys(self._constraint.forced(node.path)[:1], 0.99) for node in nodes]
+        tokens = (self._constraint.at(node.path).forced() for node in nodes)
+        return [{} if token is None else {token: 0.99} for token in tokens]

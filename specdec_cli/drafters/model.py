@@ -15,6 +15,7 @@ from ..engine.sampling import top_tokens
 from ..engine.tree import Chances, Node
 
 _CONSIDERED = 12
+_ALLOWED = 2  # under a grammar, finding more tokens than this is not worth a long search
 _SPREAD = 0.95  # how far, in logits, the target typically departs from the draft
 _NOISE_WEIGHT = 0.6  # below 1, since top-p and min-p keep noise from lifting an unlikely token
 _COVERED = 0.98  # how often the target's pick is among the tokens considered
@@ -69,7 +70,7 @@ class ModelDrafter(Drafter):
         """Rank tokens as the target will: same penalties, same constraint, same noise."""
         if len(logits) < self._vocabulary:
             logits = np.pad(logits, (0, self._vocabulary - len(logits)), constant_values=-np.inf)
-        logits = self._rule.adjusted(logits[: self._vocabulary], text, node.path)
+        logits = self._rule.adjusted(logits[: self._vocabulary], text, node.path, _ALLOWED)
         best = top_tokens(logits, _CONSIDERED)
         if not len(best) or not math.isfinite(logits[best[0]]):
             return {}

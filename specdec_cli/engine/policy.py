@@ -6,7 +6,7 @@ outcome.
 
 import heapq
 from collections.abc import Callable, Sequence
-from itertools import count
+from itertools import compress, count
 
 from .costs import Costs
 from .drafter import Drafter
@@ -83,8 +83,8 @@ class Policy:
     def _ask(self, drafter: Drafter, text: list[int], nodes: list[Node]) -> None:
         for node, claims in zip(nodes, drafter.propose(text, nodes)):
             if self._rule.constraint and claims:
-                allowed = self._rule.constraint.allowed(node.path)
-                claims = {token: claim for token, claim in claims.items() if allowed[token]}
+                allowed = self._rule.constraint.at(node.path).allows(list(claims))
+                claims = dict(compress(claims.items(), allowed))
             self._odds.add_opinion(node, drafter.source, claims)
 
     def _ranked(self, text: list[int], root: Node, prices: list[float], wanted: int) -> list[Node]:

@@ -1,4 +1,4 @@
-"""What the engine needs of models, drafters and constraints."""
+"""What the engine needs of a model."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -35,18 +35,3 @@ class LanguageModel(Protocol):
 
         `text` extends that of the last call. A node's parent comes before it, here or in an earlier call.
         """
-
-
-class Constraint(Protocol):
-    """Which tokens may come next, after the reply so far and then a path of allowed guesses."""
-
-    @property
-    def complete(self) -> bool:
-        """Whether the reply may end here."""
-
-    def allowed(self, path: tuple[int, ...]) -> Mask: ...
-
-    def forced(self, path: tuple[int, ...]) -> list[int]:
-        """Tokens that spell the text that must follow, if any."""
-
-    def advance(self, token: int) -> None: ...

@@ -4,15 +4,19 @@ That is an exact sample from the target, and no guess enters into it.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..errors import SpecdecError
+from .constraint import Constraint
 from .noise import gumbel
-from .protocols import Constraint, Logits
+from .protocols import Logits
 from .sampling import Sampling, Tokens
+
+_RELAXED_CANDIDATES = 64
 
 
 @dataclass
@@ -23,11 +27,26 @@ class TokenRule:
     prompt_tokens: int
     constraint: Constraint | None = None
     relaxed: float | None = None
+    suppressed: Sequence[int] = ()  # tokens that the model's file rules out
 
-    def adjusted(self, logits: Logits, text: list[int], path: tuple[int, ...] = ()) -> Logits:
-        """Logits after the penalties and the constraint that hold at the end of `text` and `path`."""
+    def adjusted(self, logits: Logits, text: list[int], path: tuple[int, ...] = (), count: int = 0) -> Logits:
+        """Logits after the penalties and the constraint that hold at the end of `text` and `path`.
+
+        Only the best `count` are sure to be there; by default, those that picking can depend on.
+        """
         logits = self.sampling.penalised(logits, text, path)
-        return np.where(self.constraint.allowed(path), logits, -np.inf) if self.constraint else logits
+        if self.suppressed:
+            logits = logits.copy()
+            logits[self.suppressed] = -np.inf
+        if not self.constraint:
+            return logits
+        return self.constraint.at(path).restrict(logits, count or self._candidates or len(logits))
+
+    @property
+    def _candidates(self) -> int:
+        """How many of the best tokens a pick can depend on, or 0 for all."""
+        count = max(self.sampling.top_k, 0) if self.sampling.temp else 1
+        return count and max(count, _RELAXED_CANDIDATES * (self.relaxed is not None))
 
     def noise(self, position: int, tokens: Tokens) -> NDArray[np.float64]:
         """What sampling adds to these tokens' logits. Scaling the noise up equals scaling the logits down."""
@@ -38,6 +57,8 @@ class TokenRule:
         best = int(logits.argmax())
         if not self.sampling.temp and math.isfinite(logits[best]):
             return best
+        if self.constraint and logits[best] == -np.inf:
+            raise SpecdecError("the schema or grammar allows none of the model's tokens here; loosen it")
         tokens = self.sampling.candidates(logits)
         return int(tokens[(logits[tokens] + self.noise(position, tokens)).argmax()])
 

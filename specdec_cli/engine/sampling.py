@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import SpecdecError
-from ..limits import LIMITS
+from ..limits import check_numbers
 from .protocols import Logits
 
 Tokens = NDArray[np.intp]
@@ -27,8 +27,7 @@ class Sampling:
     penalty_last_n: int = 64
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            LIMITS[name].check(name, value)
+        check_numbers(self)
 
     @property
     def penalises(self) -> bool:

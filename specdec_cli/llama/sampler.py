@@ -1,13 +1,14 @@
-"""llama.cpp's own sampler chain, as the reference that our token rule is checked against."""
+"""llama.cpp's samplers. Its own chain is the reference that our token rule is checked against."""
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..engine.protocols import Logits
-from ..engine.sampling import Sampling
+from ..engine.sampling import Sampling, Tokens
 from .library import api
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
@@ -30,13 +31,19 @@ def reference_distribution(
         api.llama_sampler_chain_add(chain, sampler)
     for token in text:
         api.llama_sampler_accept(chain, token)
-    candidates = np.zeros(len(logits), _CANDIDATE)
-    candidates["id"], candidates["logit"] = np.arange(len(logits)), logits
-    array = api.llama_token_data_array(
-        candidates.ctypes.data_as(api.llama_token_data_p), len(logits), -1, False
-    )
-    api.llama_sampler_apply(chain, ctypes.byref(array))
+    kept = apply_sampler(chain, np.arange(len(logits)), logits)
     api.llama_sampler_free(chain)
-    kept, probabilities = candidates[: array.size], np.zeros(len(logits))
+    probabilities = np.zeros(len(logits))
     probabilities[kept["id"]] = kept["p"]
     return probabilities / float(probabilities.sum())
+
+
+def apply_sampler(sampler: Any, tokens: Tokens, logits: Logits) -> NDArray[Any]:
+    """The candidates that the sampler leaves, each with its `id`, `logit` and probability `p`."""
+    candidates = np.zeros(len(tokens), _CANDIDATE)
+    candidates["id"], candidates["logit"] = tokens, logits
+    array = api.llama_token_data_array(
+        candidates.ctypes.data_as(api.llama_token_data_p), len(tokens), -1, False
+    )
+    api.llama_sampler_apply(sampler, ctypes.byref(array))
+    return candidates[: array.size]

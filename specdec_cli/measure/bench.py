@@ -13,6 +13,7 @@ from ..llama.model import STOCK
 from ..models.file import ModelFile
 from ..pair import check_draft, draft_setup, load, load_pair
 from ..reporting import Reporter
+from ..request import Request
 from ..session import Session
 from .bench_report import Results, summarise
 from .environment import cost_ms, describe_machine
@@ -30,10 +31,9 @@ class Benchmark:
     target: ModelFile
     drafts: list[ModelFile]
     setup: Setup
-    request: dict[str, Any]
+    request: Request
     reporter: Reporter
     plain_only: bool = False  # race plain against plain, which must show no difference
-    relaxed: float | None = None
 
     def run(self, cases: list[Case], timed: bool) -> dict[str, Any]:
         """After Ctrl-C, the report covers the prompts that were finished, and says `interrupted`."""
@@ -41,7 +41,7 @@ class Benchmark:
             check_draft(draft, self.target)
         with contextlib.ExitStack() as stack:
             contenders = self._contenders(stack, self.setup)
-            target, brief = contenders[0].target, self.request | {"max_tokens": 6}
+            target, brief = contenders[0].target, replace(self.request, max_tokens=6)
             check_cases(cases, Session(target, None), self.request)
             self.reporter.progress("Warming up")
             race(contenders[-1:], max((case.prompt for case in cases), key=len), brief)
@@ -56,7 +56,7 @@ class Benchmark:
             "interrupted": interrupted,
             "machine": describe_machine(target),
             "models": {"target": self.target.path.name, "drafts": [each.path.name for each in self.drafts]},
-            "settings": {name: self.request[name] for name in DEFAULTS},
+            "settings": {name: getattr(self.request, name) for name in DEFAULTS},
             "cost_ms": {"llama.cpp": cost_ms(results.baseline.target), "specdec": cost_ms(target)},
             "width_invariant": target.profile.width_invariant,
             "peak_memory_bytes": peak,
@@ -79,7 +79,8 @@ class Benchmark:
 
     def _with_rivals(self, stack: contextlib.ExitStack, contenders: list[Way]) -> Results:
         target = stock = contenders[0].target
-        relaxed = replace(contenders[-1], name="relaxed", relaxed=self.relaxed) if self.relaxed else None
+        ratio = self.request.relaxed
+        relaxed = replace(contenders[-1], name="relaxed", relaxed=ratio) if ratio else None
         if target.profile.kernels != STOCK:
             stock = stack.enter_context(load(self.target, replace(self.setup, kernels=STOCK), self.reporter))
         if target.model.placement.gpu_layers and not self.plain_only:

@@ -1,16 +1,18 @@
 """One reply, plain against speculative, token by token and logit by logit."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..drafters.scripted import ScriptedDrafter
 from ..engine.protocols import Logits
 from ..engine.rounds import Pick
 from ..engine.sampling import Tokens, top_tokens
 from ..llama.profile import Profile
 from ..reply import Reply
+from ..request import Request
 from ..session import Session
 from .statistics import log_probabilities
 
@@ -20,9 +22,9 @@ _ROUNDING_ALLOWANCE = 5  # times what the first-use check saw on its dozen token
 
 
 class _Record(NamedTuple):
+    """A pick of plain decoding."""
+
     token: int
-    lawful: bool  # the token rule gives this token for the logits that it was picked from
-    changed: bool
     top: Tokens
     logits: Logits  # of `top`
 
@@ -30,6 +32,8 @@ class _Record(NamedTuple):
 @dataclass
 class Comparison:
     compared: int = 0
+    accepted: int = 0
+    rejected: int = 0
     divergence: dict[str, Any] | None = None
     changed: int = 0
     log_probabilities: dict[str, list[float]] = field(
@@ -37,54 +41,66 @@ class Comparison:
     )
 
 
-def compare(
-    plain: Session, speculative: Session, prompt: str, request: dict[str, Any], relaxed: float | None
-) -> Comparison:
-    result, records, profile = Comparison(), [], plain.target.profile
-    reply = speculative.generate(prompt, **request, relaxed=relaxed)
-    for position, pick in _picks(reply, result.log_probabilities["speculative"]):
-        top = top_tokens(pick.logits, _KEPT_LOGITS)
-        lawful = reply.rule.pick(pick.logits, position) == pick.token
-        records.append(_Record(pick.token, lawful, pick.changed and bool(relaxed), top, pick.logits[top]))
-    result.changed = reply.statistics.changed
+def compare(plain: Session, speculative: Session, request: Request, force: bool) -> Comparison:
+    """With `force`, right and wrong guesses are made even where the policy would make none."""
+    result, records, tokenizer = Comparison(), [], plain.tokenizer
+    reply = plain.submit(replace(request, relaxed=None))
+    for _, pick in _picks(reply, result.log_probabilities["plain"]):
+        top = np.union1d(top_tokens(pick.logits, _KEPT_LOGITS), [pick.token])
+        records.append(_Record(pick.token, top, pick.logits[top]))
 
-    reply = plain.generate(prompt, **request)
-    for index, (position, pick) in enumerate(_picks(reply, result.log_probabilities["plain"])):
+    tester = ScriptedDrafter(reply.token_ids, reply.prompt_tokens, tokenizer.size) if force else None
+    reply = speculative.submit(request, tester)
+    for index, (position, pick) in enumerate(_picks(reply, result.log_probabilities["speculative"])):
         if result.divergence or index >= len(records):
             continue
         result.compared += 1
-        other = records[index]
-        drift = float(np.abs(pick.logits[other.top] - other.logits).max())
-        if not (verdict := _judge(pick, other, drift, profile)):
+        record = records[index]
+        moved = pick.logits[record.top] - record.logits
+        # Near the end of a grammar's short list, rounding decides which tokens are on it.
+        drift = float(np.abs(moved[moved != -np.inf]).max(initial=0.0))
+        lawful = reply.rule.pick(pick.logits, position) == pick.token
+        changed = pick.changed and request.relaxed is not None
+        if not (verdict := _judge(record, pick.token, lawful, changed, drift, plain.target.profile)):
             continue
-        kind, cause = verdict
-        before = b"".join(plain.tokenizer.piece(each.token) for each in records[max(index - 8, 0) : index])
-        pair = np.array([pick.token, other.token])
-        scores = pick.logits[pair] + reply.rule.noise(position, pair)
+        before = b"".join(tokenizer.piece(each.token) for each in records[max(index - 8, 0) : index])
+        pair, known = np.array([record.token, pick.token]), dict(zip(record.top.tolist(), record.logits))
+        logits = np.array([known.get(token, record.logits.min()) for token in pair.tolist()])
+        scores = logits + reply.rule.noise(position, pair)
         result.divergence = {
-            "kind": kind,
-            "cause": cause,
+            "kind": verdict[0],
+            "cause": verdict[1],
             "index": index,
             "before": before.decode(errors="replace"),
-            "plain": {"id": pick.token, "text": plain.tokenizer.spelling(pick.token)},
-            "speculative": {"id": other.token, "text": plain.tokenizer.spelling(other.token)},
+            "plain": {"id": record.token, "text": tokenizer.spelling(record.token)},
+            "speculative": {"id": pick.token, "text": tokenizer.spelling(pick.token)},
             "margin": float(np.nan_to_num(scores[0] - scores[1])),
             "logit_difference": float(np.nan_to_num(drift)),
         }
+    statistics = reply.statistics
+    result.accepted, result.rejected = statistics.accepted, statistics.drafted - statistics.accepted
+    result.changed = statistics.changed
     return result
 
 
-def _judge(plain: Pick, speculative: _Record, drift: float, profile: Profile) -> tuple[str, str] | None:
-    """The kind and the cause of what went differently, if anything did."""
-    rounding = max(profile.rounding, 0.02 * float(np.ptp(speculative.logits)))
+def _judge(
+    plain: _Record, token: int, lawful: bool, changed: bool, drift: float, profile: Profile
+) -> tuple[str, str] | None:
+    """The kind and the cause of what went differently, if anything did.
+
+    A token is `lawful` if the token rule gives it for the logits that it was picked from.
+    """
+    rounding = max(profile.rounding, 0.02 * float(np.ptp(plain.logits)))
     if not drift <= (0.0 if profile.width_invariant else _ROUNDING_ALLOWANCE * rounding):
         return FAULT, "the target's logits differ, so its cache or kernels are at fault"
-    if not (speculative.lawful or speculative.changed):
+    if not (lawful or changed):
         return FAULT, "a token was accepted that the target did not pick"
-    if speculative.token == plain.token:
+    if token == plain.token:
         return None
-    if speculative.changed:
+    if changed:
         return RELAXED, "a guess was let through"
+    if profile.width_invariant:
+        return FAULT, "the target picked another token, though its best logits are the same"
     return ROUNDING, "a near-tie fell the other way"
 
 

@@ -2,10 +2,12 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import SpecdecError
+from ..request import Request
 from ..session import Session
 from ..text.reading import read_file
 
@@ -19,7 +21,11 @@ class Case(NamedTuple):
     place: str  # its file and line
 
 
-def read_cases(path: Path) -> list[Case]:
+def read_cases(*paths: Path) -> list[Case]:
+    return [case for path in paths for case in _read(path)]
+
+
+def _read(path: Path) -> list[Case]:
     numbered = enumerate(map(str.strip, read_file(path).split("\n")), 1)
     lines = [(f"{path}, line {number}", line) for number, line in numbered if line]
     if not lines:
@@ -28,11 +34,11 @@ def read_cases(path: Path) -> list[Case]:
     return [_parse(line, place) if is_json else Case(_UNGROUPED, line, place) for place, line in lines]
 
 
-def check_cases(cases: list[Case], session: Session, request: dict[str, Any]) -> None:
+def check_cases(cases: list[Case], session: Session, request: Request) -> None:
     """Find a prompt that cannot run before minutes go into the others."""
     for case in cases:
         try:
-            session.encode(case.prompt, request.get("system"), request.get("raw", False))
+            session.encode(replace(request, prompt=case.prompt))
         except SpecdecError as error:
             raise SpecdecError(f"{case.place}: {error}") from None
 

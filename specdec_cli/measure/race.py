@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
 from ..pair import Loaded
 from ..reply import Reply
+from ..request import Request
 from ..session import Session
 from .statistics import Stretch, log_probabilities
 
@@ -60,13 +60,13 @@ class Run:
             self.log_probability += sum(float(log_probabilities(pick.logits)[pick.token]) for pick in picks)
 
 
-def race(ways: Sequence[Way], prompt: str, request: dict[str, Any], first: int = 0) -> dict[Way, Run]:
+def race(ways: Sequence[Way], prompt: str, request: Request, first: int = 0) -> dict[Way, Run]:
     """Each way gets a new session, so that no cache or history carries over from an earlier run."""
     with contextlib.ExitStack() as stack:
         runs = {}
         for way in ways:
             session = stack.enter_context(contextlib.closing(Session(way.target, way.draft, way.plain)))
-            runs[way] = Run(session.generate(prompt, **request, relaxed=way.relaxed))
+            runs[way] = Run(session.submit(replace(request, prompt=prompt, relaxed=way.relaxed)))
         order, goal = [*runs.values()], 1
         order = order[first % len(order) :] + order[: first % len(order)]
         while not all(run.reply.finish_reason for run in order):

@@ -16,6 +16,7 @@ from ..llama.model import STOCK
 from ..llama.sampler import reference_distribution
 from ..pair import Loaded, load
 from ..reporting import Reporter
+from ..request import Request
 from ..session import Session
 from .comparison import FAULT, Comparison, compare
 from .environment import describe_machine
@@ -32,14 +33,13 @@ _POSITIONS = 3
 def verify(
     speculative: Session,
     cases: list[Case],
-    request: dict[str, Any],
+    request: Request,
     seeds: int,
-    relaxed: float | None,
     setup: Setup,
     reporter: Reporter,
 ) -> dict[str, Any]:
     """After Ctrl-C, the report covers what was finished, and says `interrupted`."""
-    target, first_seed = speculative.target, request.get("seed") or 0
+    target, first_seed, relaxed = speculative.target, request.seed or 0, request.relaxed
     sampling = speculative.sampling(request)
     variants: list[dict[str, Any]] = [{"temp": 0.0, "seed": first_seed}]
     variants += [
@@ -54,11 +54,14 @@ def verify(
         with contextlib.closing(Session(target, None, plain=True)) as plain:
             for case, variant in trials:
                 reporter.progress("Comparing tokens", len(comparisons), len(trials))
-                comparisons.append(compare(plain, speculative, case.prompt, request | variant, relaxed))
+                # Every other run is left to the policy, as in `run`. So are all that price relaxing.
+                force = len(comparisons) % 2 == 0 and not relaxed
+                comparisons.append(
+                    compare(plain, speculative, replace(request, prompt=case.prompt, **variant), force)
+                )
             reporter.progress("Checking the distribution and the kernels")
-            text = plain.encode(cases[0].prompt, request.get("system"), request.get("raw", False)).tokens
-            greedy: dict[str, Any] = request | {"temp": 0.0, "max_tokens": MAX_WIDTH}
-            answer = plain.generate(cases[0].prompt, **greedy).wait().token_ids[:-1]
+            greedy = replace(request, prompt=cases[0].prompt, temp=0.0, max_tokens=MAX_WIDTH, relaxed=None)
+            text, answer = plain.encode(greedy).tokens, plain.submit(greedy).wait().token_ids[:-1]
         logits = _logits_along(target, text, answer)
         never_greedy = replace(sampling, temp=sampling.temp or Sampling.temp)
         report["distribution"] = check_distribution(logits, text, answer, never_greedy)
@@ -78,6 +81,9 @@ def verify(
     return report | {
         "identical": not divergences,
         "compared": sum(each.compared for each in comparisons),
+        "accepted": sum(each.accepted for each in comparisons),
+        "rejected": sum(each.rejected for each in comparisons),
+        "speculates": not speculative.plain,
         "runs": len(comparisons),
         "divergences": divergences,
         "promise_kept": not faulty and (report["distribution"] or {}).get("passed", True),

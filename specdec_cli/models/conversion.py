@@ -1,4 +1,4 @@
-"""Safetensors of the Llama architecture to GGUF, a tensor at a time and without PyTorch."""
+"""Safetensors of the Llama and SmolLM3 architectures to GGUF, a tensor at a time and without PyTorch."""
 
 import json
 from pathlib import Path
@@ -14,6 +14,7 @@ from .vocabulary import pre_tokenizer_name, write_vocabulary
 
 Floats = NDArray[np.float32]
 _Kind = gguf.GGMLQuantizationType
+_ARCHITECTURES = {"LlamaForCausalLM": "llama", "SmolLM3ForCausalLM": "smollm3"}
 _SAMPLING_NAMES = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
@@ -25,13 +26,17 @@ class Conversion:
         self._tokenizer = self._read("tokenizer.json")
         self._rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         self._rope_kind = self._rope.get("rope_type") or self._rope.get("type") or "default"
-        if config.get("architectures") != ["LlamaForCausalLM"]:
-            raise self._refusal(f"the architecture {', '.join(config.get('architectures') or ['unknown'])}")
+        declared = ", ".join(config.get("architectures") or ["unknown"])
+        if declared not in _ARCHITECTURES:
+            raise self._refusal(f"the architecture {declared}")
+        self._architecture = _ARCHITECTURES[declared]
+        if self._architecture == "smollm3" and not self._has_smollm3_layers():
+            raise self._refusal("sliding windows, or layers without RoPE other than every fourth")
         if config.get("quantization_config") or config.get("hidden_act", "silu") != "silu":
             raise self._refusal("quantised weights or an unusual activation")
         if self._rope_kind not in ("default", "llama3"):
             raise self._refusal(f"{self._rope_kind} RoPE scaling")
-        if not pre_tokenizer_name(self._tokenizer):
+        if not pre_tokenizer_name(self._tokenizer, self._architecture):
             raise self._refusal("a kind of tokenizer")
         self._heads = config["num_attention_heads"]
         self._key_heads = config.get("num_key_value_heads") or self._heads
@@ -39,7 +44,7 @@ class Conversion:
         self._rope_base = self._rope.get("rope_theta") or config.get("rope_theta", 10000.0)
 
     def write(self, sources: list[Path], destination: Path, precision: str) -> None:
-        writer = gguf.GGUFWriter(destination, "llama")
+        writer = gguf.GGUFWriter(destination, self._architecture)
         self._write_settings(writer, precision)
         write_vocabulary(writer, self._folder, self._tokenizer, self._config["vocab_size"])
         tensors = self._tensors(sources)
@@ -57,6 +62,15 @@ class Conversion:
                 writer.write_tensor_data(gguf.quantize(self._values(name, tensor), kinds[name]))
         finally:
             writer.close()
+
+    def _has_smollm3_layers(self) -> bool:
+        """llama.cpp takes these for granted, whatever a GGUF says."""
+        config = self._config
+        usual = [int(layer % 4 != 3) for layer in range(config["num_hidden_layers"])]
+        has_rope = config.get("no_rope_layers") or (
+            usual if config.get("no_rope_layer_interval", 4) == 4 else []
+        )
+        return has_rope == usual and not config.get("use_sliding_window")
 
     def _tensors(self, sources: list[Path]) -> dict[str, Any]:
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self._config["num_hidden_layers"])

@@ -18,11 +18,13 @@ _PRE_TOKENIZERS = {
 }
 
 
-def pre_tokenizer_name(tokenizer: dict[str, Any]) -> str | None:
+def pre_tokenizer_name(tokenizer: dict[str, Any], architecture: str) -> str | None:
     model, splitter = tokenizer.get("model", {}), tokenizer.get("pre_tokenizer") or {}
     if model.get("type") != "BPE" or model.get("byte_fallback") or tokenizer.get("normalizer"):
         return None
-    return _PRE_TOKENIZERS.get(tuple(map(_describe, splitter.get("pretokenizers", [splitter]))))
+    name = _PRE_TOKENIZERS.get(tuple(map(_describe, splitter.get("pretokenizers", [splitter]))))
+    # SmolLM3 splits text as Llama 3 does but has no BOS, and llama.cpp has another name for that.
+    return "smaug-bpe" if (name, architecture) == ("llama-bpe", "smollm3") else name
 
 
 def write_vocabulary(writer: Any, folder: Path, tokenizer: dict[str, Any], size: int) -> None:
@@ -34,7 +36,7 @@ def write_vocabulary(writer: Any, folder: Path, tokenizer: dict[str, Any], size:
         entries[added["id"]] = text, kind.CONTROL if control else kind.USER_DEFINED
     texts, kinds = zip(*(entries.get(token, (f"[PAD{token}]", kind.UNUSED)) for token in range(size)))
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(pre_tokenizer_name(tokenizer))
+    writer.add_tokenizer_pre(pre_tokenizer_name(tokenizer, writer.arch))
     writer.add_token_list(texts)
     writer.add_token_types(kinds)
     logging.getLogger("gguf").setLevel(logging.ERROR)

@@ -2,84 +2,120 @@
 
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..errors import SpecdecError
 from ..llama.tokenizer import Tokenizer
+from .messages import Message
 from .template import ChatTemplate
-from .thinking import closing_marker
+from .thinking import TAG, ReplyFormat, learn_format, marks_thoughts
 
-Message = Mapping[str, str]  # role and content
 EMPTY_PROMPT = "the prompt is empty; give it as an argument, with --file or on stdin"
 
 
 class Prompt(NamedTuple):
+    text: str  # less the BOS token that the model always gets
     tokens: list[int]
-    thinking_until: str | None = None  # the marker that ends a thought which the template has begun
+    reply_format: ReplyFormat = ReplyFormat()
+    in_thought: bool = False  # the template has begun one
+    reply_start: str = ""  # what the reply must begin with
 
 
-class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, template: str | None) -> None:
-        self._tokenizer, self._source = tokenizer, template
+def raw_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
+    return Prompt(text, _with_bos(tokenizer, tokenizer.encode(text, control=True)))
 
-    def raw(self, text: str) -> Prompt:
-        return Prompt(self._with_bos(self._tokenizer.encode(text, control=True)))
 
-    def chat(self, messages: Sequence[Message], think: bool) -> Prompt:
-        """Only the template writes control tokens. In a message, their spelling stays text."""
-        disguises: dict[str, str] = {}
-        disguised = [{**each, "content": self._disguised(each["content"], disguises)} for each in messages]
-        rendered = self._template.render(disguised, think)
-        closing = closing_marker(rendered)
-        if closing and not think:
-            rendered, closing = f"{rendered}{closing}\n\n", None
-        tokens = self._revealed(rendered, disguises)
-        if not tokens:
-            raise SpecdecError("the model's chat template wrote nothing; `run --raw` does without it")
-        return Prompt(self._with_bos(tokens), closing)
+class ChatEncoder:
+    """Only the template writes the tokens that structure a conversation. In a message, they stay text.
+
+    To that end their spellings are swapped for random words while the template runs.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, template: str) -> None:
+        self._tokenizer, self._bos = tokenizer, tokenizer.spelling(tokenizer.bos)
+        self._template = ChatTemplate(template, self._bos, tokenizer.spelling(tokenizer.eos))
 
     @cached_property
-    def _template(self) -> ChatTemplate:
-        if not self._source:
-            raise SpecdecError(
-                "the model has no chat template; use `run --raw`, or an instruction-tuned model"
-            )
-        tokenizer = self._tokenizer
-        return ChatTemplate(
-            self._source, tokenizer.spelling(tokenizer.bos), tokenizer.spelling(tokenizer.eos)
-        )
+    def _format(self) -> ReplyFormat:
+        return learn_format(self._template, lambda tag: tag in self._tokenizer.specials(tag))
 
-    def _controls(self, text: str) -> dict[str, int]:
-        tokens = set(self._tokenizer.encode(text, control=True))
-        spellings = {
-            self._tokenizer.spelling(token): token for token in tokens if self._tokenizer.is_control(token)
-        }
-        return {spelling: token for spelling, token in spellings.items() if spelling and spelling in text}
+    @cached_property
+    def _thinks_unasked(self) -> bool:
+        return marks_thoughts(self._template)
 
-    def _disguised(self, content: str, disguises: dict[str, str]) -> str:
-        for spelling in sorted(self._controls(content), key=len, reverse=True):
-            content = content.replace(spelling, disguises.setdefault(spelling, uuid.uuid4().hex))
-        return content
+    def encode(self, messages: Sequence[Message], think: bool | None, constrained: bool) -> Prompt:
+        """With `think` None, the model thinks if it can and no schema or grammar is waiting."""
+        may_think = not constrained if think is None else think
+        reply_format, disguises = self._format, dict[str, str]()
+        # Templates look for the markers of a thought in past answers, to cut it out.
+        thought = "" if reply_format.restart else reply_format.opening + reply_format.closing
+        disguised = [
+            self._disguised(each, disguises, thought * (each["role"] == "assistant")) for each in messages
+        ]
+        rendered = self._template.render(disguised, may_think and (think or self._thinks_unasked))
+        in_thought, reply_start = may_think and reply_format.is_opened_by(rendered), ""
+        if not may_think:
+            # The prompt stays llama-server's, unless it would end inside a header or before a constraint.
+            reply_start = reply_format.way_to_answer(rendered)
+            if constrained or TAG.match((reply_format.channel_marks or [""])[0]):
+                rendered, reply_start = rendered + reply_start, ""
+        text = rendered.removeprefix(self._bos * self._tokenizer.wants_bos)
+        for spelling, disguise in disguises.items():
+            text = text.replace(disguise, spelling)
+        tokens = _with_bos(self._tokenizer, self._tokenised(rendered, disguises))
+        return Prompt(text, tokens, reply_format, in_thought, reply_start)
 
-    def _revealed(self, rendered: str, disguises: dict[str, str]) -> list[int]:
+    def _disguised(self, value: Any, disguises: dict[str, str], spared: str) -> Any:
+        if isinstance(value, Mapping):
+            return {key: self._disguised(each, disguises, spared) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._disguised(each, disguises, spared) for each in value]
+        if isinstance(value, str):
+            specials = self._tokenizer.specials(value)
+            for spelling in sorted(specials, key=len, reverse=True):
+                if spelling not in spared and self._is_structural(spelling, specials[spelling]):
+                    value = value.replace(spelling, disguises.setdefault(spelling, uuid.uuid4().hex))
+        return value
+
+    def _is_structural(self, spelling: str, token: int) -> bool:
+        """Other special tokens, such as HTML tags or runs of blanks, are how the model reads that text."""
+        in_template = spelling in self._template.source or spelling in self._format.markers
+        return self._tokenizer.is_control(token) or (in_template and bool(TAG.fullmatch(spelling)))
+
+    def _tokenised(self, rendered: str, disguises: dict[str, str]) -> list[int]:
+        tokenizer, tokens = self._tokenizer, list[int]()
         if not disguises:
-            return self._tokenizer.encode(rendered, control=True)
-        controls, tokens = self._controls(rendered), list[int]()
-        pattern = "|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)"
-        for index, part in enumerate(re.split(f"({pattern})", rendered)):
+            return tokenizer.encode(rendered, control=True)
+        specials = tokenizer.specials(rendered)
+        for index, part in enumerate(_split(rendered, specials)):
             if index % 2:
-                tokens.append(controls[part])
-                continue
-            text = part.lstrip() if tokens and self._tokenizer.swallows_space_after(tokens[-1]) else part
-            for spelling, disguise in disguises.items():
-                text = text.replace(disguise, spelling)
-            tokens += self._tokenizer.encode(text, control=False)
+                tokens.append(specials[part])
+            else:
+                swallowed = tokens and tokenizer.swallows_space_after(tokens[-1])
+                tokens += self._as_text(part.lstrip() if swallowed else part, disguises)
         return tokens
 
-    def _with_bos(self, tokens: list[int]) -> list[int]:
-        bos = self._tokenizer.bos
-        if self._tokenizer.wants_bos and bos is not None and tokens[:1] != [bos]:
-            return [bos, *tokens]
-        return tokens
+    def _as_text(self, disguised: str, disguises: dict[str, str]) -> list[int]:
+        """llama.cpp matches a special token that prints whatever it is told, so those are cut in two."""
+        spellings, pieces = {disguise: spelling for spelling, disguise in disguises.items()}, [""]
+        for index, part in enumerate(_split(disguised, spellings)):
+            text = spellings[part] if index % 2 else part
+            if index % 2 and not self._tokenizer.is_control(self._tokenizer.specials(text)[text]):
+                pieces[-1:] = pieces[-1] + text[:-1], text[-1]
+            else:
+                pieces[-1] += text
+        later = (token for piece in pieces[1:] for token in self._tokenizer.encode_continuation(piece))
+        return [*self._tokenizer.encode(pieces[0], control=False), *later]
+
+
+def _split(text: str, separators: Iterable[str]) -> list[str]:
+    """The separators are kept, at the odd indices."""
+    pattern = "|".join(map(re.escape, sorted(separators, key=len, reverse=True))) or "(?!)"
+    return re.split(f"({pattern})", text)
+
+
+def _with_bos(tokenizer: Tokenizer, tokens: list[int]) -> list[int]:
+    if tokenizer.wants_bos and tokenizer.bos is not None and tokens[:1] != [tokenizer.bos]:
+        return [tokenizer.bos, *tokens]
+    return tokens

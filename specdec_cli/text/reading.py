@@ -3,6 +3,7 @@
 import io
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,14 +11,17 @@ from ..errors import SpecdecError
 from ..limits import MAX_INPUT_BYTES
 
 
-def read_stream(stream: BinaryIO, name: str) -> str:
+def read_stream(stream: BinaryIO, name: str, verbatim: bool = False) -> str:
+    """Unless `verbatim`, every kind of line ending becomes a newline."""
     data = stream.read(MAX_INPUT_BYTES + 1)
     if len(data) > MAX_INPUT_BYTES:
         raise SpecdecError(
             f"{name} is longer than the limit of {MAX_INPUT_BYTES >> 20} MiB; pass a part of it"
         )
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        text = io.TextIOWrapper(
+            io.BytesIO(data), json.detect_encoding(data), newline="" if verbatim else None
+        ).read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         cause = f"byte 0x{error.object[error.start]:02X} on line {line} is not {error.encoding.upper()}"
@@ -31,10 +35,19 @@ def read_stream(stream: BinaryIO, name: str) -> str:
     return text
 
 
-def read_file(path: Path) -> str:
+def read_file(path: Path, verbatim: bool = False) -> str:
     with path.open("rb") as file:
-        return read_stream(file, str(path))
+        return read_stream(file, str(path), verbatim)
 
 
-def read_argument(argument: str, name: str) -> str:
-    return read_stream(io.BytesIO(os.fsencode(argument)), name)
+def read_argument(argument: str, name: str, verbatim: bool = False) -> str:
+    return read_stream(io.BytesIO(os.fsencode(argument)), name, verbatim)
+
+
+def joined(documents: Sequence[str], instruction: str, raw: bool) -> str:
+    """One prompt, with a blank line between its parts. A `raw` one begins and ends exactly as given."""
+    if not raw:
+        parts = [*(document.strip("\n") for document in documents), instruction]
+        return "\n\n".join(part for part in parts if part.strip())
+    *earlier, last = [part for part in (*documents, instruction) if part] or [""]
+    return "".join(part.removesuffix("\n") + "\n" * (2 - part.endswith("\n\n")) for part in earlier) + last

@@ -1,12 +1,14 @@
 """From tokens' bytes to text that is safe to show: whole characters, no stop string, thinking set apart."""
 
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import Enum, auto
 from itertools import groupby
 from typing import NamedTuple
 
-from .thinking import MARKERS
+from .thinking import TAG, ReplyFormat
+
+_LONGEST_HEADER = 100  # characters
 
 
 class Span(NamedTuple):
@@ -16,69 +18,130 @@ class Span(NamedTuple):
 
 
 class _Phase(Enum):
-    OPENING = auto()  # the reply may yet begin with a thought
+    BETWEEN = auto()  # at the start or after a marker, where more markers may come
     THINKING = auto()
-    RESUMING = auto()  # the blank lines after a thought are not part of the answer
     ANSWERING = auto()
 
 
 class TextStream:
     """Holds back only what might turn out to be a stop string or a marker."""
 
-    def __init__(self, stops: Sequence[str], may_think: bool, thinking_until: str | None = None) -> None:
+    def __init__(
+        self,
+        stops: Sequence[str],
+        reply_format: ReplyFormat,
+        in_thought: bool = False,
+        verbatim: bool = False,
+    ) -> None:
+        """A `verbatim` answer is a grammar's: nothing is cut from it, and control tokens are spelt out."""
         self.stopped = False
-        self._stops, self._closing = stops, thinking_until or ""
-        self._phase = _Phase.THINKING if thinking_until else _Phase.OPENING if may_think else _Phase.ANSWERING
+        self._stops, self._format, self._verbatim = stops, reply_format, verbatim
+        self._phase = _Phase.THINKING if in_thought else _Phase.BETWEEN
+        self._marked = False  # whether a marker has been cut out yet
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held, self._sources = "", list[str]()  # a source for each held character
+        self._held = ""
+        self._sources: list[str | None] = []  # of each held character; None if it is never to be shown
+        # A thought is not what the user asked to cut, unless the stop string names its end.
+        closing = reply_format.closing
+        self._thought_stops = [
+            stop for stop in stops if closing and (closing in stop or stop.strip() in TAG.findall(closing))
+        ]
+        self._answer_ends = [*TAG.findall(reply_format.footer)[:1], *[closing] * bool(reply_format.restart)]
 
-    def push(self, piece: bytes, source: str) -> list[Span]:
-        text = self._decoder.decode(piece)
+    @property
+    def thinking(self) -> bool:
+        return self._phase is _Phase.THINKING
+
+    def push(self, piece: bytes, source: str, control: bool = False) -> list[Span]:
+        """The spelling of a `control` token counts only as a part of a marker or a stop string."""
+        text, hidden = self._decoder.decode(piece), control and not self._verbatim
+        if hidden and not any(text in each for each in (self._format.markers, *self._stops)):
+            return []
         self._held += text
-        self._sources += [source] * len(text)
+        self._sources += [None if hidden else source] * len(text)
         spans: list[Span] = []
-        if self._phase is _Phase.OPENING:
-            self._look_for_opening()
-        if self._phase is _Phase.THINKING:
-            spans, closed = self._release_before([self._closing], thinking=True)
-            if closed:
-                self._take(len(self._closing))
-                self._phase = _Phase.RESUMING
-        if self._phase is _Phase.RESUMING:
-            self._take(len(self._held) - len(self._held.lstrip("\n")))
-            self._phase = _Phase.ANSWERING if self._held else _Phase.RESUMING
-        if self._phase is _Phase.ANSWERING:
-            answer, self.stopped = self._release_before(self._stops)
-            spans += answer
+        while self._held and not self.stopped:
+            before = self._phase, len(self._held)
+            if self._phase is _Phase.BETWEEN:
+                self._skip_marker()
+            elif self.thinking:
+                spans += self._release(self._thought_stops, [self._format.closing])
+            else:
+                spans += self._release(self._stops, self._answer_ends)
+            if (self._phase, len(self._held)) == before:
+                break
         return spans
 
     def finish(self) -> list[Span]:
-        """What was held back in vain. Half a character is dropped."""
-        return [] if self.stopped else self._take(len(self._held), self._phase is _Phase.THINKING)
+        """What was held back in vain. Half a character is dropped, and so is half a header."""
+        in_header = self._phase is _Phase.BETWEEN and (self._marked or TAG.match(self._held.lstrip()))
+        return [] if self.stopped or in_header else self._take(len(self._held), self.thinking)
 
-    def _look_for_opening(self) -> None:
-        start = self._held.lstrip()
-        for opening, closing in MARKERS.items():
-            if start.startswith(opening):
-                self._take(len(self._held) - len(start) + len(opening))
-                self._phase, self._closing = _Phase.THINKING, closing
+    def _skip_marker(self) -> None:
+        """Cut out the marker that comes next, or wait for the rest of it, or begin the answer."""
+        start, markers = self._held.lstrip(), self._next_markers()
+        only_blanks = not (start or self._marked)
+        if any(stop in self._held for stop in self._stops if only_blanks or TAG.search(stop)):
+            markers = {}
+        elif (channel := self._channel(start)) is not None:
+            markers = channel
+        for marker, phase in markers.items():
+            if start.startswith(marker):
+                self._take(len(self._held) - len(start) + len(marker))
+                self._phase, self._marked = phase, True
                 return
-        may_yet_open = any(opening.startswith(start) for opening in MARKERS)
-        if not may_yet_open or any(stop in self._held for stop in self._stops):
-            self._phase = _Phase.ANSWERING
+        if not any(marker.startswith(start) for marker in markers):
+            if (
+                self._marked and not self._verbatim
+            ):  # the blank lines after a thought are no part of the answer
+                self._take(len(self._held) - len(self._held.lstrip("\n")))
+            self._phase = _Phase.ANSWERING if self._held else _Phase.BETWEEN
 
-    def _release_before(self, needles: Iterable[str], thinking: bool = False) -> tuple[list[Span], bool]:
-        """Release the text up to the first needle, or up to what may be the start of one."""
-        held = self._held
-        if found := [held.index(needle) for needle in needles if needle in held]:
-            return self._take(min(found), thinking), True
-        starts = (
-            index for index in range(len(held)) if any(needle.startswith(held[index:]) for needle in needles)
+    def _next_markers(self) -> dict[str, _Phase]:
+        form = self._format
+        markers = {form.restart: _Phase.BETWEEN, form.header: _Phase.ANSWERING}
+        if form.restart or not self._marked:
+            markers[form.opening] = _Phase.THINKING
+        if not self._verbatim:
+            markers[form.closing] = _Phase.BETWEEN  # some models close a thought that they never opened
+        if self._marked and form.footer:
+            markers[form.footer.removeprefix(self._answer_ends[0] if self._answer_ends else "").strip()] = (
+                _Phase.BETWEEN
+            )
+        return {marker.lstrip(): phase for marker, phase in markers.items() if marker}
+
+    def _channel(self, start: str) -> dict[str, _Phase] | None:
+        """If a header that names a channel begins here, that header. Any but the thoughts' is answer."""
+        if not self._format.channel_marks or len(start) > _LONGEST_HEADER:
+            return None
+        before, after = self._format.channel_marks
+        if not start.startswith((before, *TAG.findall(self._format.restart)[:1])):
+            return None
+        header, name = (
+            start.partition(after)[0] + after,
+            self._format.opening.lstrip()[len(before) : -len(after)],
         )
-        return self._take(next(starts, len(held)), thinking), False
+        return {header: _Phase.THINKING if name in header else _Phase.ANSWERING}
+
+    def _release(self, stops: Sequence[str], ends: Sequence[str]) -> list[Span]:
+        """Release the text up to the first stop string or end marker, or to what may be the start of one."""
+        held, needles = self._held, [*stops, *ends]
+        found = min((each for each in needles if each in held), key=held.index, default=None)
+        if found is None:
+            starts = (
+                index for index in range(len(held)) if any(each.startswith(held[index:]) for each in needles)
+            )
+            return self._take(next(starts, len(held)), self.thinking)
+        spans = self._take(held.index(found), self.thinking)
+        if found in stops:
+            self.stopped = True
+        else:
+            self._take(len(found))
+            self._phase, self._marked = _Phase.BETWEEN, True
+        return spans
 
     def _take(self, count: int, thinking: bool = False) -> list[Span]:
         runs = groupby(zip(self._held[:count], self._sources), key=lambda pair: pair[1])
-        spans = [Span("".join(character for character, _ in run), source, thinking) for source, run in runs]
+        spans = [Span("".join(each for each, _ in run), source, thinking) for source, run in runs if source]
         self._held, self._sources = self._held[count:], self._sources[count:]
         return spans

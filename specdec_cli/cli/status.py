@@ -1,0 +1,57 @@
+"""Running a command: its exit status, and its failure as one line."""
+
+import contextlib
+import os
+import sys
+
+import typer
+
+from ..errors import SpecdecError
+from .app import INTERRUPTED
+from .commands import app
+from .safe import one_line
+
+FAILURE = 1
+
+
+def exit_status() -> int:
+    if sys.stdout is None:
+        return _fail("stdout is closed, so the output would be lost; redirect it to a file or /dev/null")
+    try:
+        try:
+            return int(app(prog_name="specdec", standalone_mode=False) or 0)
+        finally:
+            sys.stdout.flush()
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except BrokenPipeError:  # stdout's, since stderr and traces deal with their own
+        _discard_stdout()
+        return 0
+    except SystemExit as ending:
+        if isinstance(ending.__context__, BrokenPipeError):  # Typer and Rich catch it first
+            _discard_stdout()
+            return 0
+        raise
+    except typer.TyperException as error:
+        if len(sys.argv) > 1:
+            return _fail(f"{error.format_message().rstrip('.')}; see --help", error.exit_code)
+        print(error.format_message(), file=sys.stderr)
+        return int(error.exit_code)
+    except SpecdecError as error:
+        return _fail(str(error))
+    except MemoryError:
+        return _fail("out of memory; lower --ctx or choose a smaller model")
+    except OSError as error:
+        _discard_stdout()
+        return _fail(f"{error.filename or 'input or output failed'}: {error.strerror or error}")
+
+
+def _fail(message: str, status: int = FAILURE) -> int:
+    print(f"specdec: {one_line(message)}", file=sys.stderr, flush=True)
+    return status
+
+
+def _discard_stdout() -> None:
+    """Or Python would try to flush it at exit, and complain."""
+    with contextlib.suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

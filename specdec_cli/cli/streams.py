@@ -1,0 +1,37 @@
+"""The standard streams, however a shell left them: closed, or with a reader that goes away."""
+
+import io
+import os
+import sys
+from typing import Any
+
+
+class _Expendable(io.FileIO):
+    """Losing stderr must not cost the answer."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data) or len(data)
+        except OSError:
+            return len(data)
+
+
+def prepare_streams() -> None:
+    # Fill closed descriptors, or a file that we open would get one, and with it what native code prints.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+    if not (sys.stderr and sys.stderr.isatty()):
+        sys.stderr = io.TextIOWrapper(
+            io.BufferedWriter(_Expendable(2, "w", closefd=False)), line_buffering=True
+        )
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+def is_same_file(stream: Any, status: os.stat_result) -> bool:
+    try:
+        return stream is not None and os.path.samestat(os.fstat(stream.fileno()), status)
+    except OSError:  # it has no descriptor
+        return False

@@ -1,0 +1,51 @@
+"""From a request's schema or grammar to the constraint on its reply."""
+
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..engine.constraint import Matcher
+from ..errors import SpecdecError
+from ..llama.tokenizer import Tokenizer
+from .gbnf import Alphabet
+
+if TYPE_CHECKING:
+    from .json_matcher import Vocabulary
+
+
+class Language(NamedTuple):
+    """The answers that are allowed."""
+
+    start: Matcher
+    violation: Callable[[str], str | None] = lambda _: None  # what is wrong with a finished answer
+
+
+class ConstraintCompiler:
+    """Keeps the tables of one tokenizer. The libraries for schemas are imported only when one is given."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._grammar = lru_cache(maxsize=4)(self._parse_grammar)
+
+    def compile(self, schema: Any, grammar: str | None) -> Language:
+        if not self._tokenizer.end_tokens:
+            raise SpecdecError("the model has no end-of-text token, so it cannot finish a constrained answer")
+        if grammar is not None:
+            return self._grammar(grammar)
+        from .schema import Schema
+
+        checked = Schema(schema)
+        return Language(self._vocabulary.matcher(checked.grammar), checked.violation)
+
+    def _parse_grammar(self, grammar: str) -> Language:
+        return Language(self._alphabet.matcher(grammar))
+
+    @cached_property
+    def _alphabet(self) -> Alphabet:
+        return Alphabet(self._tokenizer)
+
+    @cached_property
+    def _vocabulary(self) -> "Vocabulary":
+        from .json_matcher import Vocabulary
+
+        return Vocabulary(self._tokenizer)

@@ -1,0 +1,54 @@
+"""From a request to its prompt, for one model. It needs the model's tokenizer, but not its weights."""
+
+from functools import lru_cache
+
+from .errors import SpecdecError
+from .limits import MAX_BYTES_PER_TOKEN
+from .llama.tokenizer import Tokenizer
+from .models.file import ModelFile
+from .request import Request
+from .text.messages import text_of
+from .text.prompt import EMPTY_PROMPT, ChatEncoder, Prompt, raw_prompt
+
+
+class Prompter:
+    def __init__(self, file: ModelFile, tokenizer: Tokenizer, limit: int) -> None:
+        """`limit` is the tokens of context."""
+        self._file, self._tokenizer, self._limit = file, tokenizer, limit
+        self._chat_encoder = lru_cache(maxsize=2)(lambda template: ChatEncoder(tokenizer, template))
+
+    def encode(self, request: Request) -> Prompt:
+        texts = [text_of(message) for message in request.messages]
+        if not request.prompt or not (request.raw or texts[-1].strip()):
+            raise SpecdecError(EMPTY_PROMPT)
+        if (size := sum(map(len, texts))) > self._limit * MAX_BYTES_PER_TOKEN:
+            raise self._too_long(f"over {size // MAX_BYTES_PER_TOKEN:,}")
+        if request.raw:
+            prompt = raw_prompt(self._tokenizer, texts[0])
+        else:
+            encoder = self._chat_encoder(self._template(request))
+            prompt = encoder.encode(request.messages, request.think, request.constrained)
+        if not prompt.tokens:
+            raise SpecdecError("the model's tokenizer has no tokens for this prompt")
+        if len(prompt.tokens) >= self._limit:
+            raise self._too_long(f"{len(prompt.tokens):,}")
+        return prompt
+
+    def _template(self, request: Request) -> str:
+        if request.chat_template is not None:
+            return request.chat_template
+        metadata = self._file.header.metadata
+        if template := metadata.get("tokenizer.chat_template") or metadata.get(
+            "tokenizer.chat_template.tool_use"
+        ):
+            return str(template)
+        raise SpecdecError(
+            "the model has no chat template; use `run --raw`, --chat-template, or an instruction-tuned model"
+        )
+
+    def _too_long(self, count: str) -> SpecdecError:
+        limit, trained = self._limit, self._file.trained_context
+        remedy = "shorten it" + f", or raise --ctx (the model takes {trained:,})" * (limit < trained)
+        return SpecdecError(
+            f"the prompt has {count} tokens and the context holds {limit:,}, the answer included; {remedy}"
+        )

@@ -1,0 +1,88 @@
+"""What is asked of a model. The commands and the Python API all build this, and it is checked only here."""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .engine.sampling import Sampling
+from .errors import SpecdecError
+from .limits import check_numbers
+from .text.messages import Message, checked_messages
+
+_GGUF_KEYS = {"repeat_penalty": "penalty_repeat"}  # where a GGUF's name differs from ours
+
+
+@dataclass(frozen=True)
+class Request:
+    """docs/python.md describes the fields. None stands for the default."""
+
+    prompt: str | Sequence[Message] = ""
+    system: str | None = None
+    raw: bool = False
+    think: bool | None = None
+    chat_template: str | None = None
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    seed: int | None = None
+    reply_number: int = 0
+    schema: Any = None
+    grammar: str | None = None
+    relaxed: float | None = None
+    temp: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    penalty_last_n: int | None = None
+
+    def __post_init__(self) -> None:
+        check_numbers(self)
+        for name in ("system", "chat_template", "grammar"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise SpecdecError(f"{name} must be text, not {type(value).__name__}")
+        for name in ("raw", "think"):
+            if (value := getattr(self, name)) not in (None, True, False):
+                raise SpecdecError(f"{name} must be True or False, not {value!r:.40}")
+        vars(self)["stop"] = _checked_stops(self.stop)
+        if not isinstance(self.prompt, str):
+            vars(self)["prompt"] = checked_messages(self.prompt)
+        if self.schema is not None and self.grammar is not None:
+            raise SpecdecError("give a schema or a grammar, not both")
+        if self.raw and (self.system or not isinstance(self.prompt, str)):
+            raise SpecdecError("a raw prompt has no roles; write the system text into the prompt itself")
+        if self.raw and self.chat_template is not None:
+            raise SpecdecError("a raw prompt goes through no chat template; leave one of the two out")
+
+    @property
+    def messages(self) -> list[Message]:
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        turns = [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+        return [*system, *turns]
+
+    @property
+    def constrained(self) -> bool:
+        return self.schema is not None or self.grammar is not None
+
+    def sampling(self, metadata: Mapping[str, Any]) -> Sampling:
+        """llama.cpp's defaults, then those in a GGUF's metadata, then what was asked for."""
+        sampling = Sampling()
+        for name in vars(Sampling()):
+            if (suggested := metadata.get(f"general.sampling.{_GGUF_KEYS.get(name, name)}")) is not None:
+                with contextlib.suppress(SpecdecError, TypeError, ValueError):  # no number, or out of range
+                    sampling = replace(sampling, **{name: float(f"{suggested:g}")})  # type: ignore[arg-type]
+        asked = {name: getattr(self, name) for name in vars(sampling)}
+        return replace(sampling, **{name: value for name, value in asked.items() if value is not None})
+
+
+def _checked_stops(stop: object) -> tuple[str, ...]:
+    stops = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
+    if stop is None:
+        return ()
+    if not all(isinstance(each, str) for each in stops):
+        raise SpecdecError("stop must be text, or a list of texts")
+    if not all(stops):
+        raise SpecdecError("a stop string cannot be empty")
+    return stops

@@ -1,0 +1,167 @@
+"""The Python API, also when it is misused or interrupted."""
+
+import contextlib
+import random
+import signal
+import sys
+import threading
+
+import numpy as np
+import pytest
+from tiny_models import CYCLE
+
+from specdec_cli import Reporter, SpecdecError, open_session
+from specdec_cli.kernels.hook import Hook
+from specdec_cli.llama import library
+from specdec_cli.llama.context import Context
+
+
+@pytest.fixture(scope="module")
+def session(counter):
+    with open_session(counter) as opened:
+        yield opened
+
+
+def test_the_answer_streams(session):
+    parts = [{"type": "text", "text": "Go"}]
+    reply = session.generate([{"role": "user", "content": parts}], stop="&", seed=np.int64(1), max_tokens=9.0)
+    assert not reply.complete
+    assert "".join(reply) == reply.text == '!"#$%' and reply.finish_reason == "stop" and reply.complete
+    assert reply.prompt_tokens == session.generate("Go").prompt_tokens
+    with pytest.raises(TypeError, match="temperature"):
+        session.generate("Go", temperature=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"prompt": None}, "text or a list"),
+        ({"prompt": b"Go"}, "text or a list"),
+        ({"prompt": {"role": "user", "content": "Go"}}, "text or a list"),
+        ({"prompt": []}, "empty"),
+        ({"prompt": ["Go"]}, "message 1"),
+        ({"prompt": [{"role": "user", "content": None}]}, "content"),
+        ({"prompt": [{"role": "user"}]}, "content"),
+        ({"prompt": [{"content": "Go"}]}, "role"),
+        ({"prompt": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ({"max_tokens": 2.5}, "whole number"),
+        ({"max_tokens": "2"}, "a number"),
+        ({"seed": True}, "a number"),
+        ({"top_k": 1.5}, "whole number"),
+        ({"temp": -1}, "temp"),
+        ({"stop": [1]}, "stop"),
+        ({"system": 1}, "system"),
+        ({"think": "no"}, "think"),
+        ({"grammar": b"root"}, "grammar"),
+        ({"schema": int}, "schema"),
+    ],
+    ids=str,
+)
+def test_a_bad_request_is_refused(session, options, cause):
+    with pytest.raises(SpecdecError, match=cause):
+        session.generate(**{"prompt": "Go"} | options)
+
+
+@pytest.mark.parametrize("options", [{"threads": 1.5}, {"ctx": "big"}, {"draft": 3}], ids=str)
+def test_a_bad_setup_is_refused(counter, options):
+    with pytest.raises(SpecdecError, match=r"must be|named by"), open_session(counter, **options):
+        pytest.fail("it opened")
+
+
+def test_nothing_runs_after_the_with_block(counter):
+    with open_session(counter, plain=True) as session:
+        finished, superseded = session.generate("Go").wait(), session.generate("Go")
+        begun = session.generate("Go")
+        next(iter(begun))
+        with pytest.raises(SpecdecError, match="newer request"):
+            superseded.wait()
+    for late in (begun.wait, lambda: session.generate("Go")):
+        with pytest.raises(SpecdecError, match="closed"):
+            late()
+    assert (begun.text, begun.complete, finished.wait().text) == ("!", False, CYCLE.decode())
+
+
+def test_a_second_thread_is_refused_and_harms_nothing(session, monkeypatch):
+    decode, errors = Context.decode, []
+
+    def intrude():
+        try:
+            session.generate("Other").wait()
+        except SpecdecError as error:
+            errors.append(str(error))
+
+    def decode_beside_an_intruder(*arguments):
+        (thread := threading.Thread(target=intrude)).start()
+        thread.join()
+        return decode(*arguments)
+
+    monkeypatch.setattr(Context, "decode", decode_beside_an_intruder)
+    assert session.generate("Go", max_tokens=3).wait().text == '!"#'
+    assert {"busy" in error for error in errors} == {True}
+
+
+class Late(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def handling(number, handler):
+    previous = signal.signal(number, handler)
+    try:
+        yield
+        assert signal.getsignal(number) is handler
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(number, previous)
+
+
+def raise_late(*_):
+    raise Late
+
+
+@pytest.mark.parametrize(("handler", "raised"), [(raise_late, Late), (lambda *_: sys.exit(3), SystemExit)])
+@pytest.mark.parametrize("callback", ["kernel", "log"])
+def test_a_signal_inside_a_callback_raises_its_own_exception(tiny, monkeypatch, handler, raised, callback):
+    with open_session(tiny()) as fresh:
+        expected = fresh.generate("Hi" * 50, seed=1, max_tokens=20).wait().token_ids
+    with open_session(tiny()) as session, handling(signal.SIGUSR1, handler):
+        with monkeypatch.context() as patch, pytest.raises(raised):
+            kernel_for, ring = Hook.kernel_for, lambda *_: signal.raise_signal(signal.SIGUSR1)
+            if callback == "log":
+                patch.setattr(library.log, "listener", ring)
+            else:
+                patch.setattr(Hook, "kernel_for", lambda *arguments: ring() or kernel_for(*arguments))
+            session.generate("Hi" * 50).wait()
+        assert session.generate("Hi" * 50, seed=1, max_tokens=20).wait().token_ids == expected
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen35"])
+def test_a_timer_at_any_moment_leaves_the_session_right(tiny, eager, kind):
+    chance, options = random.Random(0), {"seed": 1, "max_tokens": 30, "schema": {"type": "string"}}
+    with open_session(tiny(kind), tiny(kind, blur=0.1)) as session, handling(signal.SIGALRM, raise_late):
+        expected = session.generate("Hi", **options).wait().token_ids
+        for _ in range(40):
+            with pytest.raises(Late):
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 0.03))
+                for _ in range(10_000):
+                    session.generate("Hi" * chance.randrange(1, 200), **options).wait()
+            assert session.generate("Hi", **options).wait().token_ids == expected
+
+
+def test_a_handler_that_returns_stops_nothing(tiny, monkeypatch):
+    rung, kernel_for = [], Hook.kernel_for
+    monkeypatch.setattr(
+        Hook, "kernel_for", lambda *each: signal.raise_signal(signal.SIGINT) or kernel_for(*each)
+    )
+    with handling(signal.SIGINT, lambda *_: rung.append(1)), open_session(tiny()) as session:
+        assert session.generate("Hi" * 50, max_tokens=3).wait().finish_reason == "length" and rung
+
+
+def test_a_reporter_that_raises_during_loading_is_heard(tiny):
+    class Impatient(Reporter):
+        def progress(self, activity, done=0, total=0):
+            if activity.startswith("Loading") and total:
+                raise Late
+
+    with pytest.raises(Late), open_session(tiny(), reporter=Impatient()):
+        pytest.fail("it opened")
