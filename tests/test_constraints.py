@@ -168,6 +168,13 @@ def test_keys_and_values_that_look_like_keywords_are_left_alone(accepts):
     assert accepts('{"schema": {"properties": {"a": 1}}, "pattern": null}', schema)
 
 
+def test_keys_from_an_enum_and_versioned_uuids_are_enforced(accepts):
+    schema = pydantic.TypeAdapter(dict[Literal["a", "b"], pydantic.UUID4]).json_schema()
+    text = '{"b": "12345678-1234-4234-8234-123456789abc"}'
+    assert accepts(text, schema)
+    assert not accepts(text.replace('"b"', '"c"'), schema) and not accepts(text.replace("-4", "-1"), schema)
+
+
 def test_an_older_draft_need_not_say_so(accepts):
     schema = {"type": "array", "items": [{"type": "integer", "minimum": 0, "exclusiveMinimum": True}]}
     assert accepts("[1]", schema) and not accepts("[0]", schema)
@@ -236,7 +243,15 @@ def test_a_grammar_allows_what_it_does_in_llama_cpp(accepts, grammar, allowed, r
 
 
 @pytest.mark.parametrize(
-    "grammar", ['root ::= "yes" | "no"', "root ::= [^aé]+", 'root ::= [0-9 ]* "."', "root ::= !<[9]>"]
+    "grammar",
+    [
+        'root ::= "yes" | "no"',
+        "root ::= [^aé]+",
+        "root ::= [^a-z]",
+        "root ::= [à-ÿ]+",
+        'root ::= [0-9 ]* "."',
+        "root ::= !<[9]>",
+    ],
 )
 @pytest.mark.parametrize("count", [1, 40])
 def test_the_short_list_has_the_best_tokens_that_a_grammar_allows(real, grammar, count):

@@ -10,12 +10,14 @@ from functools import cached_property
 import numpy as np
 
 from ..engine.protocols import Logits, Mask
-from ..engine.sampling import top_tokens
+from ..engine.sampling import Tokens, top_tokens
 from ..llama.grammar import GrammarSampler
 from ..llama.tokenizer import Tokenizer
 
-_NOT_SYNTAX = re.compile(r'"(\\.|[^"\\])*"|\[(\\.|[^\]\\])*\]|#.*')  # strings, classes and comments
+_QUOTED = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#.*')  # strings, classes and comments
+_EXCLUDES_NON_ASCII = re.compile(r"(?s)\[\^.*([^\0-\x7f]|\\[uU]|\\x[89a-fA-F])")
 _ASCII = 128
+_FEW = 256  # tokens that it is quicker to ask about than to rank
 _LONGEST_FORCED = 24  # characters that are looked ahead at a time
 
 
@@ -29,27 +31,29 @@ class Alphabet:
             [byte for byte in single if byte and not tokenizer.ends_reply(single[byte])], int
         )
         self.tokens = [single[byte] for byte in self.bytes]
-        self._first = np.array([piece[0] if piece else 0 for piece in pieces], np.uint8)
-        self._first[tokenizer.end_tokens] = 0
+        first = np.array([piece[0] if piece else 0 for piece in pieces], np.uint8)
+        first[tokenizer.end_tokens] = 0
+        self._by_first_byte = [np.flatnonzero(first == byte) for byte in range(256)]
 
-    def starting_with(self, allowed: Mask) -> Mask:
+    def starting_with(self, allowed: Mask, telling: int) -> Tokens:
         """The tokens that are not ruled out, given which of `tokens` are allowed."""
         possible = np.ones(256, bool)
-        # The first byte of a longer character can be refused alone, and yet be allowed with the rest.
-        possible[self.bytes] = allowed | (self.bytes >= _ASCII)
-        return possible.take(self._first)
+        possible[self.bytes] = allowed | (self.bytes >= telling)
+        return np.concatenate([self._by_first_byte[byte] for byte in np.flatnonzero(possible)])
 
     def matcher(self, grammar: str) -> "GrammarMatcher":
-        names_tokens = "<" in _NOT_SYNTAX.sub("", grammar)  # those are allowed by id, whatever they spell
-        return GrammarMatcher(GrammarSampler.parse(self.tokenizer, grammar), self, not names_tokens)
+        telling = 256
+        if "<" in _QUOTED.sub("", grammar):  # it names tokens, which are allowed whatever they spell
+            telling = 0
+        elif any(map(_EXCLUDES_NON_ASCII.match, _QUOTED.findall(grammar))):
+            telling = _ASCII  # with [^é], the first byte of "è" is refused alone, yet allowed with the rest
+        return GrammarMatcher(GrammarSampler.parse(self.tokenizer, grammar), self, telling)
 
 
 class GrammarMatcher:
-    def __init__(
-        self, sampler: GrammarSampler, alphabet: Alphabet, by_text: bool, known: bytes = b""
-    ) -> None:
-        """`known` is text that an earlier matcher found must come next."""
-        self._sampler, self._alphabet, self._by_text, self._known = sampler, alphabet, by_text, known
+    def __init__(self, sampler: GrammarSampler, alphabet: Alphabet, telling: int, known: bytes = b"") -> None:
+        """A first byte below `telling` tells whether a token can be allowed. `known` text must come next."""
+        self._sampler, self._alphabet, self._telling, self._known = sampler, alphabet, telling, known
 
     @property
     def complete(self) -> bool:
@@ -59,17 +63,14 @@ class GrammarMatcher:
         return self._sampler.allows(tokens)
 
     def restrict(self, logits: Logits, count: int) -> Logits:
-        if self._by_text:
-            logits = np.where(self._alphabet.starting_with(self._next_bytes), logits, -np.inf)
-        asked = 4 * count
+        tokens = self._alphabet.starting_with(self._next_bytes, self._telling)
+        scores, asked = logits[tokens], 2 * count
         while True:
-            tokens = (
-                top_tokens(logits, asked) if asked < len(logits) // 16 else np.flatnonzero(logits > -np.inf)
-            )
-            allowed = tokens[self._sampler.allows(tokens)]
-            if len(allowed) >= count or len(tokens) != asked:
+            best = tokens[top_tokens(scores, asked)] if max(4 * asked, _FEW) < len(tokens) else tokens
+            allowed = best[self._sampler.allows(best)]
+            if len(allowed) >= count or len(best) != asked or best is tokens:
                 break
-            asked *= 16
+            asked *= 8
         restricted = np.full_like(logits, -np.inf)
         restricted[allowed] = logits[allowed]
         return restricted
@@ -82,7 +83,7 @@ class GrammarMatcher:
     def after(self, token: int) -> "GrammarMatcher":
         piece, known = self._alphabet.tokenizer.pieces[token], vars(self).get("_forced_text", self._known)
         rest = known[len(piece) :] if known.startswith(piece) else b""
-        return GrammarMatcher(self._sampler.after(token), self._alphabet, self._by_text, rest)
+        return GrammarMatcher(self._sampler.after(token), self._alphabet, self._telling, rest)
 
     @cached_property
     def _next_bytes(self) -> Mask:
@@ -93,7 +94,7 @@ class GrammarMatcher:
         if len(self._known) >= _LONGEST_FORCED // 2:
             return self._known
         alphabet, matcher, text = self._alphabet, self, b""
-        while self._by_text and len(text) < _LONGEST_FORCED and matcher._next_bytes.sum() == 1:
+        while self._telling and len(text) < _LONGEST_FORCED and matcher._next_bytes.sum() == 1:
             index = int(matcher._next_bytes.argmax())
             if alphabet.bytes[index] >= _ASCII or matcher.complete:
                 break

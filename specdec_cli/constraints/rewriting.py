@@ -26,9 +26,7 @@ def for_decoding(valid_schema: Json) -> Json:
     partial = {id(part) for schema in schemas if _is_composed(schema) for part in _parts(schema, root)}
     closed = []
     for schema in schemas:
-        if isinstance(pattern := schema.get("pattern"), str) and not takes_pattern(pattern):
-            looser = _without_lookarounds(schema.pop("pattern"))
-            schema |= {"pattern": looser} if takes_pattern(looser) else {}
+        _make_enforceable(schema, root)
         target = _target(schema.get("$ref", ""), root)
         whole = "properties" in schema or _is_composed(schema) or id(target) in partial
         if whole and id(schema) not in partial:
@@ -41,6 +39,22 @@ def for_decoding(valid_schema: Json) -> Json:
                 "additionalProperties": False,
             }
     return root
+
+
+def _make_enforceable(schema: Json, root: Json) -> None:
+    """Say in other keywords what the matcher would otherwise ignore or refuse."""
+    if isinstance(pattern := schema.get("pattern"), str) and not takes_pattern(pattern):
+        looser = _without_lookarounds(schema.pop("pattern"))
+        schema |= {"pattern": looser} if takes_pattern(looser) else {}
+    if uuid := re.fullmatch(r"uuid([1-8])", schema.get("format", "")):  # as pydantic names them
+        groups = ("X{8}", "X{4}", uuid[1] + "X{3}", "[89ab]X{3}", "X{12}")
+        schema.setdefault("pattern", f"^{'-'.join(groups)}$".replace("X", "[0-9a-f]"))
+    names = schema.get("propertyNames")
+    if isinstance(names, dict) and not schema.keys() & {"properties", "patternProperties"}:
+        keys = next((part["enum"] for part in (names, *_parts(names, root)) if "enum" in part), None)
+        if keys and not names.keys() & _CHOICES:
+            schema["properties"] = dict.fromkeys(map(str, keys), schema.pop("additionalProperties", True))
+            schema["additionalProperties"] = False
 
 
 def _only_keys(parts: list[Json]) -> list[str]:
