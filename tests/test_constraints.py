@@ -118,6 +118,7 @@ NAMED = {"name": "x", "strict": True, "schema": YEAR}
     "schema",
     [
         YEAR,
+        {"properties": YEAR["properties"], "required": ["year"]},
         NAMED,
         {"type": "json_schema", "json_schema": NAMED},
         {"type": "json_schema", **NAMED},

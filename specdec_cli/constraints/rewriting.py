@@ -33,6 +33,8 @@ def for_decoding(valid_schema: Json) -> Json:
             closed.append((schema, _only_keys([schema, *_parts(schema, root)])))
     for schema, keys in closed:
         if keys:
+            if "properties" in schema:  # by the letter a string would fit too, but nobody means that
+                schema.setdefault("type", "object")
             listed = schema.get("properties", {})
             schema |= {
                 "properties": {key: listed.get(key, True) for key in keys},
