@@ -22,10 +22,10 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from specdec_cli import open_session
+from specdec_cli.api.request import Request
+from specdec_cli.api.session import Session
 from specdec_cli.measure.environment import describe_machine
 from specdec_cli.measure.prompts import SUITE, read_cases
-from specdec_cli.request import Request
-from specdec_cli.session import Session
 
 DRAFTING = "--spec-type draft-simple"
 SERVER_SETTINGS = {

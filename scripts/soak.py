@@ -17,12 +17,12 @@ from dataclasses import replace
 import psutil
 
 from specdec_cli import SpecdecError, open_session
-from specdec_cli.fitting import Setup
+from specdec_cli.api.request import Request
+from specdec_cli.api.session import Session
+from specdec_cli.base.reporting import SILENT
+from specdec_cli.loading.fitting import Setup
+from specdec_cli.loading.pair import Loaded, find_files, load
 from specdec_cli.measure.prompts import SUITE, read_cases
-from specdec_cli.pair import Loaded, find_files, load
-from specdec_cli.reporting import SILENT
-from specdec_cli.request import Request
-from specdec_cli.session import Session
 
 PROMPTS = [case.prompt for case in read_cases(SUITE)]
 SAMPLERS = [{"temp": 0.0}, {}, {"temp": 1.1, "top_k": 0}, {"temp": 0.4, "frequency_penalty": 0.2}]

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import settings
 from tiny_models import CYCLE, write_model
 
+from specdec_cli.base.reporting import SILENT
 from specdec_cli.cli.status import exit_status
 from specdec_cli.drafters.model import ModelDrafter
 from specdec_cli.engine.costs import Costs
 from specdec_cli.kernels.compiler import runnable_instruction_sets
 from specdec_cli.llama.profile import Profile
 from specdec_cli.models.reference import resolve
-from specdec_cli.reporting import SILENT
 
 # A shell ignores Ctrl-C in background jobs, and the processes that we test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from tiny_models import CYCLE
 
-from specdec_cli import open_session, pair
+from specdec_cli import open_session
+from specdec_cli.api.session import Session
 from specdec_cli.engine.tree import Node, likeliest_line_first
 from specdec_cli.llama import cache, heads
 from specdec_cli.llama.context import Context
-from specdec_cli.session import Session
+from specdec_cli.loading import pair
 
 ROLLBACKS = {"llama": "tree", "experts": "tree", "gemma2": "tree"}
 ROLLBACKS |= {"qwen35": "snapshots", "lfm2": "snapshots", "mamba": "checkpoint"}

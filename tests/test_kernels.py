@@ -11,7 +11,7 @@ from specdec_cli.kernels.attention import Attention
 from specdec_cli.kernels.compiler import runnable_instruction_sets
 from specdec_cli.kernels.formats import FORMATS, FloatFormat
 from specdec_cli.kernels.isa import Avx2, Avx512Vnni
-from specdec_cli.kernels.product import Product
+from specdec_cli.kernels.matmul import Matmul
 
 
 class WideOnAvx2(Avx512Vnni):
@@ -19,7 +19,7 @@ class WideOnAvx2(Avx512Vnni):
 
     name, features = "wide-on-avx2", Avx2.features
 
-    def dot(self, total, weights, inputs, peak):
+    def dot(self, total, weights, inputs, largest_weight):
         for weight, value in zip(weights, inputs):
             for shift in (0, 8, 16, 24):
                 total += ((weight >> shift) & 255) * (value << 24 - shift).signed_shift(24)
@@ -70,7 +70,7 @@ def multiply(isa, name, blocks, inputs, threads=1, ids=None):
     shape = (*(inputs.shape[:-1] if ids is None else ids.shape), blocks.shape[-2])
     sources = [weight_tensor(blocks, FORMATS[name]), tensor(guarded(inputs)), ids is not None and tensor(ids)]
     node = tensor(guarded(np.zeros(shape, "f4")), *sources)
-    return run(Product.serving(node, routed=ids is not None), isa, node, threads)
+    return run(Matmul.serving(node, routed=ids is not None), isa, node, threads)
 
 
 def exact_inputs(random, *shape):
@@ -142,7 +142,7 @@ def test_extreme_values_do_not_saturate(isa, name, byte):
 @every_set
 @quick
 @given(seed=seeds, width=st.integers(1, 50), used=st.integers(1, 3), own_inputs=st.booleans())
-def test_expert_products(isa, seed, width, used, own_inputs):
+def test_expert_matmuls(isa, seed, width, used, own_inputs):
     random = np.random.default_rng(seed)
     blocks, weights = random_weights(random, "Q4_K", (3, 37), 512)
     inputs = exact_inputs(random, width, used if own_inputs else 1, 512)
@@ -169,10 +169,10 @@ def test_products_that_are_not_understood_are_declined():
             np.zeros((2, 8), "f4"), weight_tensor(blocks, FORMATS["Q8_0"]), tensor(inputs), params=params
         )
 
-    assert Product.serving(node(np.zeros((2, 64), "f4")), False)
-    assert not Product.serving(node(np.zeros((2, 64), "f2")), False)
-    assert not Product.serving(node(np.zeros((64, 2), "f4").T), False)
-    assert not Product.serving(node(np.zeros((2, 64), "f4"), params=(0, 1)), False)
+    assert Matmul.serving(node(np.zeros((2, 64), "f4")), False)
+    assert not Matmul.serving(node(np.zeros((2, 64), "f2")), False)
+    assert not Matmul.serving(node(np.zeros((64, 2), "f4").T), False)
+    assert not Matmul.serving(node(np.zeros((2, 64), "f4"), params=(0, 1)), False)
 
 
 def attend(isa, queries, keys, values, mask, soft_cap=0.0, sinks=None, threads=1):

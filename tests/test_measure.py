@@ -5,18 +5,18 @@ import re
 import numpy as np
 import pytest
 
-from specdec_cli import fitting, pair
+from specdec_cli.base.errors import SpecdecError
+from specdec_cli.base.reporting import SILENT
 from specdec_cli.engine.costs import Costs
 from specdec_cli.engine.rule import TokenRule
-from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.context import Context
 from specdec_cli.llama.devices import Gpu
 from specdec_cli.llama.profile import Profile
+from specdec_cli.loading import fitting, pair
 from specdec_cli.measure import bench, race, verify
 from specdec_cli.measure.prompts import read_cases
 from specdec_cli.measure.statistics import speed_ratio
 from specdec_cli.models.reference import resolve
-from specdec_cli.reporting import SILENT
 
 
 @pytest.fixture

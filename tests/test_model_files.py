@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from tiny_models import CYCLE, write_model
 
-from specdec_cli import storage
+from specdec_cli.base import storage
 from specdec_cli.models import hub
 
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 from processes import finish, run, start, wait_for
 
-from specdec_cli import machine, storage
+from specdec_cli.base import machine, storage
 
 
 def test_a_closed_pipe_is_a_quiet_end(tiny):

@@ -10,6 +10,7 @@ from conftest import SMALL_REAL_MODEL
 from huggingface_hub import hf_hub_download
 
 from specdec_cli import open_session
+from specdec_cli.api.session import Session
 from specdec_cli.engine.tree import chain
 from specdec_cli.kernels import compiler, formats
 from specdec_cli.kernels.ggml import KernelsUnavailable
@@ -17,7 +18,6 @@ from specdec_cli.llama.audit import audit_kernels
 from specdec_cli.llama.model import Model, Placement
 from specdec_cli.measure.prompts import SUITE, read_cases
 from specdec_cli.measure.statistics import log_probabilities
-from specdec_cli.session import Session
 
 PROMPTS = [case.prompt for case in read_cases(SUITE)]
 

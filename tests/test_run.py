@@ -6,10 +6,12 @@ import re
 import pytest
 from tiny_models import CYCLE
 
-from specdec_cli import SpecdecError, machine, pair
+from specdec_cli import SpecdecError
+from specdec_cli.base import machine
 from specdec_cli.llama import hooking, library
 from specdec_cli.llama.model import Model
 from specdec_cli.llama.profile import Profile
+from specdec_cli.loading import pair
 
 COUNT = CYCLE.decode()
 NUMERIC_OPTIONS = (

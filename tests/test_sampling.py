@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from specdec_cli.base.errors import SpecdecError
 from specdec_cli.engine.noise import gumbel
 from specdec_cli.engine.rule import TokenRule
 from specdec_cli.engine.sampling import Sampling, top_tokens
-from specdec_cli.errors import SpecdecError
 from specdec_cli.llama.sampler import reference_distribution
 from specdec_cli.measure.statistics import chi_square_p
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tiny_models import BOS, END, START, THINK
 
 from specdec_cli import SpecdecError, open_session
+from specdec_cli.api.request import Request
 from specdec_cli.llama.model import open_tokenizer
-from specdec_cli.request import Request
 from specdec_cli.text import sandbox
 from specdec_cli.text.sandbox import SandboxedTemplate
 from specdec_cli.text.stream import TextStream

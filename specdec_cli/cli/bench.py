@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..fitting import Setup
-from ..machine import readable_size
+from ..api.request import Request
+from ..base.machine import readable_size
+from ..loading.fitting import Setup
+from ..loading.pair import find_files
 from ..measure.bench import DEFAULTS, Benchmark
 from ..measure.prompts import SUITE, read_cases
-from ..pair import find_files
-from ..request import Request
 from . import tables
 from .console import print_json, reporting
 from .options import Machine

@@ -12,13 +12,13 @@ from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
+from ..api.reply import Reply
+from ..api.request import Request
+from ..api.session import Session, open_session
+from ..base.errors import SpecdecError
 from ..engine.noise import seed_or_random
 from ..engine.sampling import Sampling
-from ..errors import SpecdecError
 from ..models.file import typed_path
-from ..reply import Reply
-from ..request import Request
-from ..session import Session, open_session
 from ..text.reading import read_stream
 from . import stdin
 from .console import ConsoleReporter, reporting, say

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from ..reporting import Reporter
+from ..base.reporting import Reporter
 from .app import exit_at_once
 from .safe import one_line, printable
 

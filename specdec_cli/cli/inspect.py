@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ..fitting import Setup
+from ..base.machine import readable_size
 from ..llama.cache import Rollback
-from ..machine import readable_size
+from ..loading.fitting import Setup
+from ..loading.pair import check_draft, find_pair
 from ..measure.inspection import inspect_pair
-from ..pair import check_draft, find_pair
 from .console import print_json, reporting
 from .options import Machine
 from .tables import Table, cost_table, print_table

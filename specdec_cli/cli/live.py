@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Iterator
 
+from ..api.reply import Reply, Step
+from ..api.session import Session
 from ..engine.rounds import TARGET, Round
 from ..llama.tokenizer import Tokenizer
-from ..reply import Reply, Step
-from ..session import Session
 from .console import ConsoleReporter, err, out
 from .screen import REJECTED, Screen
 from .trace import Trace

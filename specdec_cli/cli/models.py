@@ -1,9 +1,9 @@
 """`specdec models`."""
 
-from .. import storage
-from ..machine import readable_size
+from ..base import storage
+from ..base.machine import readable_size
+from ..loading.pair import find_files
 from ..models.discovery import Found, find_models, rank_drafts
-from ..pair import find_files
 from .console import print_json, reporting, say
 from .tables import print_line
 

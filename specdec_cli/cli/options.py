@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..errors import SpecdecError
-from ..limits import LIMITS
+from ..base.errors import SpecdecError
+from ..base.limits import LIMITS
 
 if TYPE_CHECKING:
-    from ..request import Request
+    from ..api.request import Request
 
 _ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t"}
 
@@ -138,7 +138,7 @@ class Generation:
 
     def request(self, raw: bool = False) -> "Request":
         """With the files read, and no prompt yet."""
-        from ..request import Request
+        from ..api.request import Request
         from ..text.reading import read_argument, read_file
 
         if self.schema is not None and self.grammar is not None:

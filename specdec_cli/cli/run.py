@@ -5,12 +5,12 @@ from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
 
-from ..errors import SpecdecError
+from ..api.prompting import Prompter
+from ..api.request import Request
+from ..api.session import open_session
+from ..base.errors import SpecdecError
 from ..llama.model import open_tokenizer
-from ..pair import find_files
-from ..prompting import Prompter
-from ..request import Request
-from ..session import open_session
+from ..loading.pair import find_files
 from ..text.prompt import EMPTY_PROMPT
 from ..text.reading import joined, read_argument, read_file, read_stream
 from . import stdin

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from ..errors import SpecdecError
+from ..base.errors import SpecdecError
 from .app import INTERRUPTED
 from .commands import app
 from .safe import one_line

@@ -4,9 +4,9 @@ from typing import Any
 
 from rich.text import Text
 
+from ..api.reply import CUT_BY, Reply
+from ..api.session import Session
 from ..engine.rounds import TARGET
-from ..reply import CUT_BY, Reply
-from ..session import Session
 from .console import err, say
 from .live import COLOURS, pace
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from ..errors import SpecdecError
+from ..base.errors import SpecdecError
 from .streams import is_same_file
 
 if TYPE_CHECKING:

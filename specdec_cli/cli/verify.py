@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import SpecdecError
-from ..fitting import Setup
+from ..api.request import Request
+from ..api.session import open_session
+from ..base.errors import SpecdecError
+from ..loading.fitting import Setup
 from ..measure import verify as verification
 from ..measure.prompts import SUITE, read_cases
-from ..request import Request
-from ..session import open_session
 from .console import print_json, reporting
 from .options import Machine
 from .tables import machine_line, print_line

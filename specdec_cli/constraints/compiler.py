@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..base.errors import SpecdecError
 from ..engine.constraint import Matcher
-from ..errors import SpecdecError
 from ..llama.tokenizer import Tokenizer
 from .gbnf import Alphabet
 

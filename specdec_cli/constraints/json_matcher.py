@@ -6,9 +6,9 @@ from typing import Any
 import llguidance
 import numpy as np
 
+from ..base.errors import SpecdecError, gist
 from ..engine.constraint import MaskMatcher
 from ..engine.protocols import Mask
-from ..errors import SpecdecError, gist
 from ..llama.tokenizer import Tokenizer
 
 # Fixed spacing cannot trap a model in endless blanks, and makes punctuation and keys free guesses.

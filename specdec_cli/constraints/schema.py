@@ -5,7 +5,7 @@ from typing import Any
 
 import jsonschema_rs
 
-from ..errors import SpecdecError, gist
+from ..base.errors import SpecdecError, gist
 from .json_matcher import compile_schema
 from .rewriting import for_decoding
 

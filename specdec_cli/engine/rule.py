@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import SpecdecError
+from ..base.errors import SpecdecError
 from .constraint import Constraint
 from .noise import gumbel
 from .protocols import Logits

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import SpecdecError
-from ..limits import check_numbers
+from ..base.errors import SpecdecError
+from ..base.limits import check_numbers
 from .protocols import Logits
 
 Tokens = NDArray[np.intp]

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import llvmlite
 from llvmlite import binding, ir
 
-from .. import storage
+from ..base import storage
 from .ggml import KernelsUnavailable
 from .isa import INSTRUCTION_SETS, InstructionSet
 

@@ -48,7 +48,7 @@ class FloatFormat(Format):
 @dataclass(frozen=True)
 class BlockFormat(Format):
     unpack: Callable[[Panel], Block]
-    peak: int  # the largest unpacked byte
+    largest_weight: int  # the largest unpacked byte
     zero: int = 0  # a format has a zero point or offsets, never both
     block_weights = 32
 
@@ -57,7 +57,7 @@ class BlockFormat(Format):
 class SuperBlockFormat(Format):
     unpack: Callable[[Panel, int], list[Run]]  # one of the eight parts of 32 weights
     scales: Callable[[Panel], tuple[Value, Value]]  # scale and floor_scale
-    peak: int
+    largest_weight: int
     runs: int  # in a part
     block_weights = 256
 
@@ -189,18 +189,18 @@ _ALL: tuple[Format, ...] = (
     FloatFormat("F32", 0, 32, f32),
     HALVES,
     FloatFormat("BF16", 30, 16, bf16),
-    BlockFormat("Q4_0", 2, 18, q4_0, peak=15, zero=8),
-    BlockFormat("Q4_1", 3, 20, q4_1, peak=15),
-    BlockFormat("Q5_0", 6, 22, q5_0, peak=31, zero=16),
-    BlockFormat("Q5_1", 7, 24, q5_1, peak=31),
-    BlockFormat("Q8_0", 8, 34, q8_0, peak=255, zero=128),
-    BlockFormat("IQ4_NL", 20, 18, iq4_nl, peak=255, zero=128),
-    BlockFormat("MXFP4", 39, 17, mxfp4, peak=24, zero=12),
-    SuperBlockFormat("Q2_K", 10, 84, q2_k, _two_floats(80), peak=3, runs=2),
-    SuperBlockFormat("Q3_K", 11, 110, q3_k, _centred(108, zero=4), peak=7, runs=2),
-    SuperBlockFormat("Q4_K", 12, 144, q4_k, _two_floats(0), peak=15, runs=1),
-    SuperBlockFormat("Q5_K", 13, 176, q5_k, _two_floats(0), peak=31, runs=1),
-    SuperBlockFormat("Q6_K", 14, 210, q6_k, _centred(208, zero=32), peak=63, runs=2),
-    SuperBlockFormat("IQ4_XS", 23, 136, iq4_xs, _centred(0, zero=128), peak=255, runs=1),
+    BlockFormat("Q4_0", 2, 18, q4_0, largest_weight=15, zero=8),
+    BlockFormat("Q4_1", 3, 20, q4_1, largest_weight=15),
+    BlockFormat("Q5_0", 6, 22, q5_0, largest_weight=31, zero=16),
+    BlockFormat("Q5_1", 7, 24, q5_1, largest_weight=31),
+    BlockFormat("Q8_0", 8, 34, q8_0, largest_weight=255, zero=128),
+    BlockFormat("IQ4_NL", 20, 18, iq4_nl, largest_weight=255, zero=128),
+    BlockFormat("MXFP4", 39, 17, mxfp4, largest_weight=24, zero=12),
+    SuperBlockFormat("Q2_K", 10, 84, q2_k, _two_floats(80), largest_weight=3, runs=2),
+    SuperBlockFormat("Q3_K", 11, 110, q3_k, _centred(108, zero=4), largest_weight=7, runs=2),
+    SuperBlockFormat("Q4_K", 12, 144, q4_k, _two_floats(0), largest_weight=15, runs=1),
+    SuperBlockFormat("Q5_K", 13, 176, q5_k, _two_floats(0), largest_weight=31, runs=1),
+    SuperBlockFormat("Q6_K", 14, 210, q6_k, _centred(208, zero=32), largest_weight=63, runs=2),
+    SuperBlockFormat("IQ4_XS", 23, 136, iq4_xs, _centred(0, zero=128), largest_weight=255, runs=1),
 )
 FORMATS = {each.name: each for each in _ALL}

@@ -44,8 +44,8 @@ class CustomOp(ctypes.Structure):
 
 
 class Ops(NamedTuple):
-    product: int
-    expert_product: int
+    matmul: int
+    expert_matmul: int
     attention: int
     custom: int
 
@@ -76,7 +76,7 @@ def confirm_layout(bind: Binder) -> Ops:
     try:
         keys, queries = new(F16_TYPE, 32, 4, 2), new(F32_TYPE, 32, 3, 2)
         mask, ids, sinks = new(F16_TYPE, 4, 3), new(I32_TYPE, 3, 2), new(F32_TYPE, 2)
-        product = make("ggml_mul_mat", keys, queries)
+        matmul = make("ggml_mul_mat", keys, queries)
         experts = make("ggml_mul_mat_id", keys, queries, ids)
         attention = make("ggml_flash_attn_ext", queries, keys, keys, mask, *map(c_float, (0.5, 2, 30)))
         add_sinks = bind("ggml_flash_attn_ext_add_sinks", None, c_void_p, c_void_p)
@@ -84,12 +84,12 @@ def confirm_layout(bind: Binder) -> Ops:
         no_sources, callback = (c_void_p(), c_int(0)), (c_void_p(16), c_int(ALL_THREADS), c_void_p(32))
         custom = make("ggml_custom_4d", c_int(F32_TYPE), *[c_int64(1)] * 4, *no_sources, *callback)
         params = CustomOp.from_buffer_copy(custom.op_params)
-        ops = Ops(product.op, experts.op, attention.op, custom.op)
+        ops = Ops(matmul.op, experts.op, attention.op, custom.op)
         names = [bind("ggml_op_name", c_char_p, c_int)(op) for op in ops]
         confirmed = (
             (keys.type, list(keys.ne), list(keys.nb)) == (F16_TYPE, [32, 4, 2, 1], [2, 64, 256, 512])
             and keys.data == bind("ggml_get_data", c_void_p, c_void_p)(ctypes.byref(keys))
-            and reads(product, keys, queries)
+            and reads(matmul, keys, queries)
             and reads(experts, keys, queries, ids)
             and reads(attention, queries, keys, keys, mask, sinks)
             and attention.float_params()[:3] == [0.5, 2, 30]

@@ -14,10 +14,10 @@ from .code import BOOL, I8, I32, I64, POINTER, Code, Value, Variable
 from .compiler import entry_address
 from .ggml import ALL_THREADS, CustomOp, Ops, Tensor
 from .isa import InstructionSet
-from .product import Product
+from .matmul import Matmul
 from .workspace import Workspace
 
-Kernel = Product | Attention
+Kernel = Matmul | Attention
 _ANSWERS = 4096
 _Ask = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
@@ -39,8 +39,8 @@ class _Retagger:
         code = Code(module, "entry", [POINTER, BOOL, POINTER], I8)
         node, _, state = code.arguments
         op = (node + Tensor.op.offset).load(I32)
-        is_product = op.equals(self.ops.product) | op.equals(self.ops.expert_product)
-        with code.when(is_product | op.equals(self.ops.attention)):
+        is_matmul = op.equals(self.ops.matmul) | op.equals(self.ops.expert_matmul)
+        with code.when(is_matmul | op.equals(self.ops.attention)):
             key = _hash_node(code, node)
             answer = state + _State.answers.offset + key % _ANSWERS * 16
             with code.when(answer.load(I64).differs(key)):
@@ -89,8 +89,8 @@ class Hook:
     def kernel_for(self, node: Tensor) -> Kernel | None:
         if node.op == self.ops.attention:
             return Attention.serving(node)
-        if node.op in (self.ops.product, self.ops.expert_product) and self._reads_weights(node):
-            return Product.serving(node, routed=node.op == self.ops.expert_product)
+        if node.op in (self.ops.matmul, self.ops.expert_matmul) and self._reads_weights(node):
+            return Matmul.serving(node, routed=node.op == self.ops.expert_matmul)
         return None
 
     def run_alone(self, kernel: Kernel, node: Tensor) -> None:

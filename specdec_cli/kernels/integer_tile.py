@@ -56,21 +56,21 @@ class IntegerTile(Tile):
     def _integer_sums(self, place: Value) -> Value:
         return place + 4 * self.rows
 
-    def _is_recentred(self, peak: int) -> bool:
+    def _is_recentred(self, largest_weight: int) -> bool:
         """A signed dot product takes full bytes with their zero point of 128 already removed."""
-        return self.isa.signed_weights and peak > 127
+        return self.isa.signed_weights and largest_weight > 127
 
-    def _operands(self, words: list[Value], peak: int) -> list[Value]:
-        return [word ^ 0x80 * EACH_BYTE for word in words] if self._is_recentred(peak) else words
+    def _operands(self, words: list[Value], largest_weight: int) -> list[Value]:
+        return [word ^ 0x80 * EACH_BYTE for word in words] if self._is_recentred(largest_weight) else words
 
-    def _quantise(self, values: Value, record: Value, peak: int) -> list[Value]:
+    def _quantise(self, values: Value, record: Value, largest_weight: int) -> list[Value]:
         """Store a block as signed bytes followed by their scale; return the bytes' values, 32 at a time."""
         count = self.block_weights
         parts = [(values + 4 * start).load(vector(F32, 32)) for start in range(0, count, 32)]
         sizes = parts[0].like(0.0)
         for part in parts:
             sizes = part.abs().max(sizes)
-            if self.isa.saturates and peak > 127:
+            if self.isa.saturates and largest_weight > 127:
                 # Scaling so that neighbours also sum to at most 128 keeps 255 times that within 16 bits.
                 sizes = (part + part.shuffle([lane ^ 1 for lane in range(32)])).abs().max(sizes)
         largest = sizes.view(vector(I32, 32)).reduce("smax").view(F32)  # positive floats order as integers
@@ -89,20 +89,25 @@ class BlockTile(IntegerTile):
     record_bytes = 40
 
     def _store_record(self, values: Value, record: Value) -> None:
-        total = self._quantise(values, record, self.format.peak)[0].reduce("add")
+        total = self._quantise(values, record, self.format.largest_weight)[0].reduce("add")
         zero = self.format.zero
         (record + 36).store(total * -zero if zero else total.to(F32) * (record + 32).load(F32))
 
     def _unpack(self, panel: Panel, index: int) -> Step:
-        block, peak = self.format.unpack(panel), self.format.peak
-        words, has_zero = self._operands(block.words, peak), self.format.zero and not self._is_recentred(peak)
+        block, largest_weight = self.format.unpack(panel), self.format.largest_weight
+        words, has_zero = (
+            self._operands(block.words, largest_weight),
+            self.format.zero and not self._is_recentred(largest_weight),
+        )
 
         def step(record: Value, sums: Value) -> Value:
             *inputs, scale, input_sum = self.isa.spread(record, 10)
             total = sums.load(self._floats)
             if block.offset:
                 total = block.offset.fma(as_float(input_sum), total)
-            product = self.isa.dot(input_sum if has_zero else input_sum.like(0), words, inputs, peak)
+            product = self.isa.dot(
+                input_sum if has_zero else input_sum.like(0), words, inputs, largest_weight
+            )
             return product.to(F32).fma(block.scale * as_float(scale), total)
 
         return step
@@ -118,7 +123,7 @@ class SuperBlockTile(IntegerTile):
     record_bytes, steps, sum_vectors = 292, 9, 2
 
     def _store_record(self, values: Value, record: Value) -> None:
-        size, parts = 32 // self.format.runs, self._quantise(values, record, self.format.peak)
+        size, parts = 32 // self.format.runs, self._quantise(values, record, self.format.largest_weight)
         runs = [part.shuffle(range(start, start + size)) for part in parts for start in range(0, 32, size)]
         for index, run in enumerate(runs):
             (record + 260 + 2 * index).store(run.reduce("add").to(I16))
@@ -127,16 +132,19 @@ class SuperBlockTile(IntegerTile):
         return self._part(panel, index) if index < 8 else self._close(panel)
 
     def _part(self, panel: Panel, part: int) -> Step:
-        peak = self.format.peak
+        largest_weight = self.format.largest_weight
         runs = [
-            run._replace(words=self._operands(run.words, peak)) for run in self.format.unpack(panel, part)
+            run._replace(words=self._operands(run.words, largest_weight))
+            for run in self.format.unpack(panel, part)
         ]
 
         def step(record: Value, sums: Value) -> Value:
             inputs, zero = self.isa.spread(record + 32 * part, 8), runs[0].multiple.like(0)
             total = self._integer_sums(sums).load(zero.type) if part else zero
             for index, run in enumerate(runs):
-                total = self.isa.scaled_dot(total, run.words, inputs[4 * index :], peak, run.multiple)
+                total = self.isa.scaled_dot(
+                    total, run.words, inputs[4 * index :], largest_weight, run.multiple
+                )
             return total
 
         return step
@@ -149,7 +157,9 @@ class SuperBlockTile(IntegerTile):
         def step(record: Value, sums: Value) -> Value:
             input_scale, *input_sums = self.isa.spread(record + 256, 1 + len(pairs))
             floor = pairs[0].like(0)
-            for pair, input_sum in () if self._is_recentred(self.format.peak) else zip(pairs, input_sums):
+            for pair, input_sum in (
+                () if self._is_recentred(self.format.largest_weight) else zip(pairs, input_sums)
+            ):
                 floor += self.isa.pair_dot(pair, input_sum)
             product = self._integer_sums(sums).load(floor.type).to(F32) * scale
             product = floor.to(F32).fma(floor_scale * -1.0, product)

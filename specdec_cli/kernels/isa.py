@@ -25,15 +25,17 @@ class InstructionSet:
         """Each of `count` consecutive 32-bit words, in every lane."""
         return [(address + 4 * index).load(I32).splat(self.lanes) for index in range(count)]
 
-    def dot(self, total: Value, weights: Words, inputs: Words, peak: int) -> Value:
-        """Add to each lane the products of its weight bytes (at most `peak`) and signed input bytes."""
+    def dot(self, total: Value, weights: Words, inputs: Words, largest_weight: int) -> Value:
+        """Add to each lane the products of its weight bytes (at most `largest_weight`) and signed input bytes."""
         for pair in zip(weights, inputs):
             total = total.code.intrinsic(self.byte_dot, total.type, total, *map(self.as_bytes, pair))
         return total
 
-    def scaled_dot(self, total: Value, weights: Words, inputs: Words, peak: int, multiple: Value) -> Value:
+    def scaled_dot(
+        self, total: Value, weights: Words, inputs: Words, largest_weight: int, multiple: Value
+    ) -> Value:
         """Likewise, with the products multiplied by a small integer for each lane."""
-        return total + self.dot(total.like(0), weights, inputs, peak) * multiple
+        return total + self.dot(total.like(0), weights, inputs, largest_weight) * multiple
 
     def pair_dot(self, left: Value, right: Value) -> Value:
         """For each lane, the sum of the products of its two signed 16-bit halves."""
@@ -66,17 +68,19 @@ class Avx2(X86):
     name, lanes, panels, saturates = "avx2", 8, 1, True
     features = ("avx2", "fma", "f16c")
 
-    def dot(self, total: Value, weights: Words, inputs: Words, peak: int) -> Value:
-        return self.scaled_dot(total, weights, inputs, peak, total.like(1))
+    def dot(self, total: Value, weights: Words, inputs: Words, largest_weight: int) -> Value:
+        return self.scaled_dot(total, weights, inputs, largest_weight, total.like(1))
 
-    def scaled_dot(self, total: Value, weights: Words, inputs: Words, peak: int, multiple: Value) -> Value:
+    def scaled_dot(
+        self, total: Value, weights: Words, inputs: Words, largest_weight: int, multiple: Value
+    ) -> Value:
         code, shorts = total.code, vector(I16, 16)
         pairs = [
             code.intrinsic("x86.avx2.pmadd.ub.sw", shorts, self.as_bytes(weight), self.as_bytes(value))
             for weight, value in zip(weights, inputs)
         ]
         # Widening takes the multiplier too, so narrow weights stay in 16 bits for as long as they fit.
-        fit = max(1, 32767 // (2 * peak * 127))
+        fit = max(1, 32767 // (2 * largest_weight * 127))
         for start in range(0, len(pairs), fit):
             total += self.pair_dot(reduce(add, pairs[start : start + fit]), paired(multiple, multiple))
         return total

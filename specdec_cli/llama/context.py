@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..base.errors import SpecdecError
+from ..base.signals import Hold
 from ..engine.protocols import MAX_WIDTH, Logits
-from ..errors import SpecdecError
-from ..signals import Hold
 from . import hooking
 from .devices import without_accelerators
 from .library import api, log, native_call

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ..base.errors import SpecdecError, gist
 from ..engine.protocols import Mask
 from ..engine.sampling import Tokens
-from ..errors import SpecdecError, gist
 from .library import api, log, native_call
 from .sampler import apply_sampler
 from .tokenizer import Tokenizer

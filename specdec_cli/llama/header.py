@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import SpecdecError
+from ..base.errors import SpecdecError
 from .library import bind, log, native_call
 
 _STRING, _ARRAY = 8, 9

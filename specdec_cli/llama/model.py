@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import SpecdecError
-from ..signals import call_held
+from ..base.errors import SpecdecError
+from ..base.signals import call_held
 from .library import api, log, native_call
 from .tokenizer import Tokenizer
 

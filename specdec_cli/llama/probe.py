@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ..base.errors import SpecdecError
+from ..base.machine import Crowding
 from ..engine.protocols import MAX_WIDTH, Logits
 from ..engine.tree import Node, chain, likeliest_line_first
-from ..errors import SpecdecError
 from ..kernels.ggml import KernelsUnavailable
-from ..machine import Crowding
 from .audit import audit_kernels
 from .cache import CachedModel, Rollback, Sizing
 from .heads import Head, HeadedModel

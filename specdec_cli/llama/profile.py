@@ -12,9 +12,9 @@ from dataclasses import asdict, dataclass, field
 from operator import eq
 from pathlib import Path
 
-from .. import machine, storage
+from ..base import machine, storage
+from ..base.errors import SpecdecError
 from ..engine.costs import Costs
-from ..errors import SpecdecError
 from ..kernels.ggml import KernelsUnavailable
 from . import hooking, library
 from .cache import Rollback

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
-from .. import machine
-from ..errors import SpecdecError
-from ..fitting import Setup
+from ..api.request import Request
+from ..api.session import Session
+from ..base import machine
+from ..base.errors import SpecdecError
+from ..base.reporting import Reporter
 from ..llama.model import STOCK
+from ..loading.fitting import Setup
+from ..loading.pair import check_draft, draft_setup, load, load_pair
 from ..models.file import ModelFile
-from ..pair import check_draft, draft_setup, load, load_pair
-from ..reporting import Reporter
-from ..request import Request
-from ..session import Session
 from .bench_report import Results, summarise
 from .environment import cost_ms, describe_machine
 from .prompts import Case, check_cases

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..api.reply import Reply
+from ..api.request import Request
+from ..api.session import Session
 from ..drafters.scripted import ScriptedDrafter
 from ..engine.protocols import Logits
 from ..engine.rounds import Pick
 from ..engine.sampling import Tokens, top_tokens
 from ..llama.profile import Profile
-from ..reply import Reply
-from ..request import Request
-from ..session import Session
 from .statistics import log_probabilities
 
 ROUNDING, FAULT, RELAXED = "rounding", "fault", "relaxed"

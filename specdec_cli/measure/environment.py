@@ -4,10 +4,10 @@ import platform
 from importlib.metadata import version
 from typing import Any
 
-from .. import machine
+from ..base import machine
 from ..llama import library
 from ..llama.devices import gpus
-from ..pair import Loaded
+from ..loading.pair import Loaded
 
 
 def backend_name(loaded: Loaded) -> str:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from .. import machine
-from ..fitting import WORKING_BYTES, Setup, memory_needed
+from ..base import machine
+from ..base.reporting import Reporter
 from ..llama.profile import KERNELS
+from ..loading.fitting import WORKING_BYTES, Setup, memory_needed
+from ..loading.pair import load_pair
 from ..models.file import ModelFile
 from ..models.pairing import unfit_as_draft
-from ..pair import load_pair
-from ..reporting import Reporter
 from .environment import backend_name, cost_ms
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import SpecdecError
-from ..request import Request
-from ..session import Session
+from ..api.request import Request
+from ..api.session import Session
+from ..base.errors import SpecdecError
 from ..text.reading import read_file
 
 SUITE = Path(__file__).with_name("suite.jsonl")

@@ -7,10 +7,10 @@ from time import perf_counter
 
 import numpy as np
 
-from ..pair import Loaded
-from ..reply import Reply
-from ..request import Request
-from ..session import Session
+from ..api.reply import Reply
+from ..api.request import Request
+from ..api.session import Session
+from ..loading.pair import Loaded
 from .statistics import Stretch, log_probabilities
 
 _TURN_TOKENS = 6

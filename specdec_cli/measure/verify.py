@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from ..api.request import Request
+from ..api.session import Session
+from ..base.reporting import Reporter
 from ..engine.protocols import MAX_WIDTH, Logits
 from ..engine.rule import TokenRule
 from ..engine.sampling import Sampling
 from ..engine.tree import chain
-from ..fitting import Setup
 from ..llama.model import STOCK
 from ..llama.sampler import reference_distribution
-from ..pair import Loaded, load
-from ..reporting import Reporter
-from ..request import Request
-from ..session import Session
+from ..loading.fitting import Setup
+from ..loading.pair import Loaded, load
 from .comparison import FAULT, Comparison, compare
 from .environment import describe_machine
 from .prompts import Case, check_cases

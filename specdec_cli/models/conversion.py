@@ -9,7 +9,7 @@ import numpy as np
 from gguf.utility import SafetensorsLocal
 from numpy.typing import NDArray
 
-from ..errors import SpecdecError
+from ..base.errors import SpecdecError
 from .vocabulary import pre_tokenizer_name, write_vocabulary
 
 Floats = NDArray[np.float32]

@@ -5,10 +5,10 @@ import hashlib
 import json
 from pathlib import Path
 
-from .. import storage
-from ..errors import SpecdecError
+from ..base import storage
+from ..base.errors import SpecdecError
+from ..base.reporting import Reporter
 from ..llama.quantise import QUANTS, quantise
-from ..reporting import Reporter
 from . import hub
 
 _VERSION = 1  # raise it when a conversion would come out differently

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import platformdirs
 
-from .. import machine, storage
-from ..errors import SpecdecError
+from ..base import machine, storage
+from ..base.errors import SpecdecError
 from . import hub
 from .file import ModelFile, read_model_file, shard_names
 from .pairing import unfit_as_draft

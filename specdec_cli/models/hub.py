@@ -11,8 +11,8 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import constants
 
-from ..errors import SpecdecError
-from ..reporting import Reporter
+from ..base.errors import SpecdecError
+from ..base.reporting import Reporter
 from .file import SHARD_NAME, shard_names
 
 _PREFERRED = ("Q4_K_M", "Q8_0", "Q4_0")

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from ..errors import SpecdecError
-from ..machine import readable_size
-from ..reporting import Reporter
+from ..base.errors import SpecdecError
+from ..base.machine import readable_size
+from ..base.reporting import Reporter
 from . import converted, hub
 from .file import ModelFile, read_model_file, typed_path
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..errors import SpecdecError
+from ..base.errors import SpecdecError
 
 Message = Mapping[str, Any]  # "role", "content" as text or as parts, and any keys that a template reads
 

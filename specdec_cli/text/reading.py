@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from ..errors import SpecdecError
-from ..limits import MAX_INPUT_BYTES
+from ..base.errors import SpecdecError
+from ..base.limits import MAX_INPUT_BYTES
 
 
 def read_stream(stream: BinaryIO, name: str, verbatim: bool = False) -> str:

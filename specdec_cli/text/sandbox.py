@@ -17,7 +17,7 @@ from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..errors import SpecdecError
+from ..base.errors import SpecdecError
 
 _SECONDS = 3.0
 _BYTES = 256 << 20

@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from ..errors import SpecdecError
+from ..base.errors import SpecdecError
 from .messages import Message, parts_of, text_of
 from .sandbox import SandboxedTemplate, TemplateError
 

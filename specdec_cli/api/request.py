@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .engine.sampling import Sampling
-from .errors import SpecdecError
-from .limits import check_numbers
-from .text.messages import Message, checked_messages
+from ..base.errors import SpecdecError
+from ..base.limits import check_numbers
+from ..engine.sampling import Sampling
+from ..text.messages import Message, checked_messages
 
 _GGUF_KEYS = {"repeat_penalty": "penalty_repeat"}  # where a GGUF's name differs from ours
 

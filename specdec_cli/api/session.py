@@ -5,36 +5,36 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .constraints.compiler import ConstraintCompiler, Language
-from .constraints.thought import Anything, after_thought, starting_with
-from .drafters.forced import ForcedDrafter
-from .drafters.lookup import LookupDrafter
-from .drafters.model import ModelDrafter
-from .drafters.recycled import RecycledDrafter
-from .engine.constraint import Constraint
-from .engine.costs import Costs
-from .engine.drafter import Drafter
-from .engine.loop import decode
-from .engine.noise import seed_or_random
-from .engine.policy import Policy
-from .engine.protocols import MAX_WIDTH
-from .engine.rounds import Pick, Round
-from .engine.rule import TokenRule
-from .engine.sampling import Sampling
-from .errors import SpecdecError
-from .fitting import Setup
-from .llama.cache import CachedModel, Rollback
-from .llama.heads import Head, HeadedModel
-from .pair import Loaded, Reference, find_pair, load_pair
+from ..base.errors import SpecdecError
+from ..base.reporting import SILENT, Reporter
+from ..base.signals import Hold, holding
+from ..constraints.compiler import ConstraintCompiler, Language
+from ..constraints.thought import Anything, after_thought, starting_with
+from ..drafters.forced import ForcedDrafter
+from ..drafters.lookup import LookupDrafter
+from ..drafters.model import ModelDrafter
+from ..drafters.recycled import RecycledDrafter
+from ..engine.constraint import Constraint
+from ..engine.costs import Costs
+from ..engine.drafter import Drafter
+from ..engine.loop import decode
+from ..engine.noise import seed_or_random
+from ..engine.policy import Policy
+from ..engine.protocols import MAX_WIDTH
+from ..engine.rounds import Pick, Round
+from ..engine.rule import TokenRule
+from ..engine.sampling import Sampling
+from ..llama.cache import CachedModel, Rollback
+from ..llama.heads import Head, HeadedModel
+from ..loading.fitting import Setup
+from ..loading.pair import Loaded, Reference, find_pair, load_pair
+from ..text.messages import Message
+from ..text.prompt import Prompt
+from ..text.stream import TextStream
+from ..text.thinking import ReplyFormat
 from .prompting import Prompter
 from .reply import Limit, Reply
-from .reporting import SILENT, Reporter
 from .request import Request
-from .signals import Hold, holding
-from .text.messages import Message
-from .text.prompt import Prompt
-from .text.stream import TextStream
-from .text.thinking import ReplyFormat
 
 __all__ = ["Reply", "Session", "open_session"]
 

@@ -2,13 +2,13 @@
 
 from functools import lru_cache
 
-from .errors import SpecdecError
-from .limits import MAX_BYTES_PER_TOKEN
-from .llama.tokenizer import Tokenizer
-from .models.file import ModelFile
+from ..base.errors import SpecdecError
+from ..base.limits import MAX_BYTES_PER_TOKEN
+from ..llama.tokenizer import Tokenizer
+from ..models.file import ModelFile
+from ..text.messages import text_of
+from ..text.prompt import EMPTY_PROMPT, ChatEncoder, Prompt, raw_prompt
 from .request import Request
-from .text.messages import text_of
-from .text.prompt import EMPTY_PROMPT, ChatEncoder, Prompt, raw_prompt
 
 
 class Prompter:

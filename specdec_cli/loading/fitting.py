@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from . import machine
-from .errors import SpecdecError
-from .limits import check_numbers
-from .llama.devices import gpus
-from .machine import readable_size
-from .models.file import ModelFile
-from .reporting import Reporter
+from ..base import machine
+from ..base.errors import SpecdecError
+from ..base.limits import check_numbers
+from ..base.machine import readable_size
+from ..base.reporting import Reporter
+from ..llama.devices import gpus
+from ..models.file import ModelFile
 
 WORKING_BYTES = 300_000_000  # Python, llama.cpp and their buffers
 _GPU_RESERVE = 1 << 30

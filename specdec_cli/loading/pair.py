@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from . import machine
-from .errors import SpecdecError
+from ..base import machine
+from ..base.errors import SpecdecError
+from ..base.reporting import SILENT, Reporter
+from ..llama.cache import Sizing
+from ..llama.model import Model, Placement
+from ..llama.profile import HEAD, KERNELS, Profile, load_profile
+from ..models.file import ModelFile
+from ..models.pairing import unfit_as_draft, unfit_as_target
+from ..models.reference import DEFAULT_DRAFT, DEFAULT_TARGET, confirm_downloads, resolve
 from .fitting import Setup, affordable_tokens, draft_within_memory, fitting_gpu_layers
-from .llama.cache import Sizing
-from .llama.model import Model, Placement
-from .llama.profile import HEAD, KERNELS, Profile, load_profile
-from .models.file import ModelFile
-from .models.pairing import unfit_as_draft, unfit_as_target
-from .models.reference import DEFAULT_DRAFT, DEFAULT_TARGET, confirm_downloads, resolve
-from .reporting import SILENT, Reporter
 
 Reference = str | os.PathLike[str]
 

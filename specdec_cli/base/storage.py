@@ -76,7 +76,7 @@ def write_entry(section: str, key: str, payload: bytes) -> None:
 @cache
 def source_version(package: str) -> str:
     """A digest of one of our packages, so that what it cached goes stale when its code changes."""
-    sources = sorted((Path(__file__).parent / package).glob("*.py"))
+    sources = sorted((Path(__file__).parents[1] / package).glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

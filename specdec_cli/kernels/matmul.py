@@ -39,13 +39,13 @@ _MATRIX, _FIRST, _COUNT = range(3)  # a group's fields
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     format: str
     length: int
     routed: bool = False  # whether a tensor of ids names each slot's matrix
 
     @staticmethod
-    def serving(node: Tensor, routed: bool) -> "Product | None":
+    def serving(node: Tensor, routed: bool) -> "Matmul | None":
         """The kernel for this node, if all of it is understood. The batch's width plays no part."""
         weights, inputs, ids, *others = node.sources()
         if not weights or not inputs or any(others) or weights.type not in _FORMAT_NAMES:
@@ -60,7 +60,7 @@ class Product:
             and ((ids.type, ids.nb[0]) == (I32_TYPE, 4) if ids else not routed)
             and not any(node.op_params[1:])  # the first only asks for 32-bit sums; the rest are hints
         )
-        return Product(format_.name, length, routed) if understood else None
+        return Matmul(format_.name, length, routed) if understood else None
 
     def scratch(self, isa: InstructionSet, node: Tensor) -> Scratch:
         slots, tile = node.ne[1] * node.ne[2], self._tile(isa)

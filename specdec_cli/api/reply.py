@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import NamedTuple
 
-from .constraints.compiler import Language
-from .engine.rounds import Pick, Round, Statistics
-from .engine.rule import TokenRule
-from .errors import SpecdecError
-from .llama.tokenizer import Tokenizer
-from .signals import Hold
-from .text.stream import Span, TextStream
+from ..base.errors import SpecdecError
+from ..base.signals import Hold
+from ..constraints.compiler import Language
+from ..engine.rounds import Pick, Round, Statistics
+from ..engine.rule import TokenRule
+from ..llama.tokenizer import Tokenizer
+from ..text.stream import Span, TextStream
 
 
 class Step(NamedTuple):

@@ -1,0 +1,1 @@
+"""Loading models, and fitting them to the machine."""
