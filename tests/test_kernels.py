@@ -1,14 +1,20 @@
 """The kernels against NumPy, on every instruction set that this CPU can run."""
 
+import ctypes
+import operator
+from typing import NamedTuple
+
 import gguf
 import numpy as np
 import pytest
 from ggml_nodes import EXAMPLES, guarded, run, tensor, weight_tensor
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llvmlite import ir
 
 from specdec_cli.kernels.attention import Attention
-from specdec_cli.kernels.compiler import runnable_instruction_sets
+from specdec_cli.kernels.code import I64, Code
+from specdec_cli.kernels.compiler import entry_address, runnable_instruction_sets
 from specdec_cli.kernels.formats import FORMATS, FloatFormat
 from specdec_cli.kernels.isa import Avx2, Avx512Vnni
 from specdec_cli.kernels.matmul import Matmul
@@ -22,7 +28,7 @@ class WideOnAvx2(Avx512Vnni):
     def dot(self, total, weights, inputs, largest_weight):
         for weight, value in zip(weights, inputs):
             for shift in (0, 8, 16, 24):
-                total += ((weight >> shift) & 255) * (value << 24 - shift).signed_shift(24)
+                total += ((weight >> shift) & 255) * (value << 24 - shift >> 24)
         return total
 
     def pair_dot(self, left, right):
@@ -198,7 +204,7 @@ def attend(isa, queries, keys, values, mask, soft_cap=0.0, sinks=None, threads=1
 )
 @quick
 @given(seed=seeds, width=st.integers(1, 40), window=st.integers(1, 300), threads=st.sampled_from([1, 2, 16]))
-def test_attention_matches_numpy_and_ignores_gaps(
+def test_attention_matches_numpy_and_ignores_where_cells_lie(
     isa, size, value_size, heads, sharing, soft_cap, sinks, seed, width, window, threads
 ):
     random = np.random.default_rng(seed)
@@ -215,6 +221,53 @@ def test_attention_matches_numpy_and_ignores_gaps(
     weights /= (weights.sum(-1) + (0 if sinks is None else np.exp(sinks)))[..., None]
     assert_close(result, np.einsum("thc,chd->thd", weights, values.repeat(sharing, 1)), 2e-5)
 
-    packed = np.argsort(~visible[-1], kind="stable")
+    packed = random.permutation(256)
     alone = attend(isa, queries[-1:], keys[packed], values[packed], mask[-1:, packed], soft_cap, sinks)
     assert np.array_equal(alone, result[-1:])
+
+
+@every_set
+@quick
+@given(seed=seeds, slices=st.integers(1, 4), width=st.integers(1, 5), scale=st.sampled_from([1e-3, 1, 1e4]))
+def test_attention_through_lists_of_cells_equals_attention_under_a_mask(isa, seed, slices, width, scale):
+    random, tokens = np.random.default_rng(seed), slices * width
+    queries = random.normal(0, 1, (slices, width, 4, 32)).astype("f4")
+    keys, values = (random.normal(0, each, (512, 2, 32)).astype("f2") for each in (1, scale))
+    cells = np.stack([random.permutation(512)[:256] for _ in range(slices)]).astype("i4")
+    mask = np.where(random.random((slices, 1, width, 256)) < 0.7, 0, -np.inf).astype("f2")
+    mask[..., 200:], cells[:, 200:] = -np.inf, -1
+    sources = [
+        tensor(queries.transpose(0, 2, 1, 3)),
+        *(tensor(each.transpose(1, 0, 2)) for each in (keys, values)),
+    ]
+    node = tensor(
+        guarded(np.zeros_like(queries)), *sources, tensor(mask), None, tensor(cells), params=(0.125, 0, 0)
+    )
+    listed = run(Attention.serving(node), isa, node, threads=2)
+
+    whole = np.full((slices, width, 512), -np.inf, "f2")
+    for index in range(slices):
+        whole[index][:, cells[index, :200]] = mask[index, 0, :, :200]
+    masked = attend(isa, queries.reshape(tokens, 4, 32), keys, values, whole.reshape(tokens, 512))
+    assert np.array_equal(listed.reshape(masked.shape), masked) and 0 < np.abs(masked).mean() < scale
+
+
+class Operation(NamedTuple):
+    name: str
+
+    def emit(self, module, isa):
+        code = Code(module, "entry", [I64, I64], I64)
+        code.finish(getattr(operator, self.name)(*code.arguments))
+
+
+@pytest.mark.parametrize("name", ["floordiv", "mod", "rshift"])
+def test_the_kernel_language_treats_negative_numbers_as_python_does(name):
+    function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(entry_address(Operation(name), NATIVE[0]))
+    assert [function(n, 3) for n in range(-7, 8)] == [getattr(operator, name)(n, 3) for n in range(-7, 8)]
+
+
+def test_python_cannot_branch_on_a_generated_value():
+    [value] = Code(ir.Module(), "entry", [I64]).arguments
+    for mistake in (lambda: 1 if value > 0 else 2, lambda: value == 0, lambda: max(value, value + 1)):
+        with pytest.raises(TypeError):
+            mistake()

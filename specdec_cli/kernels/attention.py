@@ -1,57 +1,59 @@
 """Attention over a 16-bit cache, with grouped queries, any mask, soft caps and sinks.
 
-A guess sees its ancestors with masked cells between them, where plain decoding has none. The result is
-the same to the bit because each score stands alone, weights are totalled as integers, and values are added
-cell by cell, where a masked cell adds an exact zero.
+A query's result depends on the cells that it sees, but not on their order or on what lies between them.
+Each score stands alone, weights are totalled as integers, and `_emit_blend` adds values in fixed point.
 """
 
 import contextlib
+import ctypes
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from .code import F16, F32, I16, I32, I64, POINTER, Code, Value, Variable, vector
-from .float_tile import SIDE, FloatTile, Grid, once
+from .code import F16, F32, F64, I32, I64, POINTER, Code, Records, Value, Variable, vector
+from .float_tile import SIDE, Grid, dot_products
 from .formats import HALVES, f16
-from .ggml import F16_TYPE, F32_TYPE, Tensor
+from .ggml import F16_TYPE, F32_TYPE, I32_TYPE, Tensor
 from .isa import InstructionSet
 from .team import Team
-from .tensor import TensorValue
 from .tile import CACHE_LINE
+from .visibility import CELLS, Group, Visibility, shared_bytes
 from .workspace import Scratch
 
-CELLS = 16  # in a tile
 TASK_QUERIES = 64  # queries that a task holds scores for
 HEAD_QUERIES = 32  # of those, how many may share one head's keys
-MASKED = -1024  # the bits of a 16-bit minus infinity
 LOG2_E = math.log2(math.e)
 UNIT = float(1 << 30)  # weights are totalled in multiples of its inverse
+_EXPONENT_BITS = 0x7F800000
 
 
 @dataclass(frozen=True)
 class Attention:
     key_size: int
     value_size: int
-    key_stride: int
     sharing: int  # query heads for each key head
     scale: float
     soft_cap: float
     sinks: bool
+    listed: bool  # whether a tensor of cell ids says what the mask's columns stand for
 
     @staticmethod
     def serving(node: Tensor) -> "Attention | None":
         """The kernel for this node, if all of it is understood. The batch's width plays no part."""
-        queries, keys, values, mask, sinks, *others = node.sources()
+        queries, keys, values, mask, sinks, cell_ids, *others = node.sources()
         if not (queries and keys and values and mask) or any(others):
             return None
         scale, alibi, soft_cap = node.float_params()[:3]
         understood = (
             (queries.type, queries.nb[0], node.type) == (F32_TYPE, 4, F32_TYPE)
-            and all((each.type, each.nb[0], each.ne[3]) == (F16_TYPE, 2, 1) for each in (keys, values, mask))
-            and queries.ne[3] == mask.ne[2] == 1
-            and keys.ne[0] % 16 == values.ne[0] % 16 == keys.ne[1] % 32 == queries.ne[2] % keys.ne[2] == 0
+            and all((each.type, each.nb[0]) == (F16_TYPE, 2) for each in (keys, values, mask))
+            and keys.ne[3] == values.ne[3] == mask.ne[2] == 1
+            and (mask.ne[1], mask.ne[3]) == (queries.ne[1], queries.ne[3])
+            and (mask.ne[3] == 1 or mask.nb[3] == mask.ne[1] * mask.nb[1])
+            and (not cell_ids or (cell_ids.type, cell_ids.nb[0]) == (I32_TYPE, 4))
+            and keys.ne[0] % 16 == values.ne[0] % 16 == mask.ne[0] % CELLS == queries.ne[2] % keys.ne[2] == 0
             and keys.ne[2] == values.ne[2]
             and not alibi
             and not any(node.op_params[4:])  # the fourth only asks for 32-bit sums
@@ -59,99 +61,147 @@ class Attention:
         if not understood:
             return None
         sharing = queries.ne[2] // keys.ne[2]
-        return Attention(keys.ne[0], values.ne[0], keys.nb[1], sharing, scale, soft_cap, bool(sinks))
+        return Attention(keys.ne[0], values.ne[0], sharing, scale, soft_cap, bool(sinks), bool(cell_ids))
 
     def scratch(self, isa: InstructionSet, node: Tensor) -> Scratch:
-        cells = Tensor.from_address(node.src[1]).ne[1]
-        return Scratch(0, 4 * TASK_QUERIES * (self.key_size + self.value_size + 1 + cells))
+        mask = Tensor.from_address(node.src[3])
+        columns, tokens = mask.ne[0], mask.ne[1] * mask.ne[3]
+        per_query = 4 * self.key_size + 8 * self.value_size + 8 * CELLS + 8 + 4 * (columns + 2 * CELLS)
+        return Scratch(
+            shared_bytes(tokens, columns), TASK_QUERIES * per_query + (tokens + 1) * ctypes.sizeof(Group)
+        )
 
     def emit(self, module: Any, isa: InstructionSet) -> None:
-        tile = FloatTile(isa, HALVES, self.key_size, CELLS)
-        score, blend = tile.emit(module, self.key_stride), self._emit_blend(module, isa)
+        score, blend = self._emit_score(module, isa), self._emit_blend(module, isa)
         team = Team(module)
-        code, node, result_type = team.code, team.node, vector(F32, self.value_size)
-        queries, keys, values, mask, sinks = (node.source(index) for index in range(5))
-        records = team.private
-        blended = records + 4 * TASK_QUERIES * self.key_size
-        totals = blended + 4 * TASK_QUERIES * self.value_size
-        scores = totals + 4 * TASK_QUERIES  # [tile of cells][query][cell]
+        code, node, sums_type = team.code, team.node, vector(F64, self.value_size)
+        queries, keys, values, mask, sinks, cell_ids = (node.source(index) for index in range(6))
+        visibility = Visibility(team, mask, cell_ids if self.listed else None)
+        inputs = team.private  # [query][key_size]
+        sums = inputs + 4 * TASK_QUERIES * self.key_size  # [query][value_size]
+        wide_weights = sums + 8 * TASK_QUERIES * self.value_size  # [query][cell of a tile]
+        totals = wide_weights + 8 * TASK_QUERIES * CELLS
+        scores = totals + 8 * TASK_QUERIES  # [query][cell]
+        groups = Records(scores + (mask.size(0) + 2 * CELLS) * (4 * TASK_QUERIES), Group)
 
-        with _tasks(team, keys.size(2), queries.size(1), self.sharing) as task:
-            start, end = _visible_cells(mask, *task.tokens)
+        with _tasks(team, visibility, groups, keys.size(2), self.sharing) as task:
+            cells, count = visibility.cells(task.group), visibility.cell_count(task.group)
+            pitch = (count | CELLS) * 4  # an odd number of cache lines spreads rows over the cache's sets
 
-            def scores_of(cell: Value, query: Value) -> Value:
-                return scores + (cell - start) * task.size * 4 + query * tile.sum_bytes
+            def scores_of(index: Value, query: Value) -> Value:
+                return scores + query * pitch + index * 4
 
-            def blended_of(query: Value) -> Value:
-                return blended + query * (4 * self.value_size)
+            def sums_of(query: Value) -> Value:
+                return sums + query * (8 * self.value_size)
 
             with code.loop(task.size) as query:
-                place = query % task.each
-                own = records + (query - place) * tile.token_bytes
-                tile.store_input(queries.row(*task.locate(query)), own, place, task.each)
-                blended_of(query).store(code.zeros(F32, self.value_size))
-            with code.loop(end, start, CELLS) as cell, code.loop(task.heads) as head:
-                rows, first = keys.row(cell, task.first_head + head), head * task.each
-                own, gap = records + first * tile.token_bytes, tile.strand_rows * self.key_stride
-                code.call(score, rows, own, task.each, scores_of(cell, first), gap)
+                token, head = task.locate(query)
+                source = queries.row(token % queries.size(1), head) + token // queries.size(
+                    1
+                ) * queries.stride(3)
+                (inputs + query * (4 * self.key_size)).store(source.load(vector(F32, self.key_size)))
+            with code.loop(count, step=CELLS) as index, code.loop(task.heads) as head:
+                first, rows = head * task.each, keys.row(code.value(0), task.first_head + head)
+                own = inputs + first * (4 * self.key_size)
+                code.call(
+                    score,
+                    rows,
+                    keys.stride(1),
+                    cells + index * 4,
+                    own,
+                    task.each,
+                    scores_of(index, first),
+                    pitch,
+                )
             with code.loop(task.size) as query:
                 token, head = task.locate(query)
                 sink = (sinks.data + head * 4).load(F32) * LOG2_E if self.sinks else code.value(-1e30, F32)
-                biases = mask.data + token * mask.stride(1)
-                row = _Row(scores_of(start, query), task.size * 4, biases, start, end)
-                (totals + query * 4).store(self._weigh(row, sink))
-            with code.loop(end, start, CELLS) as cell, code.loop(task.heads) as head:
-                rows, first = values.row(cell, task.first_head + head), head * task.each
-                code.call(blend, rows, values.stride(1), scores_of(cell, first), task.each, blended_of(first))
+                row = _Row(scores_of(code.value(0), query), visibility.biases(token), count)
+                (totals + query * 4).store(total := self._weigh(row, sink))
+                sums_of(query).store(_anchor(total).splat(self.value_size))
+            with code.loop(count, step=CELLS) as index, code.loop(task.heads) as head:
+                first, rows = head * task.each, values.row(code.value(0), task.first_head + head)
+                tile = (rows, values.stride(1), cells + index * 4)
+                code.call(
+                    blend, *tile, scores_of(index, first), pitch, wide_weights, task.each, sums_of(first)
+                )
             with code.loop(task.size) as query:
                 token, head = task.locate(query)
                 total = (totals + query * 4).load(F32)
                 inverse = (total > 0.0).choose(total.like(1.0) / total, 0.0)
-                result = blended_of(query).load(result_type) * inverse.splat(self.value_size)
-                node.row(head, token).store(result)
+                blended = (sums_of(query).load(sums_type) - _anchor(total).splat(self.value_size)).to(F32)
+                node.row(head, token).store(blended * inverse.splat(self.value_size))
 
     def _weigh(self, row: "_Row", sink: Value) -> Value:
         """Turn a query's scores into unnormalised softmax weights, and return their total."""
         code, floats = sink.code, vector(F32, CELLS)
         highest = Variable(sink.splat(CELLS))
-        with code.loop(row.end, row.start, CELLS) as cell:
+        with code.loop(row.cells, step=CELLS) as cell:
             score = row.at(cell).load(floats) * self.scale
             if self.soft_cap:
                 growth = _exp2((score * (2 * LOG2_E / self.soft_cap)).min(60.0))
                 score = (growth - 1.0) / (growth + 1.0) * self.soft_cap
-            bias = (row.mask + cell * 2).load(vector(F16, CELLS)).to(F32)
+            bias = (row.biases + cell * 2).load(vector(F16, CELLS)).to(F32)
             score = (bias > -math.inf).choose((score + bias) * LOG2_E, -math.inf)
             row.at(cell).store(score)
             highest.set(score.max(highest.get()))
         peak = highest.get().reduce("fmax")
         total = Variable(code.zeros(I64, CELLS))
-        with code.loop(row.end, row.start, CELLS) as cell:
+        with code.loop(row.cells, step=CELLS) as cell:
             weight = _exp2(row.at(cell).load(floats) - peak.splat(CELLS))
             row.at(cell).store(weight)
             total.set(total.get() + (weight * UNIT).to(I32).to(I64))
         result = total.get().reduce("add").to(F32) / UNIT
         return result + _exp2(sink - peak) if self.sinks else result
 
-    def _emit_blend(self, module: Any, isa: InstructionSet) -> Any:
-        """`blend(values, stride, weights, queries, blended)` adds a tile of cells to each result."""
-        code = Code(module, "blend", [POINTER, I64, POINTER, I64, POINTER])
-        values, stride, weights, queries, blended = code.arguments
+    def _emit_score(self, module: Any, isa: InstructionSet) -> Any:
+        """`score(keys, stride, cells, inputs, queries, scores, pitch)` multiplies a tile of keys by each query."""
+        code = Code(module, "score", [POINTER, I64, POINTER, POINTER, I64, POINTER, I64])
+        keys, stride, cells, inputs, queries, scores, pitch = code.arguments
         code.assume(queries > 0)
-        floats, columns = vector(F32, isa.lanes), range(0, self.value_size, isa.lanes)
-        for first in range(0, len(columns), SIDE):
-            some = columns[first : first + SIDE]
-            for group in code.groups(queries, Grid.height(isa)):
-                results = [blended + query * (4 * self.value_size) for query in group]
-                places = [[result + 4 * column for column in some] for result in results]
-                grid = Grid([[place.load(floats) for place in row] for row in places])
-                with code.loop(CELLS) as cell:
-                    row = values + cell * stride
-                    # Cells lie too far apart for the CPU to fetch the next ones unasked.
-                    for line in range(2 * some.start, 2 * some.stop, CACHE_LINE):
-                        code.prefetch(row + once(group, stride * CELLS) + line)
-                    shares = [(weights + (query * CELLS + cell) * 4).load(F32) for query in group]
-                    parts = (f16(row + 2 * column, isa.lanes) for column in some)
-                    grid.add_products([share.splat(isa.lanes) for share in shares], parts)
+        with code.loop(CELLS, step=SIDE) as first:
+            rows, upcoming = (
+                [_cell(keys, stride, cells, first + ahead + each) for each in range(SIDE)]
+                for ahead in (0, CELLS)
+            )
+            for query, products in dot_products(isa, HALVES, self.key_size, rows, upcoming, inputs, queries):
+                (scores + query * pitch + first * 4).store(products)
+        return code.finish()
+
+    def _emit_blend(self, module: Any, isa: InstructionSet) -> Any:
+        """`blend(values, stride, cells, weights, pitch, scratch, queries, sums)` adds a tile to each sum.
+
+        A sum starts at an anchor so large that its exponent never changes, so each product is rounded to the
+        same grid whenever it comes. Only an exact tie would depend on the sum so far, and a weight with its
+        lowest bits set makes none. Sums are doubles, as one grid must hold any 16-bit value and yet be fine.
+        """
+        code = Code(module, "blend", [POINTER, I64, POINTER, POINTER, I64, POINTER, I64, POINTER])
+        values, stride, cells, weights, pitch, wide_weights, queries, sums = code.arguments
+        code.assume(queries > 0)
+        with code.loop(queries) as query:
+            wide = (weights + query * pitch).load(vector(F32, CELLS)).to(F64)
+            (wide_weights + query * (8 * CELLS)).store(wide * (1 + 2.0**-52))
+        lanes = isa.lanes // 2
+        doubles, columns = vector(F64, lanes), range(0, self.value_size, lanes)
+        # With few queries, each takes more columns at a time, so that a row is looked up less often.
+        for group in code.groups(queries, Grid.height(isa)):
+            side = SIDE * (Grid.height(isa) // len(group))
+            for first in range(0, len(columns), side):
+                some = columns[first : first + side]
+                places = [
+                    [sums + (query * self.value_size + column) * 8 for column in some] for query in group
+                ]
+                grid = Grid([[place.load(doubles) for place in row] for row in places])
+                # Cells lie too far apart for the CPU to fetch the next ones unasked. Once is enough.
+                ahead = group[0].equals(0).choose(code.value(CELLS), 0)
+                with code.loop(CELLS) as index:
+                    for column in some:
+                        if 2 * column % CACHE_LINE == 0:
+                            code.prefetch(_cell(values, stride, cells, index + ahead) + 2 * column)
+                    row = _cell(values, stride, cells, index)
+                    shares = [(wide_weights + (query * CELLS + index) * 8).load(F64) for query in group]
+                    parts = (f16(row + 2 * column, lanes).to(F64) for column in some)
+                    grid.add_products([share.splat(lanes) for share in shares], parts)
                 for place, result in zip(chain(*places), chain(*grid.get())):
                     place.store(result)
         return code.finish()
@@ -159,21 +209,18 @@ class Attention:
 
 @dataclass
 class _Task:
-    """The same run of queries on each of some neighbouring key heads, whose cells lie side by side."""
+    """The same queries of one group on each of some neighbouring key heads, whose cells lie side by side."""
 
+    group: Value
     first_head: Value
     heads: Value
-    first_query: Value  # of a key head's, which count token by token
+    first_query: Value  # of a key head's, which count token by token through the batch
     each: Value
     sharing: int
 
     @property
     def size(self) -> Value:
         return self.heads * self.each
-
-    @property
-    def tokens(self) -> tuple[Value, Value]:
-        return self.first_query // self.sharing, (self.first_query + self.each).ceil_div(self.sharing)
 
     def locate(self, query: Value) -> tuple[Value, Value]:
         """The token and the query head of one of this task's queries."""
@@ -182,44 +229,67 @@ class _Task:
 
 
 @contextlib.contextmanager
-def _tasks(team: Team, key_heads: Value, tokens: Value, sharing: int) -> Iterator[_Task]:
-    """Divide by key heads and, where those are too few for the threads, by their queries too."""
-    queries = tokens * sharing
-    runs = queries.ceil_div(HEAD_QUERIES).max(team.threads.ceil_div(key_heads))
-    each = queries.ceil_div(runs)
-    # More heads in a task read the cache in longer stretches, but among many cores some are slower.
-    shares = (team.threads > 2).choose(team.threads * 2, team.threads)
-    heads = (key_heads // shares).min(each.like(TASK_QUERIES) // each).max(1)
-    runs = queries.ceil_div(each)
-    with team.tasks(key_heads.ceil_div(heads) * runs) as task:
-        head, query = task // runs * heads, task % runs * each
-        yield _Task(head, heads.min(key_heads - head), query, each.min(queries - query), sharing)
+def _tasks(
+    team: Team, visibility: Visibility, groups: Records, key_heads: Value, sharing: int
+) -> Iterator[_Task]:
+    """Divide each group by key heads and, where those are too few for the threads, by their queries too."""
+    code, group_count = team.code, visibility.form_groups(groups, max(HEAD_QUERIES // sharing, 1))
+
+    def tokens_of(group: Value) -> tuple[Value, Value]:
+        return groups[group].field(Group.first_token).load(I64), groups[group].field(Group.tokens).load(I64)
+
+    def first_task(group: Value) -> Value:
+        return groups[group].field(Group.first_task)
+
+    def division(group: Value) -> tuple[Value, Value, Value]:
+        """The queries of a key head, and the queries and the heads that a task takes."""
+        queries = tokens_of(group)[1] * sharing
+        each = queries.ceil_div(
+            queries.ceil_div(HEAD_QUERIES).max(team.threads.ceil_div(key_heads * group_count))
+        )
+        # More heads in a task read the cache in longer stretches, but among many cores some are slower.
+        shares = (team.threads > 2).choose(team.threads * 2, team.threads)
+        return queries, each, (key_heads // shares).min(each.like(TASK_QUERIES) // each).max(1)
+
+    first_task(code.value(0)).store(0)
+    with code.loop(group_count) as group:
+        queries, each, heads = division(group)
+        first_task(group + 1).store(
+            first_task(group).load(I64) + key_heads.ceil_div(heads) * queries.ceil_div(each)
+        )
+    with team.prepare(group_count) as group:
+        visibility.list_cells(group, *tokens_of(group))
+    with team.tasks(first_task(group_count).load(I64)) as task:
+        found = Variable(code.value(0))
+        with code.repeat(lambda: first_task(found.get() + 1).load(I64), task + 1):
+            found.set(found.get() + 1)
+        group = found.get()
+        (queries, each, heads), index = division(group), task - first_task(group).load(I64)
+        head, query = index // queries.ceil_div(each) * heads, index % queries.ceil_div(each) * each
+        first_query = tokens_of(group)[0] * sharing + query
+        yield _Task(group, head, heads.min(key_heads - head), first_query, each.min(queries - query), sharing)
 
 
 @dataclass
 class _Row:
-    """One query's scores and mask, over the cells from `start` to `end`."""
+    """One query's scores and mask."""
 
     scores: Value
-    bytes_per_cell: Value
-    mask: Value
-    start: Value
-    end: Value
+    biases: Value
+    cells: Value  # how many
 
     def at(self, cell: Value) -> Value:
-        return self.scores + (cell - self.start) * self.bytes_per_cell
+        return self.scores + cell * 4
 
 
-def _visible_cells(mask: TensorValue, first: Value, last: Value) -> tuple[Value, Value]:
-    """The range of whole tiles outside which the tokens from `first` until `last` see nothing."""
-    code = first.code
-    start, end = Variable(mask.size(0)), Variable(code.value(0))
-    with code.loop(last, first) as token, code.loop(mask.size(0), step=CELLS) as cell:
-        biases = (mask.data + token * mask.stride(1) + cell * 2).load(vector(I16, CELLS))
-        with code.when(biases.differs(MASKED).reduce("or")):
-            start.set(start.get().min(cell))
-            end.set(end.get().max(cell + CELLS))
-    return start.get(), end.get()
+def _cell(rows: Value, stride: Value, cells: Value, index: Value) -> Value:
+    """The address of the row of the cell at this index of a list."""
+    return rows + (cells + index * 4).load(I32).to(I64) * stride
+
+
+def _anchor(total: Value) -> Value:
+    """The middle of a range between powers of two that no sum of 16-bit values with these weights leaves."""
+    return (total.view(I32) & _EXPONENT_BITS).view(F32).to(F64) * (1.5 * 2**19)
 
 
 def _exp2(power: Value) -> Value:

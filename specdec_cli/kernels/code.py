@@ -1,10 +1,14 @@
-"""A thin layer over llvmlite's IR builder, so that kernels read as arithmetic. Pointers count bytes."""
+"""A thin layer over llvmlite's IR builder, so that kernels read as arithmetic.
+
+Integers are signed, and `//`, `%` and `>>` do what they do in Python. Pointers count bytes.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from llvmlite import ir
 
@@ -12,8 +16,10 @@ Type: TypeAlias = Any
 Operand: TypeAlias = "Value | int | float"
 
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F16, F32, POINTER, VOID = ir.HalfType(), ir.FloatType(), ir.PointerType(), ir.VoidType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+POINTER, VOID = ir.PointerType(), ir.VoidType()
 vector = ir.VectorType
+_FLOATS = (F16, F32, F64)
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[[Value, Operand], Value]:
@@ -39,24 +45,43 @@ class Value:
         self.code, self.ir, self.type = code, value, value.type
         self.lanes: int = getattr(self.type, "count", 0)
         self.element = self.type.element if self.lanes else self.type
-        self.is_float = self.element in (F16, F32)
+        self.is_float = self.element in _FLOATS
 
     _add = _operator("add", "fadd")
     __sub__ = _operator("sub", "fsub")
     __mul__ = _operator("mul", "fmul")
     __truediv__ = _operator("", "fdiv")
-    __floordiv__ = _operator("udiv")
-    __mod__ = _operator("urem")
+    _quotient = _operator("sdiv")  # rounded towards zero
+    _remainder = _operator("srem")
     __and__ = _operator("and_")
     __or__ = _operator("or_")
     __xor__ = _operator("xor")
     __lshift__ = _operator("shl")
-    __rshift__ = _operator("lshr")
-    signed_shift = _operator("ashr")
+    __rshift__ = _operator("ashr")
+    shift_in_zeros = _operator("lshr")  # to the right, for bits that are no number
     __lt__ = _comparison("<")
     __gt__ = _comparison(">")
     equals = _comparison("==")
     differs = _comparison("!=")
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a generated value is known only at run time; use `Code.when` or `choose`")
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError("== and != would compare Python objects; use `equals` or `differs`")
+
+    def __invert__(self) -> Value:
+        return Value(self.code, self.code.builder.not_(self.ir))
+
+    def __floordiv__(self, divisor: Operand) -> Value:
+        """The divisor must be positive."""
+        quotient = self._quotient(divisor)
+        return (self._remainder(divisor) < 0).choose(quotient - 1, quotient)
+
+    def __mod__(self, divisor: Operand) -> Value:
+        """The divisor must be positive."""
+        remainder = self._remainder(divisor)
+        return (remainder < 0).choose(remainder + divisor, remainder)
 
     def __add__(self, other: Operand) -> Value:
         if self.type != POINTER:
@@ -65,6 +90,10 @@ class Value:
 
     def like(self, other: Operand) -> Value:
         return self.code.value(other, self.type)
+
+    def field(self, member: Any) -> Value:
+        """The address of a member of the ctypes structure that is at this address."""
+        return self + int(member.offset)
 
     def load(self, type_: Type) -> Value:
         return Value(self.code, self.code.builder.load(self.ir, typ=type_, align=1))
@@ -77,10 +106,16 @@ class Value:
         return Value(self.code, self.code.builder.bitcast(self.ir, type_))
 
     def to(self, element: Type) -> Value:
-        """The same (signed) numbers as another element type."""
+        """The same numbers as another element type. True is 1."""
         builder = self.code.builder
-        if element == F32:
-            convert = builder.fpext if self.is_float else builder.sitofp
+        if element in _FLOATS and self.is_float:
+            convert = (
+                builder.fpext if _FLOATS.index(element) > _FLOATS.index(self.element) else builder.fptrunc
+            )
+        elif element in _FLOATS:
+            convert = builder.uitofp if self.element == BOOL else builder.sitofp
+        elif self.element == BOOL:
+            convert = builder.zext
         elif self.is_float:
             convert = builder.fptosi
         else:
@@ -95,7 +130,10 @@ class Value:
 
     def shuffle(self, indices: Sequence[int], second: Value | None = None) -> Value:
         order = ir.Constant(vector(I32, len(indices)), list(indices))
-        return Value(self.code, self.code.builder.shuffle_vector(self.ir, (second or self).ir, order))
+        return Value(
+            self.code,
+            self.code.builder.shuffle_vector(self.ir, (self if second is None else second).ir, order),
+        )
 
     def choose(self, if_true: Value, if_false: Operand) -> Value:
         return Value(self.code, self.code.builder.select(self.ir, if_true.ir, if_true.like(if_false).ir))
@@ -120,6 +158,16 @@ class Value:
 
     def reduce(self, operation: str) -> Value:
         return self.code.intrinsic(f"vector.reduce.{operation}", self.element, self)
+
+
+class Records:
+    """An array of ctypes structures. Indexing gives the address of one."""
+
+    def __init__(self, address: Value, layout: type[ctypes.Structure]) -> None:
+        self._address, self._size = address, ctypes.sizeof(layout)
+
+    def __getitem__(self, index: Value) -> Value:
+        return self._address + index * self._size
 
 
 class Variable:
@@ -227,5 +275,5 @@ class Code:
         self.builder.assume(condition.ir)
 
     def finish(self, result: Value | None = None) -> Any:
-        self.builder.ret(result.ir) if result else self.builder.ret_void()
+        self.builder.ret_void() if result is None else self.builder.ret(result.ir)
         return self.function

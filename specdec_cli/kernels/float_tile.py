@@ -1,9 +1,9 @@
 """The tile for unquantised weights, whose lanes run along a row, so that nothing has to be transposed."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from .code import F32, Operand, Value, Variable, vector
+from .code import F32, Value, Variable, vector
 from .formats import FloatFormat
 from .isa import InstructionSet
 from .panel import interleaved
@@ -15,37 +15,53 @@ _FOLLOWED = 2048  # bytes in a stretch of a row that the CPU fetches better by i
 
 
 class FloatTile(Tile):
-    def __init__(self, isa: InstructionSet, format_: FloatFormat, length: int, rows: int = STRANDS) -> None:
+    def __init__(self, isa: InstructionSet, format_: FloatFormat, length: int) -> None:
         self._lanes = math.gcd(isa.lanes, length)  # narrower vectors, where whole ones do not fill a row
         sizes = range(self._lanes, _LONGEST_BLOCK + 1, self._lanes)
         self.format, self.block_weights = format_, max(size for size in sizes if length % size == 0)
-        self.rows, self.record_bytes = rows, 4 * self.block_weights
+        self.rows, self.input_block_bytes = STRANDS, 4 * self.block_weights
         super().__init__(isa, length)
 
-    def _store_record(self, values: Value, record: Value) -> None:
-        values.code.copy(record, values, values.code.value(self.record_bytes), 4 * self._lanes)
+    def _store_block(self, values: Value, input_block: Value) -> None:
+        values.code.copy(input_block, values, values.code.value(self.input_block_bytes), 4 * self._lanes)
 
     def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:
-        code, lanes, size = block.code, self._lanes, self.format.weight_bytes
-        stretch = self.block_weights * size
-        spaced = row_bytes > self.blocks * stretch  # as keys are, by other heads'
-        ahead = self.rows * row_bytes if spaced else max(AHEAD, stretch)
-        turn = math.gcd(self.block_weights, CACHE_LINE // size)  # columns in one turn of the inner loop
-        with code.loop(self.rows, step=SIDE) as first_row:
+        stretch = self.block_weights * self.format.weight_bytes
+        with block.code.loop(self.rows, step=SIDE) as first_row:
             rows = [self._row(call, first_row + each, row_bytes) + block * stretch for each in range(SIDE)]
-            for group in code.groups(call.tokens, Grid.height(self.isa)):
-                inputs = [call.records + token * self.record_bytes for token in group]
-                grid = Grid([[code.zeros(F32, lanes)] * SIDE for _ in group])
-                with code.loop(self.block_weights, step=turn) as first:
-                    for row in rows if stretch < _FOLLOWED else ():
-                        code.prefetch(row + first * size + once(group, ahead))
-                    for column in (first + offset for offset in range(0, turn, lanes)):
-                        values = [(each + column * 4).load(vector(F32, lanes)) for each in inputs]
-                        weights = (self.format.load(row + column * size, lanes) for row in rows)
-                        grid.add_products(values, weights)
-                for token, vectors in zip(group, grid.get()):
-                    place = call.sums + token * self.sum_bytes + first_row * 4
-                    place.store(place.load(vector(F32, SIDE)) + _totals(*vectors))
+            upcoming = [row + max(AHEAD, stretch) for row in rows] if stretch < _FOLLOWED else []
+            operands = (rows, upcoming, call.activations, call.tokens)
+            for token, products in dot_products(self.isa, self.format, self.block_weights, *operands):
+                place = call.sums + token * self.sum_bytes + first_row * 4
+                place.store(place.load(products.type) + products)
+
+
+def dot_products(
+    isa: InstructionSet,
+    format_: FloatFormat,
+    length: int,
+    rows: list[Value],
+    upcoming: list[Value],
+    inputs: Value,
+    tokens: Value,
+) -> Iterator[tuple[Value, Value]]:
+    """Each token's index, with the products of its floats and `SIDE` rows. `upcoming` rows are prefetched."""
+    code, lanes, size = inputs.code, math.gcd(isa.lanes, length), format_.weight_bytes
+    turn = math.gcd(length, CACHE_LINE // size)  # columns in one turn of the inner loop
+    for group in code.groups(tokens, Grid.height(isa)):
+        # Only the first tokens prefetch. A second time would push the data out of L1.
+        fetched = [group[0].equals(0).choose(ahead, row) for ahead, row in zip(upcoming, rows)]
+        grid = Grid([[code.zeros(F32, lanes)] * SIDE for _ in group])
+        with code.loop(length, step=turn) as first:
+            for row in fetched:
+                code.prefetch(row + first * size)
+            for column in (first + offset for offset in range(0, turn, lanes)):
+                values = [
+                    (inputs + (token * length + column) * 4).load(vector(F32, lanes)) for token in group
+                ]
+                grid.add_products(values, (format_.load(row + column * size, lanes) for row in rows))
+        for token, vectors in zip(group, grid.get()):
+            yield token, _totals(*vectors)
 
 
 class Grid:
@@ -66,11 +82,6 @@ class Grid:
 
     def get(self) -> list[list[Value]]:
         return [[each.get() for each in row] for row in self._sums]
-
-
-def once(group: list[Value], ahead: Operand) -> Value:
-    """How far ahead this group of tokens prefetches. More than one would push its data out of L1."""
-    return group[0].equals(0).choose(group[0].like(ahead), 0)
 
 
 def _totals(a: Value, b: Value, c: Value, d: Value) -> Value:

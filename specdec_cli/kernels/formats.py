@@ -83,7 +83,7 @@ def _levels(panel: Panel, offset: int, levels: tuple[int, ...], zero: int) -> li
 
 
 def _two_floats(offset: int) -> Callable[[Panel], tuple[Value, Value]]:
-    return lambda panel: (half(panel.word(offset)), half(panel.word(offset) >> 16))
+    return lambda panel: (half(panel.word(offset)), half(panel.word(offset).shift_in_zeros(16)))
 
 
 def _centred(offset: int, zero: int) -> Callable[[Panel], tuple[Value, Value]]:
@@ -99,7 +99,9 @@ def _six_bit_pair(panel: Panel, part: int) -> tuple[Value, Value]:
     """Q4_K and Q5_K pack eight multiples and eight floors into twelve bytes."""
     _, multiples, floors, shared = panel.words(0)
     if part >= 4:
-        multiples, floors = merged(bits([shared, shared >> 4], 0, 4), bits([multiples, floors], 6, 2, to=4))
+        multiples, floors = merged(
+            bits([shared, shared.shift_in_zeros(4)], 0, 4), bits([multiples, floors], 6, 2, to=4)
+        )
     multiples, floors = bits([multiples, floors], 0, 6)
     return byte(multiples, part % 4), byte(floors, part % 4)
 
@@ -134,7 +136,7 @@ def mxfp4(panel: Panel) -> Block:
 
 def q2_k(panel: Panel, part: int) -> list[Run]:
     words = bits(panel.words(16 + 32 * (part // 4), 32), 2 * (part % 4), 2)
-    packed = panel.words(0)[part // 2] >> 16 * (part % 2)
+    packed = panel.words(0)[part // 2].shift_in_zeros(16 * (part % 2))
     return [
         Run(words[4 * i : 4 * i + 4], field(packed, 8 * i, 4), field(packed, 8 * i + 4, 4)) for i in (0, 1)
     ]
@@ -162,7 +164,7 @@ def q6_k(panel: Panel, part: int) -> list[Run]:
     low = bits(panel.words(64 * side + 32 * (quarter % 2), 32), 4 * (quarter // 2), 4)
     high = bits(panel.words(128 + 32 * side, 32), 2 * quarter, 2, to=4)
     packed = panel.words(192)[part // 2]
-    multiples = [(packed << 24 - 16 * (part % 2) - shift).signed_shift(24) for shift in (0, 8)]
+    multiples = [packed << 24 - 16 * (part % 2) - shift >> 24 for shift in (0, 8)]
     return _centred_halves(merged(low, high), multiples)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .attention import Attention
-from .code import BOOL, I8, I32, I64, POINTER, Code, Value, Variable
+from .code import BOOL, I8, I32, I64, POINTER, Code, Records, Value, Variable
 from .compiler import entry_address
 from .ggml import ALL_THREADS, CustomOp, Ops, Tensor
 from .isa import InstructionSet
@@ -23,11 +23,15 @@ _Ask = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
 
 
+class _Answer(ctypes.Structure):
+    _fields_ = [("node_hash", ctypes.c_uint64), ("kernel", ctypes.c_uint64)]  # its address, or zero
+
+
 class _State(ctypes.Structure):
     _fields_ = [
         ("ask", _Ask),
         ("workspace", ctypes.c_void_p),
-        ("answers", ctypes.c_uint64 * 2 * _ANSWERS),  # a hash, and the kernel's address or zero
+        ("answers", _Answer * _ANSWERS),
     ]
 
 
@@ -38,20 +42,22 @@ class _Retagger:
     def emit(self, module: Any, isa: InstructionSet) -> None:
         code = Code(module, "entry", [POINTER, BOOL, POINTER], I8)
         node, _, state = code.arguments
-        op = (node + Tensor.op.offset).load(I32)
+        op = node.field(Tensor.op).load(I32)
         is_matmul = op.equals(self.ops.matmul) | op.equals(self.ops.expert_matmul)
         with code.when(is_matmul | op.equals(self.ops.attention)):
             key = _hash_node(code, node)
-            answer = state + _State.answers.offset + key % _ANSWERS * 16
-            with code.when(answer.load(I64).differs(key)):
-                (answer + 8).store(code.call_pointer((state + _State.ask.offset).load(I64), I64, node))
-                answer.store(key)
-            kernel, params = (answer + 8).load(I64), node + Tensor.op_params.offset
+            answer = Records(state.field(_State.answers), _Answer)[key % _ANSWERS]
+            with code.when(answer.field(_Answer.node_hash).load(I64).differs(key)):
+                answer.field(_Answer.kernel).store(
+                    code.call_pointer(state.field(_State.ask).load(I64), I64, node)
+                )
+                answer.field(_Answer.node_hash).store(key)
+            kernel, params = answer.field(_Answer.kernel).load(I64), node.field(Tensor.op_params)
             with code.when(kernel.differs(0)):
-                (node + Tensor.op.offset).store(op.like(self.ops.custom))
-                (params + CustomOp.function.offset).store(kernel)
-                (params + CustomOp.threads.offset).store(op.like(ALL_THREADS))
-                (params + CustomOp.workspace.offset).store((state + _State.workspace.offset).load(I64))
+                node.field(Tensor.op).store(op.like(self.ops.custom))
+                params.field(CustomOp.function).store(kernel)
+                params.field(CustomOp.threads).store(op.like(ALL_THREADS))
+                params.field(CustomOp.workspace).store(state.field(_State.workspace).load(I64))
         code.finish(code.value(0, I8))  # "we do not need this node's data": the graph runs in one piece
 
 
@@ -62,7 +68,7 @@ def _hash_node(code: Code, node: Value) -> Value:
     def mix(tensor: Value, end: int) -> None:
         with code.loop(end, step=8) as offset:
             mixed = (state.get() ^ (tensor + offset).load(I64)) * 0x2545F4914F6CDD1D
-            state.set(mixed ^ mixed >> 29)
+            state.set(mixed ^ mixed.shift_in_zeros(29))
 
     mix(node, Tensor.src.offset)
     with code.loop(Tensor.view_src.offset, Tensor.src.offset, 8) as offset:
@@ -79,7 +85,7 @@ class Hook:
         self, isa: InstructionSet, ops: Ops, threads: int, is_weight: Callable[[Tensor], bool]
     ) -> None:
         self.isa, self.ops, self._is_weight = isa, ops, is_weight
-        self.declined = False  # whether a product or attention was left to llama.cpp
+        self.declined = False  # whether a matmul or attention was left to llama.cpp
         self.error: Exception | None = None  # raised inside the callback, where it could not propagate
         self._workspace = Workspace(threads)
         self._state = _State(_Ask(self._answer), self._workspace.address)

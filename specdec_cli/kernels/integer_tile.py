@@ -4,6 +4,7 @@ Weights unpack into registers once, then a loop takes the tokens in turn. Every 
 same instructions whatever the width, and a wider pass costs only that inner loop.
 """
 
+import ctypes
 from abc import abstractmethod
 from collections.abc import Callable
 
@@ -13,15 +14,31 @@ from .isa import InstructionSet, paired
 from .panel import EACH_BYTE, Panel, as_float
 from .tile import AHEAD, CACHE_LINE, Call, Tile
 
-Step = Callable[[Value, Value], Value]  # a token's record, and where its sums for one panel are: new sums
+Step = Callable[
+    [Value, Value], Value
+]  # a token's quantised input, and where its sums for one panel are: new sums
+
+
+class _BlockInput(ctypes.Structure):
+    """32 activations. `correction` is their sum, as the format's zero point or offset needs it."""
+
+    _fields_ = [("levels", ctypes.c_int8 * 32), ("scale", ctypes.c_float), ("correction", ctypes.c_int32)]
+
+
+class _SuperBlockInput(ctypes.Structure):
+    """256 activations, with the sum of the levels of each run."""
+
+    _fields_ = [("levels", ctypes.c_int8 * 256), ("scale", ctypes.c_float), ("run_sums", ctypes.c_int16 * 16)]
 
 
 class IntegerTile(Tile):
+    layout: type[_BlockInput | _SuperBlockInput]
     steps = 1  # loops over the tokens for each block
 
     def __init__(self, isa: InstructionSet, format_: Format, length: int) -> None:
         self.format, self.rows, self.block_weights = format_, isa.lanes * isa.panels, format_.block_weights
         self._floats = vector(F32, isa.lanes)
+        self.input_block_bytes = ctypes.sizeof(self.layout)
         super().__init__(isa, length)
 
     def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:
@@ -37,9 +54,9 @@ class IntegerTile(Tile):
             steps = [self._unpack(panel, index) for panel in panels]
             with code.loop(call.tokens) as token:
                 places = [call.sums + token * self.sum_bytes + 4 * row for row in first_rows]
-                record = call.records + token * self.record_bytes
-                # Storing last lets the panels share their loads of the record.
-                for place, total in [(place, step(record, place)) for place, step in zip(places, steps)]:
+                input_block = call.activations + token * self.input_block_bytes
+                # Storing last lets the panels share their loads of the input_block.
+                for place, total in [(place, step(input_block, place)) for place, step in zip(places, steps)]:
                     (place if total.is_float else self._integer_sums(place)).store(total)
 
     def _upcoming_lines(self, strands: list[Value], block: Value, row_bytes: int) -> list[Value]:
@@ -63,8 +80,8 @@ class IntegerTile(Tile):
     def _operands(self, words: list[Value], largest_weight: int) -> list[Value]:
         return [word ^ 0x80 * EACH_BYTE for word in words] if self._is_recentred(largest_weight) else words
 
-    def _quantise(self, values: Value, record: Value, largest_weight: int) -> list[Value]:
-        """Store a block as signed bytes followed by their scale; return the bytes' values, 32 at a time."""
+    def _quantise(self, values: Value, input_block: Value, largest_weight: int) -> list[Value]:
+        """Store a block's levels and their scale, and return the levels, 32 at a time."""
         count = self.block_weights
         parts = [(values + 4 * start).load(vector(F32, 32)) for start in range(0, count, 32)]
         sizes = parts[0].like(0.0)
@@ -77,21 +94,20 @@ class IntegerTile(Tile):
         inverse = (largest > 1e-30).choose(largest.like(127.0) / largest, 0.0)
         levels = [(part * inverse.splat(32)).rounded().to(I32) for part in parts]
         for index, part in enumerate(levels):
-            (record + 32 * index).store(part.to(I8))
-        (record + count).store(largest * (1 / 127))
+            (input_block.field(self.layout.levels) + 32 * index).store(part.to(I8))
+        input_block.field(self.layout.scale).store(largest * (1 / 127))
         return levels
 
 
 class BlockTile(IntegerTile):
-    """A record is 32 signed bytes, their scale, and their sum as the zero point or the offset needs it."""
-
     format: BlockFormat
-    record_bytes = 40
+    layout = _BlockInput
 
-    def _store_record(self, values: Value, record: Value) -> None:
-        total = self._quantise(values, record, self.format.largest_weight)[0].reduce("add")
+    def _store_block(self, values: Value, input_block: Value) -> None:
+        total = self._quantise(values, input_block, self.format.largest_weight)[0].reduce("add")
         zero = self.format.zero
-        (record + 36).store(total * -zero if zero else total.to(F32) * (record + 32).load(F32))
+        scale = input_block.field(_BlockInput.scale).load(F32)
+        input_block.field(_BlockInput.correction).store(total * -zero if zero else total.to(F32) * scale)
 
     def _unpack(self, panel: Panel, index: int) -> Step:
         block, largest_weight = self.format.unpack(panel), self.format.largest_weight
@@ -100,10 +116,10 @@ class BlockTile(IntegerTile):
             self.format.zero and not self._is_recentred(largest_weight),
         )
 
-        def step(record: Value, sums: Value) -> Value:
-            *inputs, scale, input_sum = self.isa.spread(record, 10)
+        def step(input_block: Value, sums: Value) -> Value:
+            *inputs, scale, input_sum = self.isa.spread(input_block, self.input_block_bytes // 4)
             total = sums.load(self._floats)
-            if block.offset:
+            if block.offset is not None:
                 total = block.offset.fma(as_float(input_sum), total)
             product = self.isa.dot(
                 input_sum if has_zero else input_sum.like(0), words, inputs, largest_weight
@@ -114,19 +130,16 @@ class BlockTile(IntegerTile):
 
 
 class SuperBlockTile(IntegerTile):
-    """A record is 256 signed bytes, their one scale, and a 16-bit sum for each run.
-
-    Eight steps add up the parts in integers, and a ninth applies the floors and the scales.
-    """
+    """Eight steps add up the parts in integers, and a ninth applies the floors and the scales."""
 
     format: SuperBlockFormat
-    record_bytes, steps, sum_vectors = 292, 9, 2
+    layout, steps, sum_vectors = _SuperBlockInput, 9, 2
 
-    def _store_record(self, values: Value, record: Value) -> None:
-        size, parts = 32 // self.format.runs, self._quantise(values, record, self.format.largest_weight)
+    def _store_block(self, values: Value, input_block: Value) -> None:
+        size, parts = 32 // self.format.runs, self._quantise(values, input_block, self.format.largest_weight)
         runs = [part.shuffle(range(start, start + size)) for part in parts for start in range(0, 32, size)]
         for index, run in enumerate(runs):
-            (record + 260 + 2 * index).store(run.reduce("add").to(I16))
+            (input_block.field(_SuperBlockInput.run_sums) + 2 * index).store(run.reduce("add").to(I16))
 
     def _unpack(self, panel: Panel, index: int) -> Step:
         return self._part(panel, index) if index < 8 else self._close(panel)
@@ -138,8 +151,8 @@ class SuperBlockTile(IntegerTile):
             for run in self.format.unpack(panel, part)
         ]
 
-        def step(record: Value, sums: Value) -> Value:
-            inputs, zero = self.isa.spread(record + 32 * part, 8), runs[0].multiple.like(0)
+        def step(input_block: Value, sums: Value) -> Value:
+            inputs, zero = self.isa.spread(input_block + 32 * part, 8), runs[0].multiple.like(0)
             total = self._integer_sums(sums).load(zero.type) if part else zero
             for index, run in enumerate(runs):
                 total = self.isa.scaled_dot(
@@ -154,8 +167,10 @@ class SuperBlockTile(IntegerTile):
         pairs = [paired(*floors[index : index + 2]) for index in range(0, len(floors), 2)]
         scale, floor_scale = self.format.scales(panel)
 
-        def step(record: Value, sums: Value) -> Value:
-            input_scale, *input_sums = self.isa.spread(record + 256, 1 + len(pairs))
+        def step(input_block: Value, sums: Value) -> Value:
+            input_scale, *input_sums = self.isa.spread(
+                input_block.field(_SuperBlockInput.scale), 1 + len(pairs)
+            )
             floor = pairs[0].like(0)
             for pair, input_sum in (
                 () if self._is_recentred(self.format.largest_weight) else zip(pairs, input_sums)

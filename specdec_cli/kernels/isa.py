@@ -26,7 +26,7 @@ class InstructionSet:
         return [(address + 4 * index).load(I32).splat(self.lanes) for index in range(count)]
 
     def dot(self, total: Value, weights: Words, inputs: Words, largest_weight: int) -> Value:
-        """Add to each lane the products of its weight bytes (at most `largest_weight`) and signed input bytes."""
+        """Add to each lane the products of its unsigned weight bytes and signed input bytes."""
         for pair in zip(weights, inputs):
             total = total.code.intrinsic(self.byte_dot, total.type, total, *map(self.as_bytes, pair))
         return total
@@ -113,8 +113,8 @@ class ArmDotProduct(InstructionSet):
         return [loaded[index // 4].shuffle([index % 4] * 4) for index in range(count)]
 
     def pair_dot(self, left: Value, right: Value) -> Value:
-        low = (left << 16).signed_shift(16) * (right << 16).signed_shift(16)
-        return low + left.signed_shift(16) * right.signed_shift(16)
+        low = (left << 16 >> 16) * (right << 16 >> 16)
+        return low + (left >> 16) * (right >> 16)
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         entries = indices.code.value(list(table), vector(I8, 16))

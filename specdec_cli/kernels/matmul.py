@@ -1,13 +1,14 @@
-"""Matrix products, plain and through a mixture of experts.
+"""Matrix multiplication, plain and through a mixture of experts.
 
 A slot is one input row with its output row. Slots that use the same matrix form groups, and a task
 multiplies a few tiles of rows by one group.
 """
 
+import ctypes
 from dataclasses import dataclass
 from typing import Any
 
-from .code import F32, I32, I64, POINTER, Code, Value, Variable
+from .code import F32, I32, I64, POINTER, Code, Records, Value, Variable
 from .float_tile import FloatTile
 from .formats import FORMATS, BlockFormat, FloatFormat
 from .ggml import F32_TYPE, I32_TYPE, Tensor
@@ -23,19 +24,12 @@ GROUP_SLOTS = 48  # enough to hide the unpacking, few enough that a group's inpu
 _FORMAT_NAMES = {each.ggml_type: each.name for each in FORMATS.values()}
 
 
-@dataclass
-class _Table:
-    """Records of three 64-bit fields in a thread's private memory."""
-
-    address: Value
-    RECORD_BYTES = 24
-
-    def at(self, index: Value, field: int) -> Value:
-        return self.address + index * self.RECORD_BYTES + 8 * field
+class _Slot(ctypes.Structure):
+    _fields_ = [("input", ctypes.c_void_p), ("output", ctypes.c_void_p), ("group", ctypes.c_int64)]
 
 
-_INPUT, _OUTPUT, _GROUP = range(3)  # a slot's fields
-_MATRIX, _FIRST, _COUNT = range(3)  # a group's fields
+class _Group(ctypes.Structure):
+    _fields_ = [("matrix", ctypes.c_void_p), ("first_slot", ctypes.c_int64), ("slots", ctypes.c_int64)]
 
 
 @dataclass(frozen=True)
@@ -64,7 +58,10 @@ class Matmul:
 
     def scratch(self, isa: InstructionSet, node: Tensor) -> Scratch:
         slots, tile = node.ne[1] * node.ne[2], self._tile(isa)
-        return Scratch(slots * tile.token_bytes, self._tables_offset(tile) + 2 * slots * _Table.RECORD_BYTES)
+        return Scratch(
+            slots * tile.token_bytes,
+            self._tables_offset(tile) + slots * (ctypes.sizeof(_Slot) + ctypes.sizeof(_Group)),
+        )
 
     def emit(self, module: Any, isa: InstructionSet) -> None:
         tile = self._tile(isa)
@@ -75,39 +72,45 @@ class Matmul:
         code, node = team.code, team.node
         sums, padded = team.private, team.private + _sums_bytes(tile)
         slot_count = node.size(1) * node.size(2)
-        slots = _Table(team.private + self._tables_offset(tile))
-        groups = _Table(slots.at(slot_count, 0))
+        slots = Records(team.private + self._tables_offset(tile), _Slot)
+        groups = Records(slots[slot_count], _Group)
         slot_count, group_count = self._gather(code, node, slots, groups)
         if self.routed:
             with code.when(team.thread.equals(0)):
                 self._clear_unrouted(code, node)
 
         with team.prepare(slot_count) as slot:
-            group = slots.at(slot, _GROUP).load(I64)
-            first, count = groups.at(group, _FIRST).load(I64), groups.at(group, _COUNT).load(I64)
-            records = team.shared + first * tile.token_bytes
-            tile.store_input(slots.at(slot, _INPUT).load(POINTER), records, slot - first, count)
+            group = slots[slot].field(_Slot.group).load(I64)
+            first, count = (
+                groups[group].field(_Group.first_slot).load(I64),
+                groups[group].field(_Group.slots).load(I64),
+            )
+            activations = team.shared + first * tile.token_bytes
+            tile.store_input(slots[slot].field(_Slot.input).load(POINTER), activations, slot - first, count)
 
         with tasks(team, tile, node.size(0), row_bytes, group_count) as task:
-            first, count = groups.at(task.group, _FIRST).load(I64), groups.at(task.group, _COUNT).load(I64)
-            weights = groups.at(task.group, _MATRIX).load(POINTER) + task.row * row_bytes
-            records, remaining = team.shared + first * tile.token_bytes, node.size(0) - task.row
+            first, count = (
+                groups[task.group].field(_Group.first_slot).load(I64),
+                groups[task.group].field(_Group.slots).load(I64),
+            )
+            weights = groups[task.group].field(_Group.matrix).load(POINTER) + task.row * row_bytes
+            activations, remaining = team.shared + first * tile.token_bytes, node.size(0) - task.row
             partial = remaining < tile.rows
             with code.when(partial):  # a tile reads all its rows, which must not run past the matrix
                 code.copy(padded, weights, remaining * row_bytes, format_.block_bytes)
             with code.loop(task.tiles) as index:
                 rows = partial.choose(padded, weights) + index * (tile.strand_rows * row_bytes)
                 results = sums + index * count * tile.sum_bytes
-                code.call(multiply, rows, records, count, results, task.gap * row_bytes)
+                code.call(multiply, rows, activations, count, results, task.gap * row_bytes)
             with code.loop(count) as token:
-                output = slots.at(first + token, _OUTPUT).load(POINTER) + task.row * 4
+                output = slots[first + token].field(_Slot.output).load(POINTER) + task.row * 4
                 results = sums + token * tile.sum_bytes
                 with code.when(partial):
                     code.copy(output, results, remaining * 4, 4)
-                with code.when(partial ^ 1):
+                with code.when(~partial):
                     scatter(tile, task, results, count * tile.sum_bytes, output)
 
-    def _gather(self, code: Code, node: TensorValue, slots: _Table, groups: _Table) -> tuple[Value, Value]:
+    def _gather(self, code: Code, node: TensorValue, slots: Records, groups: Records) -> tuple[Value, Value]:
         """Fill the tables, matrix by matrix, and return their lengths."""
         weights, inputs = node.source(0), node.source(1)
         slot_count, group_count = Variable(code.value(0)), Variable(code.value(0))
@@ -122,12 +125,12 @@ class Matmul:
             ):
                 slot, place = slot_count.get(), filled.get() % (GROUP_SLOTS if self.routed else group_slots)
                 group = place.equals(0).choose(group_count.get(), group_count.get() - 1)
-                slots.at(slot, _INPUT).store(inputs.row(inner % inputs.size(1), outer))
-                slots.at(slot, _OUTPUT).store(node.row(inner, outer))
-                slots.at(slot, _GROUP).store(group)
-                groups.at(group, _MATRIX).store(weights.data + matrix * weights.stride(2))
-                groups.at(group, _FIRST).store(slot - place)
-                groups.at(group, _COUNT).store(place + 1)
+                slots[slot].field(_Slot.input).store(inputs.row(inner % inputs.size(1), outer))
+                slots[slot].field(_Slot.output).store(node.row(inner, outer))
+                slots[slot].field(_Slot.group).store(group)
+                groups[group].field(_Group.matrix).store(weights.data + matrix * weights.stride(2))
+                groups[group].field(_Group.first_slot).store(slot - place)
+                groups[group].field(_Group.slots).store(place + 1)
                 slot_count.set(slot + 1)
                 group_count.set(group + 1)
                 filled.set(place + 1)

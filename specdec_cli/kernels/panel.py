@@ -19,7 +19,7 @@ class Panel:
         """Up to four bytes of each row, without reading past the block."""
         start = min(offset, self._block_bytes - 16)
         index, byte = divmod(offset - start, 4)
-        return self._transposed(start)[index] >> 8 * byte
+        return self._transposed(start)[index].shift_in_zeros(8 * byte)
 
     def half(self, offset: int) -> Value:
         """A 16-bit float of each row. Where no word around it is needed, this beats transposing."""
@@ -64,7 +64,7 @@ def as_float(word: Value) -> Value:
 
 def field(word: Value, shift: int, width: int) -> Value:
     """One bit field from each lane."""
-    return (word >> shift) & (1 << width) - 1
+    return word.shift_in_zeros(shift) & (1 << width) - 1
 
 
 def byte(word: Value, index: int) -> Value:
@@ -77,7 +77,7 @@ def byte(word: Value, index: int) -> Value:
 def bits(words: list[Value], shift: int, width: int, to: int = 0) -> list[Value]:
     """The same bit field of every byte, moved to bit `to`."""
     mask = ((1 << width) - 1 << to) * EACH_BYTE
-    return [(word >> shift - to if shift >= to else word << to - shift) & mask for word in words]
+    return [(word.shift_in_zeros(shift - to) if shift >= to else word << to - shift) & mask for word in words]
 
 
 def merged(low: list[Value], high: list[Value]) -> list[Value]:

@@ -53,8 +53,7 @@ class Team:
         code.finish()
 
     def _field(self, name: str) -> Value:
-        offset: int = getattr(Layout, name).offset
-        return self._workspace + offset
+        return self._workspace.field(getattr(Layout, name))
 
     def _cursor(self, thread: Value) -> Value:
         return self._field("private").load(POINTER) + thread * self._field("private_stride").load(I64)

@@ -12,7 +12,7 @@ class TensorValue:
 
     @property
     def data(self) -> Value:
-        return (self._address + Tensor.data.offset).load(POINTER)
+        return self._address.field(Tensor.data).load(POINTER)
 
     def size(self, axis: int) -> Value:
         return (self._address + (Tensor.ne.offset + 8 * axis)).load(I64)

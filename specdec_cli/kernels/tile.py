@@ -1,6 +1,6 @@
 """A tile: a few rows of weights times any number of tokens, each of which gets the same arithmetic.
 
-Inputs are stored as records, [block of the row][token], which is the order in which a tile reads them.
+Activations (the inputs) are first converted and stored as [block of the row][token], as a tile reads them.
 
 A tile's rows come from several strands of the matrix that lie far apart, and the next tile takes up each
 strand where this one left it. A core reads several long streams much faster than one.
@@ -21,7 +21,7 @@ class Call(NamedTuple):
     """The arguments of a tile's function."""
 
     weights: Value  # of the first strand
-    records: Value
+    activations: Value
     tokens: Value  # how many
     sums: Value  # the result, [token][row]
     gap: Value  # bytes from one strand to the next
@@ -30,23 +30,23 @@ class Call(NamedTuple):
 class Tile(ABC):
     rows: int
     block_weights: int
-    record_bytes: int
+    input_block_bytes: int
     sum_vectors = 1  # for each token; the first holds the results
 
     def __init__(self, isa: InstructionSet, length: int) -> None:
         self.isa, self.blocks = isa, length // self.block_weights
-        self.token_bytes = self.blocks * self.record_bytes
+        self.token_bytes = self.blocks * self.input_block_bytes
         self.sum_bytes = 4 * self.rows * self.sum_vectors
 
     @property
     def strand_rows(self) -> int:
         return self.rows // STRANDS
 
-    def store_input(self, source: Value, records: Value, token: Value, tokens: Value) -> None:
-        """Write one token's row of floats into records that hold `tokens` of them."""
+    def store_input(self, source: Value, activations: Value, token: Value, tokens: Value) -> None:
+        """Write one token's row of floats into its place among the activations of `tokens` tokens."""
         with source.code.loop(self.blocks) as block:
             values = source + block * (4 * self.block_weights)
-            self._store_record(values, records + (block * tokens + token) * self.record_bytes)
+            self._store_block(values, activations + (block * tokens + token) * self.input_block_bytes)
 
     def emit(self, module: Any, row_bytes: int) -> Any:
         code = Code(module, "tile", [POINTER, POINTER, I64, POINTER, I64])
@@ -55,17 +55,17 @@ class Tile(ABC):
         with code.loop(call.tokens) as token:
             (call.sums + token * self.sum_bytes).store(code.zeros(F32, self.rows))
         with code.loop(self.blocks) as block:
-            records = call.records + block * call.tokens * self.record_bytes
-            self._add_block(block, call._replace(records=records), row_bytes)
+            activations = call.activations + block * call.tokens * self.input_block_bytes
+            self._add_block(block, call._replace(activations=activations), row_bytes)
         return code.finish()
 
     def _row(self, call: Call, row: Value, row_bytes: int) -> Value:
         return call.weights + row // self.strand_rows * call.gap + row % self.strand_rows * row_bytes
 
     @abstractmethod
-    def _store_record(self, values: Value, record: Value) -> None:
-        """Turn the block of floats at `values` into a record."""
+    def _store_block(self, values: Value, input_block: Value) -> None:
+        """Convert the block of floats at `values`, and store it."""
 
     @abstractmethod
     def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:
-        """Add to the sums the products of this block of each row with the tokens' records of it."""
+        """Add to the sums the products of this block of each row with that of each token."""

@@ -2,8 +2,7 @@
 
 import contextlib
 import ctypes
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -59,7 +58,7 @@ class Context:
             options.cb_eval_user_data = self.hook.user_data
         elif observer:
             options.cb_eval = observer
-        with _suiting_our_kernels() if ours else contextlib.nullcontext(), native_call():
+        with without_accelerators() if ours else contextlib.nullcontext(), native_call():
             self.handle = api.llama_init_from_model(model.handle, options)
         if not self.handle:
             raise SpecdecError(
@@ -150,20 +149,6 @@ class Context:
             return int(api.llama_decode(self.handle, batch))
         finally:
             api.llama_set_abort_callback(self.handle, api.ggml_abort_callback(), None)
-
-
-@contextlib.contextmanager
-def _suiting_our_kernels() -> Iterator[None]:
-    """Our attention reads the whole cache under a mask, not through llama.cpp's lists of cells."""
-    name = "LLAMA_KV_ROWS_DISABLE"
-    ours = name not in os.environ
-    os.environ.setdefault(name, "1")
-    try:
-        with without_accelerators():
-            yield
-    finally:
-        if ours:
-            del os.environ[name]
 
 
 def _matrix(start: Any, rows: int, columns: int) -> NDArray[np.float32]:
