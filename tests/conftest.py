@@ -1,4 +1,3 @@
-import io
 import itertools
 import json
 import os
@@ -65,7 +64,7 @@ def eager(monkeypatch):
     monkeypatch.setattr(Profile, "costs", lambda *_: Costs({1: 1.0, 32: 1.8}))
     monkeypatch.setattr(Profile, "agreement", lambda *_: 0.8)
     monkeypatch.setattr(Profile, "is_too_slow_for", lambda *_: False)
-    monkeypatch.setattr(ModelDrafter, "seconds", lambda *_: 0.01)
+    monkeypatch.setattr(ModelDrafter, "step_seconds", lambda *_: 0.01)
     monkeypatch.setattr(Costs, "per_token", 0.0)
 
 
@@ -86,13 +85,15 @@ class Result(NamedTuple):
 
 
 @pytest.fixture
-def specdec(capsys, monkeypatch):
+def specdec(capsys, monkeypatch, tmp_path_factory):
     """The command line, in this process."""
 
     def invoke(*arguments, stdin=b""):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["specdec", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        return Result(exit_status(), *capsys.readouterr())
+        (piped := tmp_path_factory.getbasetemp() / "stdin").write_bytes(stdin)
+        with piped.open() as file:
+            monkeypatch.setattr(sys, "stdin", file)
+            return Result(exit_status(), *capsys.readouterr())
 
     return invoke

@@ -7,28 +7,29 @@ import numpy as np
 from specdec_cli.engine.constraint import MaskMatcher
 from specdec_cli.engine.costs import Costs
 from specdec_cli.engine.drafter import Drafter
-from specdec_cli.engine.loop import decode
+from specdec_cli.engine.engine import Engine
 from specdec_cli.engine.policy import Policy
+from specdec_cli.engine.prefill import common_length
 from specdec_cli.engine.rule import TokenRule
+from specdec_cli.engine.sequence import Sequence
 
 VOCABULARY, END = 12, 0
 FLAT, STEEP = {1: 1.0, 32: 1.3}, {1: 1.0, 32: 32.0}
 
 
 class FakeModel:
-    """Its logits are a hash of the last few tokens, plus an error of its own."""
+    """Its logits are a hash of the last few tokens that it was fed, plus an error of its own.
 
-    stepwise = False
+    It keeps only guesses on a tree's first path, so that it often has uncached tokens.
+    """
 
-    def __init__(self, seed, order=2, error=0.0, branches=True, capacity=10**6):
-        self.seed, self.order, self.error, self.branches, self.capacity = (
-            seed,
-            order,
-            error,
-            branches,
-            capacity,
-        )
-        self.widths, self.cached = [], 0
+    stepwise, batch_rows, batch_nodes = False, 100, 32
+
+    def __init__(self, seed, order=2, error=0.0, takes_trees=True, limit=10**6, slots=1, cells=10**7):
+        self.seed, self.order, self.error, self.takes_trees = seed, order, error, takes_trees
+        self.limit, self.slots, self.cells = limit, slots, cells
+        self.tokens, self.reserved, self.guesses = {}, {}, {}
+        self.widths = []
 
     def logits(self, context):
         random = np.random.default_rng([self.seed, *context[-self.order :]])
@@ -36,21 +37,66 @@ class FakeModel:
         logits[END] -= 4
         return logits.astype(np.float32)
 
-    def read(self, text, progress=None, whole=False):
-        self.cached = len(text) - (not whole)
+    def length(self, slot):
+        return len(self.tokens[slot])
 
-    def backlog(self, text):
-        return max(len(text) - 1 - self.cached, 0)
+    def reusable(self, tokens):
+        return max((common_length(each, tokens[:-1]) for each in self.tokens.values()), default=0)
 
-    def room(self, text):
-        return self.capacity - len(text)
+    def chunk(self, slot, tokens):
+        return min(len(tokens) - self.length(slot), self.batch_rows)
 
-    def evaluate(self, text, nodes):
-        assert len(text) + len(nodes) - 1 <= self.capacity
-        assert self.branches or all(node.parent is before for before, node in pairwise(nodes))
-        self.widths.append(self.backlog(text) + len(nodes))
-        self.cached = len(text) + nodes[-1].depth
-        return np.stack([self.logits([*text, *node.path]) for node in nodes])
+    def guess_room(self, slot):
+        return min(31, self.limit - self.reserved[slot]) - len(self.guesses[slot])
+
+    def guess_budget(self):
+        return min(self.cells - sum(self.reserved.values()), 31) - sum(map(len, self.guesses.values()))
+
+    def has_room_for(self, tokens):
+        return sum(self.reserved.values()) < self.cells / 2
+
+    def open(self, tokens):
+        slot = min(set(range(self.slots)) - self.reserved.keys())
+        self.tokens[slot], self.reserved[slot], self.guesses[slot] = (
+            tokens[: self.reusable(tokens)],
+            len(tokens),
+            [],
+        )
+        return slot
+
+    def reserve(self, lengths, spare):
+        fits = sum((self.reserved | lengths).values()) <= self.cells
+        self.reserved |= lengths if fits else {}
+        return fits
+
+    def evaluate(self, feeds):
+        self.widths.append(sum(len(feed.text) + len(feed.nodes) for feed in feeds))
+        assert (
+            0 < self.widths[-1] <= self.batch_rows
+            and sum(len(feed.nodes) for feed in feeds) <= self.batch_nodes
+        )
+        for slot, text, nodes in feeds:
+            self.tokens[slot] += [*text, *(node.token for node in nodes if not node.parent)]
+            self.guesses[slot] += (node for node in nodes if node.parent)
+            assert self.length(slot) <= self.reserved[slot] and self.guess_room(slot) >= 0
+            assert self.takes_trees or all(
+                node.parent is before for before, node in pairwise(self.guesses[slot])
+            )
+        assert self.guess_budget() >= 0 or not any(self.guesses.values())
+        return [
+            np.array([self.logits([*self.tokens[feed.slot], *node.path]) for node in feed.nodes])
+            for feed in feeds
+        ]
+
+    def commit(self, slot, accepted):
+        on_first_path = [
+            node.token for depth, node in enumerate(self.guesses[slot], 1) if node.depth == depth
+        ]
+        self.tokens[slot] += accepted[: common_length(on_first_path, accepted)]
+        self.guesses[slot] = []
+
+    def release(self, slot):
+        del self.reserved[slot], self.guesses[slot]
 
 
 class Liar(Drafter):
@@ -58,14 +104,11 @@ class Liar(Drafter):
 
     source = "liar"
 
-    def __init__(self, seed):
-        self.random = np.random.default_rng(seed)
+    def __init__(self, sequence):
+        self.random = np.random.default_rng(sequence.rule.seed)
 
-    def propose(self, text, nodes):
-        return [
-            dict.fromkeys(self.random.choice(VOCABULARY, self.random.integers(4)).tolist(), 0.9)
-            for _ in nodes
-        ]
+    def propose(self, node):
+        return dict.fromkeys(self.random.choice(VOCABULARY, self.random.integers(4)).tolist(), 0.9)
 
 
 class AlternatingParity(MaskMatcher):
@@ -88,27 +131,24 @@ class AlternatingParity(MaskMatcher):
         return AlternatingParity(self.length + 1)
 
 
-def generate(
-    target,
-    make_drafters,
-    sampling,
-    seed=0,
-    tokens=40,
-    curve=FLAT,
-    stop=END,
-    rebuild=0.0,
-    prompt=(1, 2, 3),
-    **rule_options,
-):
-    """The picked tokens, and the rounds."""
-    prompt, picked = list(prompt), []
+def sequence(sampling, seed=0, tokens=40, stop=-1, prompt=(1, 2, 3), **rule_options):
     rule = TokenRule(sampling, seed, 0, len(prompt), **rule_options)
-    policy = Policy(
-        target, Costs(curve, rebuild=rebuild), make_drafters(rule), rule, lambda token: token == stop
-    )
+    return Sequence(list(prompt), rule, lambda token: token == stop, len(prompt) + tokens)
 
-    def emit(pick):
-        picked.append(pick.token)
-        return pick.token != stop
 
-    return picked, list(decode(target, policy, rule, prompt, tokens, emit))
+def run(target, sequences, free=None, draft=None, curve=FLAT, rebuild=0.0):
+    """Each sequence's rounds. `free` lists kinds of drafter; with None there is no speculation."""
+    make_drafters = None if free is None else lambda each: [kind(each) for kind in free]
+    engine = Engine(target, Policy(target, Costs(curve, rebuild=rebuild), make_drafters, draft))
+    rounds = {each: [] for each in sequences}
+    for each in sequences:
+        engine.add(each)
+    while not all(each.finished for each in sequences):
+        for each, round_ in engine.step().items():
+            rounds[each].append(round_)
+    assert not target.reserved
+    return list(rounds.values())
+
+
+def picked(rounds):
+    return [pick.token for each in rounds for pick in each.picks]

@@ -1,10 +1,13 @@
 """The Python API, also when it is misused or interrupted."""
 
 import contextlib
+import os
 import random
 import signal
 import sys
 import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -155,6 +158,29 @@ def test_a_handler_that_returns_stops_nothing(tiny, monkeypatch):
     )
     with handling(signal.SIGINT, lambda *_: rung.append(1)), open_session(tiny()) as session:
         assert session.generate("Hi" * 50, max_tokens=3).wait().finish_reason == "length" and rung
+
+
+def test_two_sessions_on_two_threads_leave_the_process_as_it_was(tiny):
+    def answer(seed):
+        with open_session(tiny(), threads=1) as session:
+            return [
+                session.generate(f"Hi {n}", seed=seed, max_tokens=9, grammar="root ::= [a-z]+").wait().text
+                for n in range(9)
+            ]
+
+    def state():
+        return (
+            dict(os.environ),
+            tracemalloc.is_tracing(),
+            sys.gettrace(),
+            signal.getsignal(signal.SIGINT),
+            os.fstat(2),
+        )
+
+    expected, before = [answer(1), answer(2)], state()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(answer, [1, 2] * 3)) == expected * 3
+    assert state() == before
 
 
 def test_a_reporter_that_raises_during_loading_is_heard(tiny):

@@ -8,8 +8,11 @@ from tiny_models import CYCLE
 
 from specdec_cli import open_session
 from specdec_cli.api.session import Session
-from specdec_cli.engine.tree import Node, likeliest_line_first
-from specdec_cli.llama import cache, heads
+from specdec_cli.engine.prefill import logits_of, prefill
+from specdec_cli.engine.protocols import Feed
+from specdec_cli.engine.sequence import Sequence
+from specdec_cli.engine.tree import Node, depth_first
+from specdec_cli.llama import heads
 from specdec_cli.llama.context import Context
 from specdec_cli.loading import pair
 
@@ -28,7 +31,8 @@ def plain_ids(session, prompt, **options):
 @pytest.mark.parametrize("options", [{"temp": 0, "frequency_penalty": 2}, {"seed": 3, "repeat_penalty": 1.5}])
 def test_a_right_and_wrong_draft_leaves_the_text_alone(tiny, eager, kind, options):
     with open_session(tiny(kind), tiny(kind, blur=0.1)) as session:
-        assert session.target.profile.rollback == ROLLBACKS[kind]
+        assert session.target.profile.rollback.name == ROLLBACKS[kind]
+        assert session.target.shares_passes == (ROLLBACKS[kind] == "tree")
         assert session.target.profile.width_invariant
         reply = session.generate(PROMPT, max_tokens=120, **options).wait()
         assert reply.token_ids == plain_ids(session, PROMPT, max_tokens=120, **options)
@@ -50,14 +54,14 @@ def test_growing_the_context_changes_nothing(tiny, eager, monkeypatch, kind):
     with open_session(tiny(kind), tiny(kind), ctx=1300) as session:
         reply = session.generate(PROMPT, seed=1).wait()
         assert len(reply.token_ids) > 1024
-        monkeypatch.setattr(cache.Sizing, "capacity", lambda *_: 2048)
+        monkeypatch.setattr(Sequence, "headroom", lambda *_: 2048)
         assert plain_ids(session, PROMPT, seed=1) == reply.token_ids
 
 
 @pytest.mark.parametrize(("affordable", "copied"), [(1400, False), (100_000, True)])
 def test_a_growing_cache_is_copied_only_if_memory_holds_it_twice(tiny, monkeypatch, affordable, copied):
-    saved, save = [], Context.save
-    monkeypatch.setattr(Context, "save", lambda self, partial: saved.append(partial) or save(self, partial))
+    saved, save = [], Context.save_all
+    monkeypatch.setattr(Context, "save_all", lambda self: saved.append(1) or save(self))
     monkeypatch.setattr(pair, "affordable_tokens", lambda *_: affordable)
     with open_session(tiny(), ctx=1300) as session:
         reply = session.generate(PROMPT, seed=1).wait()
@@ -74,7 +78,7 @@ def test_a_second_turn_reads_only_what_is_new(tiny, eager, kind, kept):
         messages = [{"role": role, "content": content} for role, content in zip(roles, contents)]
         second = session.generate(messages, max_tokens=40, seed=1).wait()
         assert second.token_ids == plain_ids(session, messages, max_tokens=40, seed=1)
-        assert session.cache.reused >= first.prompt_tokens + (len(first.token_ids) if kept else 0) - 16
+        assert second.sequence.reused >= first.prompt_tokens + (len(first.token_ids) if kept else 0) - 16
 
 
 @every_kind
@@ -100,7 +104,7 @@ def test_a_refused_rollback_is_not_ignored(tiny, eager, monkeypatch):
     with open_session(tiny("qwen35"), tiny(seed=1)) as session:
         expected = plain_ids(session, PROMPT, max_tokens=20, seed=1)
         monkeypatch.setattr(Context, "truncate", lambda *_: False)
-        monkeypatch.setattr(session, "_draft_cache", None)
+        monkeypatch.setattr(session.engines, "_draft_cache", None)
         reply = session.generate(PROMPT, max_tokens=20, seed=1).wait()
     assert reply.token_ids == expected and reply.statistics.drafted > reply.statistics.accepted
 
@@ -110,15 +114,15 @@ def test_real_logits_ignore_width_shape_chunks_and_reuse(real, quant):
     random = np.random.default_rng(0)
     tokens = random.integers(100, 20000, 1300).tolist()
     with open_session(real(quant)) as session:
-        model, text, alone = session.cache, tokens[:1100], {}
-        model.read(text)
-        while len(text) < 1230:
-            alone[len(text)] = model.evaluate(text, [Node(text[-1])])[0].copy()
-            text.append(tokens[len(text)])
-
-        model.read([*tokens[:777], 5, 6, 7])
-        text = tokens[:1100]
-        model.read(text)
+        model = session.engines.cache
+        alone = {
+            length: logits_of(model, tokens[:length], [Node(tokens[length - 1])])[0]
+            for length in range(1100, 1230)
+        }
+        logits_of(model, [*tokens[:777], 5, 6, 7], [Node(7)])
+        slot = model.open(text := tokens[:1100])
+        model.reserve({slot: 1300}, 32)
+        prefill(model, slot, text[:-1])
         for width in range(1, 33):
             line = [Node(text[-1])]
             for token in tokens[len(text) : len(text) + min(width - 1, random.integers(5))]:
@@ -127,10 +131,11 @@ def test_real_logits_ignore_width_shape_chunks_and_reuse(real, quant):
             while len(nodes) < width:
                 parent = nodes[random.integers(len(nodes))]
                 nodes.insert(nodes.index(parent) + 1, parent.child(30000 + len(nodes)))
-            nodes = likeliest_line_first(nodes)
-            logits = model.evaluate(text, nodes)
+            nodes = depth_first(nodes)
+            [logits] = model.evaluate([Feed(slot, [], nodes)])
             for node in line:
                 assert np.array_equal(logits[nodes.index(node)], alone[len(text) + node.depth])
+            model.commit(slot, list(line[-1].path))
             text += tokens[len(text) : len(text) + len(line)]
 
 
@@ -155,7 +160,7 @@ def test_a_multi_token_head_drafts_with_no_flag(headed, eager, prompt):
 
 
 def test_a_head_fed_the_wrong_hidden_state_guesses_nothing(headed, eager, monkeypatch):
-    run = heads.Head._run
+    run = heads.Head._decode
 
     def one_late(self, rows, nodes):
         states = self.target_states
@@ -165,5 +170,5 @@ def test_a_head_fed_the_wrong_hidden_state_guesses_nothing(headed, eager, monkey
         finally:
             self.target_states = states
 
-    monkeypatch.setattr(heads.Head, "_run", one_late)
+    monkeypatch.setattr(heads.Head, "_decode", one_late)
     assert head_statistics(headed)[0] < 15

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 import pytest
-from fakes import FLAT, STEEP, VOCABULARY, AlternatingParity, FakeModel, Liar, generate
+from fakes import FLAT, STEEP, VOCABULARY, AlternatingParity, FakeModel, Liar, picked, run, sequence
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -30,12 +30,8 @@ samplings = st.builds(
 )
 
 
-def nobody(rule):
-    return []
-
-
-def draft(model, rule, seconds=0.02):
-    return ModelDrafter("draft", model, Costs({1: seconds, 32: 2 * seconds}), 0.7, rule, VOCABULARY)
+def draft(model, seconds=0.02):
+    return ModelDrafter("draft", model, Costs({1: seconds, 32: 2 * seconds}), 0.7, VOCABULARY)
 
 
 def totals(rounds):
@@ -45,77 +41,109 @@ def totals(rounds):
     return statistics
 
 
-@settings(max_examples=300)
+requests = st.fixed_dictionaries(
+    {
+        "sampling": samplings,
+        "seed": st.integers(0, 9),
+        "tokens": st.integers(1, 60),
+        "stop": st.integers(-1, 3),
+        "prompt": st.builds(
+            lambda start, length: [start, *[4] * length, 5], st.integers(1, 2), st.sampled_from([0, 20, 130])
+        ),
+        "constraint": st.booleans(),
+    }
+)
+
+
+@settings(max_examples=200)
 @given(
     seed=st.integers(0, 10**6),
-    sampling=samplings,
+    requests=st.lists(requests, min_size=1, max_size=5),
     error=st.sampled_from([0, 1, 50]),
-    branches=st.tuples(st.booleans(), st.booleans()),
+    trees=st.tuples(st.booleans(), st.booleans()),
     curve=st.sampled_from([FLAT, STEEP, {1: 1.0, 4: 1.0, 5: 2.0, 32: 3.0}]),
-    tokens=st.integers(1, 60),
-    draft_capacity=st.sampled_from([2, 20, 100]),
-    stop=st.integers(-1, 3),
-    constrained=st.booleans(),
+    slots=st.integers(1, 4),
+    cells=st.tuples(*[st.sampled_from([200, 10**6])] * 2),
+    draft_limit=st.sampled_from([2, 20, 1000]),
     liar=st.booleans(),
 )
-def test_no_drafter_changes_a_token(
-    seed, sampling, error, branches, curve, tokens, draft_capacity, stop, constrained, liar
+def test_no_drafter_or_neighbour_changes_a_token(
+    seed, requests, error, trees, curve, slots, cells, draft_limit, liar
 ):
-    def drafters(rule):
-        model = FakeModel(seed, error=error, branches=branches[1], capacity=draft_capacity)
-        return [LookupDrafter(), RecycledDrafter(), draft(model, rule), *[Liar(seed)] * liar]
+    def sequences():
+        return [
+            sequence(**each | {"constraint": Constraint(AlternatingParity()) if each["constraint"] else None})
+            for each in requests
+        ]
 
-    def run(make):
-        target = FakeModel(seed, branches=branches[0], capacity=3 + tokens)
-        constraint = Constraint(AlternatingParity()) if constrained else None
-        return generate(target, make, sampling, seed, tokens, curve, stop, constraint=constraint)
-
-    (plain, _), (speculative, rounds) = run(nobody), run(drafters)
-    assert speculative == plain
-    assert len(plain) == tokens or plain.index(stop) == len(plain) - 1
-    assert [pick.token for each in rounds for pick in each.picks] == plain
-    assert totals(rounds).accepted + len(rounds) == len(plain)
+    alone = [picked(run(FakeModel(seed), [each])[0]) for each in sequences()]
+    target = FakeModel(seed, takes_trees=trees[0], limit=192, slots=slots, cells=cells[0])
+    model = FakeModel(seed, error=error, takes_trees=trees[1], limit=draft_limit, slots=slots, cells=cells[1])
+    together = run(target, sequences(), [LookupDrafter, RecycledDrafter, *[Liar] * liar], draft(model), curve)
+    assert [picked(rounds) for rounds in together] == alone and not model.reserved
+    for request, tokens, rounds in zip(requests, alone, together):
+        assert len(tokens) == request["tokens"] or tokens.index(request["stop"]) == len(tokens) - 1
+        assert totals(rounds).accepted + len(rounds) == len(tokens)
 
 
 @pytest.mark.parametrize("temp", [0, 1])
 def test_a_good_draft_saves_most_passes_even_when_sampling(temp):
-    target = FakeModel(1, order=8)
-    _, rounds = generate(
-        target,
-        lambda rule: [draft(FakeModel(1, 8, error=0.3), rule)],
-        Sampling(temp=temp),
-        tokens=200,
-        stop=-1,
-    )
+    model = FakeModel(1, 8, error=0.3)
+    [rounds] = run(FakeModel(1, order=8), [sequence(Sampling(temp=temp), tokens=200)], [], draft(model))
     assert len(rounds) < 60
     assert totals(rounds).drafted > totals(rounds).accepted
     assert any(len({guess.depth for guess in each.guesses}) < len(each.guesses) for each in rounds)
 
 
+def test_sequences_share_the_passes_of_the_target_and_of_the_draft():
+    def passes(slots):
+        target, model = FakeModel(1, 8, slots=slots), FakeModel(1, 8, error=0.5, slots=slots)
+        run(target, [sequence(GREEDY, prompt=[n, n]) for n in range(4)], [], draft(model, 0.1))
+        return len(target.widths), len(model.widths)
+
+    assert all(0 < shared < 0.6 * alone for shared, alone in zip(passes(4), passes(1)))
+
+
+def test_the_rows_go_to_the_sequence_whose_guesses_are_likeliest():
+    sequences = [sequence(Sampling(temp=temp, top_k=0, top_p=1, min_p=0), tokens=99) for temp in (0, 99)]
+    looping, random = run(FakeModel(1, slots=2), sequences, [LookupDrafter], curve={1: 1.0, 32: 5.0})
+    assert totals(looping).drafted > 60 > 3 * totals(random[: len(looping)]).drafted
+
+
+def test_a_long_prompt_is_evaluated_in_chunks_while_another_sequence_decodes():
+    target = FakeModel(1, slots=2)
+    run(target, [sequence(GREEDY, tokens=5), sequence(GREEDY, tokens=1, prompt=[7] * 350)])
+    assert target.widths == [100, 100, 100, 56, 1]
+
+
+def test_a_shared_prefix_is_computed_once():
+    target = FakeModel(1, slots=4)
+    run(target, [sequence(GREEDY, tokens=1, prompt=[*[7] * 250, n]) for n in range(4)])
+    assert sum(target.widths) == 250 + 4
+
+
 def test_nothing_is_guessed_where_width_costs_as_much_as_passes():
     target = FakeModel(1)
-    generate(target, lambda rule: [LookupDrafter(), draft(FakeModel(1), rule)], GREEDY, curve=STEEP, stop=-1)
-    assert set(target.widths) == {1}
+    run(target, [sequence(GREEDY)], [LookupDrafter], draft(FakeModel(1)), STEEP)
+    assert set(target.widths[1:]) == {1}
 
 
 def test_a_draft_as_slow_as_the_target_is_never_run():
     model = FakeModel(1, order=8)
-    generate(FakeModel(1, order=8), lambda rule: [draft(model, rule, seconds=1.0)], GREEDY, stop=-1)
+    run(FakeModel(1, order=8), [sequence(GREEDY)], [], draft(model, seconds=1.0))
     assert model.widths == []
 
 
-@pytest.mark.parametrize(("length", "used"), [(300, True), (300_000, False)])
+@pytest.mark.parametrize(("length", "used"), [(300, True), (30_000, False)])
 def test_a_draft_reads_a_prompt_only_if_the_answer_can_pay_for_that(length, used):
     model = FakeModel(1, order=8)
-    generate(FakeModel(1, order=8), lambda rule: [draft(model, rule)], GREEDY, stop=-1, prompt=[1] * length)
+    run(FakeModel(1, order=8), [sequence(GREEDY, prompt=[1] * length)], [], draft(model))
     assert bool(model.widths) == used
 
 
 def test_an_always_wrong_draft_is_soon_given_up():
     target, model, curve = FakeModel(1, order=8), FakeModel(2, order=8), {1: 1.0, 32: 7.0}
-    _, rounds = generate(
-        target, lambda rule: [draft(model, rule, 0.1)], GREEDY, tokens=300, curve=curve, stop=-1
-    )
+    [rounds] = run(target, [sequence(GREEDY, tokens=300)], [], draft(model, 0.1), curve)
     seconds = sum(map(Costs(curve).seconds, target.widths)) + 0.1 * len(model.widths)
     assert model.widths and len(rounds) > 250
     assert seconds < 300 / 0.95
@@ -124,16 +152,8 @@ def test_an_always_wrong_draft_is_soon_given_up():
 def test_widths_stay_steady_where_changing_them_is_costly():
     def changes(rebuild):
         target = FakeModel(1)
-        generate(
-            target,
-            lambda rule: [RecycledDrafter()],
-            GREEDY,
-            tokens=200,
-            curve={1: 1.0, 32: 4.0},
-            stop=-1,
-            rebuild=rebuild,
-        )
-        assert max(target.widths) > 2
+        run(target, [sequence(GREEDY, tokens=200)], [RecycledDrafter], None, {1: 1.0, 32: 4.0}, rebuild)
+        assert max(target.widths[1:]) > 2
         return sum(before != after for before, after in pairwise(target.widths)) / len(target.widths)
 
     assert changes(0.1) < 0.7 * changes(0.0)
@@ -141,32 +161,29 @@ def test_widths_stay_steady_where_changing_them_is_costly():
 
 def test_logits_that_vary_with_width_still_advance_every_round():
     class Jittery(FakeModel):
-        def evaluate(self, text, nodes):
-            self.seed = len(nodes)
-            return super().evaluate(text, nodes)
+        def evaluate(self, feeds):
+            self.seed = len(feeds[0].nodes)
+            return super().evaluate(feeds)
 
-    picked, rounds = generate(Jittery(0), lambda rule: [Liar(0)], GREEDY, stop=-1)
-    assert len(picked) == 40 and len(rounds) + totals(rounds).accepted == 40 < totals(rounds).drafted
+    [rounds] = run(Jittery(0), [sequence(GREEDY)], [Liar])
+    assert len(picked(rounds)) == len(rounds) + totals(rounds).accepted == 40 < totals(rounds).drafted
 
 
 def test_relaxed_acceptance_takes_only_guesses_within_the_ratio_and_counts_them():
-    def drafters(rule):
-        return [draft(FakeModel(1, 8, error=2), rule)]
-
-    target, text = FakeModel(1, order=8), [1, 2, 3]
-    picked, rounds = generate(target, drafters, GREEDY, tokens=200, stop=-1, relaxed=0.3)
-    gaps = [
-        target.logits(text + picked[:n]).max() - target.logits(text + picked[:n])[token]
-        for n, token in enumerate(picked)
-    ]
+    target, relaxed = FakeModel(1, order=8), sequence(GREEDY, tokens=200, relaxed=0.3)
+    [rounds] = run(target, [relaxed], [], draft(FakeModel(1, 8, error=2)))
+    rows = [target.logits(relaxed.tokens[:n]) for n in range(3, 203)]
+    gaps = [row.max() - row[token] for row, token in zip(rows, picked(rounds))]
     assert max(gaps) <= 1.204  # -log(0.3)
     assert totals(rounds).changed == sum(gap > 0 for gap in gaps) > 0
 
 
 def test_lookup_prefers_the_longest_match():
     text = [1, 2, 3, 4, 5, 9, 4, 6, 8, 4, 6, 1, 2, 3, 4]
-    [chances] = LookupDrafter().propose(text, [Node(4)])
-    assert max(chances, key=chances.get) == 5 and 0 < chances[6] < chances[5] and sum(chances.values()) < 1
+    proposal = LookupDrafter(sequence(GREEDY, prompt=text)).propose(Node(4))
+    assert (
+        max(proposal, key=proposal.get) == 5 and 0 < proposal[6] < proposal[5] and sum(proposal.values()) < 1
+    )
 
 
 def test_costs_follow_the_run_only_when_adaptive():

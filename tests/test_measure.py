@@ -5,10 +5,11 @@ import re
 import numpy as np
 import pytest
 
-from specdec_cli.base.errors import SpecdecError
+from specdec_cli.base.errors import OutOfMemory
 from specdec_cli.base.reporting import SILENT
 from specdec_cli.engine.costs import Costs
 from specdec_cli.engine.rule import TokenRule
+from specdec_cli.llama.branches import Branches
 from specdec_cli.llama.context import Context
 from specdec_cli.llama.devices import Gpu
 from specdec_cli.llama.profile import Profile
@@ -150,20 +151,17 @@ def test_verify_passes_a_sound_pair(verified):
 
 
 def test_verify_catches_a_broken_acceptance_rule(verified, monkeypatch):
-    monkeypatch.setattr(
-        TokenRule, "settle_for", lambda self, logits, picked, guesses: next(iter(guesses), picked)
-    )
+    monkeypatch.setattr(TokenRule, "relax", lambda self, logits, picked, guesses: next(iter(guesses), picked))
     result = verified()
     assert result.status == 1 and "fault: a token was accepted that the target did not pick" in result.out
 
 
 @pytest.mark.parametrize("kernels", ["auto", "stock"])
 def test_verify_catches_a_broken_rollback(verified, monkeypatch, kernels):
-    from specdec_cli.llama.cache import CachedModel
+    def keeping_any_guess(self, tokens):
+        return [self._trunk] * min(len(tokens), self.trunk_guesses)
 
-    monkeypatch.setattr(
-        CachedModel, "_reusable", lambda self, cached, text: min(len(cached), len(text)) * bool(self._settled)
-    )
+    monkeypatch.setattr(Branches, "path", keeping_any_guess)
     result = verified("--json", "--kernels", kernels)
     assert result.status == 1 and {each["kind"] for each in result.json["divergences"]} == {"fault"}
 
@@ -245,7 +243,7 @@ def test_a_gpu_that_is_short_of_memory_gets_fewer_layers(tiny, monkeypatch):
     def failing_above_one_layer(shards, head, threads, gpu_layers, *arguments):
         tried.append(gpu_layers)
         if gpu_layers > 1:
-            raise SpecdecError("unable to allocate CUDA0 buffer")
+            raise OutOfMemory("unable to allocate CUDA0 buffer")
         return load_profile(shards, head, threads, gpu_layers, *arguments)
 
     monkeypatch.setattr(fitting, "gpus", lambda: [Gpu("A fake", 8 << 30)])

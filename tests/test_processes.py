@@ -36,7 +36,7 @@ def test_a_c_locale_gives_the_same_text(tiny):
 def test_help_works_when_llama_cpp_does_not_load(tiny, tmp_path):
     broken = os.environ | {"LLAMA_CPP_LIB_PATH": str(tmp_path)}
     assert "--draft" in run("run", "--help", env=broken).out
-    for command in (["run", "Hi"], ["chat"], ["bench"], ["verify"], ["inspect"], ["models"]):
+    for command in (["run", "Hi"], ["chat"], ["batch"], ["bench"], ["verify"], ["inspect"], ["models"]):
         assert run(*command, env=broken).fails_with("pip install")
 
 

@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download
 
 from specdec_cli import open_session
 from specdec_cli.api.session import Session
+from specdec_cli.engine.prefill import logits_of
 from specdec_cli.engine.tree import chain
 from specdec_cli.kernels import compiler, formats
 from specdec_cli.kernels.ggml import KernelsUnavailable
@@ -51,9 +52,8 @@ def log_distributions(path, kernels):
         for prompt in PROMPTS:
             tokens = session.tokenizer.encode(prompt, control=False)
             for start in range(1, len(tokens), 32):
-                session.cache.read(tokens[:start])
                 nodes = chain(tokens[start - 1], tokens[start : start + 31])
-                rows += map(log_probabilities, session.cache.evaluate(tokens[:start], nodes))
+                rows += map(log_probabilities, logits_of(session.engines.cache, tokens[:start], nodes))
         return np.stack(rows)
 
 

@@ -1,31 +1,23 @@
 """One answer as it is generated: rounds in, text out."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections import deque
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import NamedTuple
 
 from ..base.errors import SpecdecError
-from ..base.signals import Hold
 from ..constraints.compiler import Language
 from ..engine.rounds import Pick, Round, Statistics
-from ..engine.rule import TokenRule
+from ..engine.sequence import Sequence
 from ..llama.tokenizer import Tokenizer
 from ..text.stream import Span, TextStream
 
+CUT_BY = {"length": "--max-tokens", "stop": "--stop", "context": "the context"}
 
-class Step(NamedTuple):
+
+class ReplyRound(NamedTuple):
     round: Round
     spans: list[list[Span]]  # the text that each of its picks released
-
-
-class Limit(NamedTuple):
-    tokens: int
-    reason: str  # the reply's `finish_reason`, if it gets that far
-
-
-Decoder = Callable[[Callable[[Pick], bool]], Iterator[Round]]
-CUT_BY = {"length": "--max-tokens", "stop": "--stop", "context": "the context"}
 
 
 class Reply:
@@ -33,41 +25,45 @@ class Reply:
 
     def __init__(
         self,
-        decoder: Decoder,
-        rule: TokenRule,
+        sequence: Sequence,
         tokenizer: Tokenizer,
         stream: TextStream,
-        limit: Limit,
         language: Language | None,
-        exclusively: Callable[[], AbstractContextManager[Hold]],
+        step: Callable[[], object],
     ) -> None:
-        self.rule, self.seed, self.prompt_tokens = rule, rule.seed, rule.prompt_tokens
+        """`step` runs the engine once, which may hand this reply a round."""
+        self.sequence, self.rule = sequence, sequence.rule
+        self.seed, self.prompt_tokens = self.rule.seed, self.rule.prompt_tokens
+        self.number: int | None = None  # in a batch, from 1
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self.problem: str | None = None  # why the finished text does not fit its schema or grammar
+        self.failure: SpecdecError | None = None  # why it cannot be finished
         self.statistics = Statistics()
-        self.prefill_seconds = self.decode_seconds = self._started = 0.0
-        self._tokenizer, self._stream, self._limit, self._language = tokenizer, stream, limit, language
+        self.started_at = self.prefill_seconds = self.decode_seconds = 0.0
+        self.unseen: deque[ReplyRound] = deque()
+        self._tokenizer, self._stream, self._language, self._step = tokenizer, stream, language, step
         self._spans: list[Span] = []
-        self._released: list[list[Span]] = []
-        self._rounds, self._exclusively = decoder(self._emit), exclusively
-        self._abandoned_because: str | None = None
 
     def __iter__(self) -> Iterator[str]:
-        for step in self.steps:
-            if text := _joined([span for spans in step.spans for span in spans], thinking=False):
+        for each in self.rounds():
+            if text := _joined([span for spans in each.spans for span in spans], thinking=False):
                 yield text
 
     def wait(self) -> "Reply":
         """Generate the rest."""
-        for _ in self.steps:
+        for _ in self.rounds():
             pass
         return self
 
-    @property
-    def steps(self) -> Iterator[Step]:
-        while not self.finish_reason:
-            yield self._advance()
+    def rounds(self) -> Iterator[ReplyRound]:
+        while self.unseen or not self.finish_reason:
+            if self.unseen:
+                yield self.unseen.popleft()
+            elif self.failure:
+                raise self.failure
+            else:
+                self._step()
 
     @property
     def text(self) -> str:
@@ -99,35 +95,27 @@ class Reply:
     def tokens_per_second(self) -> float:
         return self.decoded_tokens / self.decode_seconds if self.decode_seconds else 0.0
 
-    def abandon(self, because: str) -> None:
-        self._abandoned_because = self._abandoned_because or because
-
-    def _advance(self) -> Step:
-        with self._exclusively() as hold:
-            if self._abandoned_because:
-                raise SpecdecError(f"this reply cannot go on, because {self._abandoned_because}")
-            try:
-                step = self._next_step()
-                hold.raise_pending()
-            except BaseException:
-                self.abandon("an exception interrupted it; generate it again")
-                raise
-            return step
-
-    def _next_step(self) -> Step:
-        self._started = self._started or perf_counter()
-        round_ = next(self._rounds)
-        if self.statistics.rounds:
-            self.decode_seconds = perf_counter() - self._started - self.prefill_seconds
+    def take(self, round_: Round) -> None:
+        """Picks after a stop string are dropped."""
+        released = []
+        for pick in round_.picks:
+            if not self.finish_reason:
+                released.append(self._take_pick(pick))
+        round_ = round_._replace(picks=round_.picks[: len(released)])
+        elapsed = perf_counter() - self.started_at
+        if round_.first:
+            self.prefill_seconds = elapsed
         else:
-            self.prefill_seconds = perf_counter() - self._started
+            self.decode_seconds = elapsed - self.prefill_seconds
         self.statistics.add(round_)
-        released, self._released = self._released, []
         self._spans += (span for spans in released for span in spans)
-        self.problem = self._find_problem() if self.finish_reason else None
-        return Step(round_, released)
+        self.unseen.append(ReplyRound(round_, released))
+        if self.finish_reason:
+            self.problem = self._find_problem()
+        else:
+            self.failure = round_.error
 
-    def _emit(self, pick: Pick) -> bool:
+    def _take_pick(self, pick: Pick) -> list[Span]:
         spans, tokenizer = [], self._tokenizer
         if tokenizer.ends_reply(pick.token):
             self.finish_reason = "eos"
@@ -137,10 +125,9 @@ class Reply:
             spans = self._stream.push(piece, pick.source, tokenizer.is_control(pick.token))
             if self._stream.stopped:
                 self.finish_reason = "stop"
-            elif len(self.token_ids) == self._limit.tokens:
-                self.finish_reason = self._limit.reason
-        self._released.append(spans + self._stream.finish() if self.finish_reason else spans)
-        return not self.finish_reason
+            elif self.prompt_tokens + len(self.token_ids) == self.sequence.max_length:
+                self.finish_reason = "context" if self.sequence.open_ended else "length"
+        return spans + self._stream.finish() if self.finish_reason else spans
 
     def _find_problem(self) -> str | None:
         if not (self._language and self.rule.constraint):
@@ -152,5 +139,5 @@ class Reply:
         return violation and f"the output does not fit the schema {violation}; try again, or ask for that"
 
 
-def _joined(spans: Sequence[Span], thinking: bool) -> str:
+def _joined(spans: list[Span], thinking: bool) -> str:
     return "".join(span.text for span in spans if span.thinking == thinking)

@@ -1,45 +1,32 @@
-"""A loaded pair with its caches: messages in, replies out. This is also the Python API."""
+"""A loaded pair with its caches: messages in, replies out."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from ..base.errors import SpecdecError
+from ..base.limits import LIMITS
 from ..base.reporting import SILENT, Reporter
-from ..base.signals import Hold, holding
-from ..constraints.compiler import ConstraintCompiler, Language
-from ..constraints.thought import Anything, after_thought, starting_with
-from ..drafters.forced import ForcedDrafter
-from ..drafters.lookup import LookupDrafter
-from ..drafters.model import ModelDrafter
-from ..drafters.recycled import RecycledDrafter
-from ..engine.constraint import Constraint
-from ..engine.costs import Costs
-from ..engine.drafter import Drafter
-from ..engine.loop import decode
-from ..engine.noise import seed_or_random
-from ..engine.policy import Policy
-from ..engine.protocols import MAX_WIDTH
-from ..engine.rounds import Pick, Round
-from ..engine.rule import TokenRule
+from ..base.signals import holding
 from ..engine.sampling import Sampling
-from ..llama.cache import CachedModel, Rollback
-from ..llama.heads import Head, HeadedModel
+from ..llama.rollback import NONE
+from ..loading.engines import Engines, Tester
 from ..loading.fitting import Setup
 from ..loading.pair import Loaded, Reference, find_pair, load_pair
 from ..text.messages import Message
 from ..text.prompt import Prompt
-from ..text.stream import TextStream
-from ..text.thinking import ReplyFormat
-from .prompting import Prompter
-from .reply import Limit, Reply
+from .batch import Outcome, in_order
+from .reply import Reply
+from .replying import Replier
 from .request import Request
+from .runner import Runner
 
 __all__ = ["Reply", "Session", "open_session"]
 
-_HEAD_SKILL = 0.7
-_NEARLY_FREE = {1: 1.0, MAX_WIDTH: 2.0}  # seconds of a pass, by width
+_WORTH_A_BAR = 64  # tokens of a prompt
 
 
 @contextlib.contextmanager
@@ -62,137 +49,133 @@ def open_session(
 
 
 class Session:
-    """Generates one reply at a time. Whatever a prompt shares with the last exchange is not read again."""
+    """Works on one request or batch at a time. What a prompt shares with the last one stays cached."""
 
     def __init__(
         self, target: Loaded, draft: Loaded | None, plain: bool = False, reporter: Reporter = SILENT
     ) -> None:
         self.target, self.draft, self._reporter = target, None if plain else draft, reporter
-        self.plain = plain or target.profile.rollback is Rollback.NONE
+        self.plain = plain or target.profile.rollback is NONE
         self.tokenizer = target.model.tokenizer
-        self._prompter = Prompter(target.file, self.tokenizer, target.limit)
-        self._constraints = ConstraintCompiler(self.tokenizer)
+        self.engines, self._replier = Engines(target, self.draft, self.plain), Replier(target)
+        self._runner = Runner(self.engines.new(1, False, None))
         self._lock, self._user, self._closed = threading.Lock(), 0, False
-        self._reply: Reply | None = None
-        self.cache, self._draft_cache = _caches(target, self.draft, self.plain)
 
     def generate(self, prompt: str | Sequence[Message], **options: Any) -> Reply:
         """Check the request and return its reply, which generates as it is iterated."""
         return self.submit(Request(prompt, **options))
 
-    def submit(self, request: Request, tester: Drafter | None = None) -> Reply:
-        """A `tester` is one more drafter, whose guesses are verified whether they pay or not."""
+    def batch(
+        self, prompts: Iterable[str | Sequence[Message]], *, parallel: int | None = None, **options: Any
+    ) -> Iterator[Outcome]:
+        """Yield each prompt's finished reply, or the error that it met, in order."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise SpecdecError("a batch takes a list of prompts; for one prompt, call generate")
+        return self.submit_many(prompts, Request(**options), parallel)
+
+    def submit(self, request: Request, tester: Tester | None = None) -> Reply:
         with self._exclusively():
-            language = (
-                self._constraints.compile(request.schema, request.grammar) if request.constrained else None
-            )
-            prompt = self._prompter.encode(request)
-            tokens, wanted = prompt.tokens, request.max_tokens
-            room = self.target.limit - len(tokens)
-            limit = Limit(wanted, "length") if wanted and wanted <= room else Limit(room, "context")
-            constraint, stream = self._steering(request, prompt, language)
-            rule = TokenRule(
-                self.sampling(request),
-                seed_or_random(request.seed),
-                request.reply_number or 0,
-                len(tokens),
-                constraint,
-                request.relaxed,
-                self.tokenizer.suppressed,
-            )
+            reply = self._replier.new_reply(request, self._step_alone)
+            self._restart(1, request, tester).add(reply)
+            return reply
 
-            def decoder(emit: Callable[[Pick], bool]) -> Iterator[Round]:
-                for cache in filter(None, (self.cache, self._draft_cache)):
-                    cache.sizing.max_tokens = wanted
-                policy = self._policy(rule, tester)
-                return decode(self.cache, policy, rule, tokens, limit.tokens, emit, self._report_reading)
+    def submit_many(
+        self,
+        prompts: Iterable[str | Sequence[Message] | SpecdecError],
+        options: Request,
+        parallel: int | None = None,
+        has_input: Callable[[], bool] = lambda: True,
+        watch: Callable[[list[Reply]], None] | None = None,
+    ) -> Iterator[Outcome]:
+        """`has_input` says whether a prompt can be had without waiting. `watch` sees each step's replies."""
+        parallel = LIMITS["parallel"].check("parallel", parallel)
+        sharing = self.shares_passes(options)
+        slots = (parallel or self.engines.paying_slots()) if sharing else 1
+        with self._exclusively():
+            self._replier.check(options)
+            runner = self._restart(slots, options)
 
-            if self._reply:
-                self._reply.abandon("a newer request ended it; a session generates one reply at a time")
-            self._reply = Reply(decoder, rule, self.tokenizer, stream, limit, language, self._exclusively)
-            return self._reply
+        def add(number: int, prompt: str | Sequence[Message] | SpecdecError) -> Outcome:
+            nonlocal runner
+            if isinstance(prompt, SpecdecError):
+                return prompt
+            with self._exclusively(runner):
+                try:
+                    reply = self._replier.new_reply(replace(options, prompt=prompt), self._step_alone)
+                except SpecdecError as error:
+                    return error
+                if not sharing:  # what is left of the last reply could change this one
+                    runner = self._restart(1, options, fresh=True)
+                reply.number = number
+                runner.add(reply)
+            return reply
+
+        def step() -> None:
+            with self._exclusively(runner):
+                advanced = runner.step()
+            if watch:
+                watch(advanced)
+            for reply in advanced:
+                reply.unseen.clear()
+
+        return in_order(
+            map(add, count(1), prompts), lambda: len(runner.replies) < slots and has_input(), step
+        )
+
+    def shares_passes(self, options: Request) -> bool:
+        return self.target.shares_passes and options.relaxed is None  # relaxed text depends on the trees
 
     def encode(self, request: Request) -> Prompt:
         with self._exclusively():
-            return self._prompter.encode(request)
+            return self._replier.prompter.encode(request)
 
     def sampling(self, request: Request) -> Sampling:
-        return request.sampling(self.target.file.header.metadata)
+        return self._replier.sampling(request)
 
     def close(self) -> None:
-        """Waits for a round that another thread is in."""
+        """Waits for a step that another thread is in."""
         with self._exclusively(closing=True):
             self._closed = True
-            for cache in filter(None, (self._draft_cache, self.cache)):
-                cache.close()
+            self._runner.abandon("its session is closed")
+            self.engines.close()
+
+    def _restart(
+        self, slots: int, request: Request, tester: Tester | None = None, fresh: bool = False
+    ) -> Runner:
+        self._runner.abandon("a newer request ended it; a session works on one at a time")
+        progress = self._report_prefill if slots == 1 else None
+        self._runner = Runner(self.engines.new(slots, request.relaxed is not None, progress, tester, fresh))
+        return self._runner
+
+    def _step_alone(self) -> None:
+        with self._exclusively():
+            for sequence in self._runner.replies:
+                if not sequence.started:
+                    cache = self.engines.cache
+                    done = (
+                        cache.reusable(sequence.tokens) if sequence.slot < 0 else cache.length(sequence.slot)
+                    )
+                    self._report_prefill(done, len(sequence.tokens))
+            if self._runner.replies:
+                self._runner.step()
+
+    def _report_prefill(self, done: int, total: int) -> None:
+        if total - done > _WORTH_A_BAR:
+            self._reporter.progress("Reading the prompt", done, total)
 
     @contextlib.contextmanager
-    def _exclusively(self, closing: bool = False) -> Iterator[Hold]:
+    def _exclusively(self, runner: Runner | None = None, closing: bool = False) -> Iterator[None]:
         """All work on the models happens in here: on one thread at a time, and safe from signals."""
-        with holding() as hold:
+        with holding():
             if not self._lock.acquire(blocking=closing and self._user != threading.get_ident()):
                 raise SpecdecError("the session is busy with another call; give each thread its own")
             try:
                 self._user = threading.get_ident()
                 if self._closed and not closing:
-                    raise SpecdecError(
-                        "the session is closed; use it and its replies inside its `with` block"
-                    )
-                yield hold
+                    raise SpecdecError("the session is closed; use it inside its `with` block")
+                if runner not in (None, self._runner):
+                    raise SpecdecError("this batch cannot go on, because a newer request ended it")
+                yield
             finally:
                 self._user = 0
                 self._lock.release()
-
-    def _steering(
-        self, request: Request, prompt: Prompt, language: Language | None
-    ) -> tuple[Constraint | None, TextStream]:
-        """What holds the reply to its form, and what takes it apart again."""
-        form, tokenizer = prompt.reply_format, self.tokenizer
-        if not language:
-            start = starting_with(prompt.reply_start, Anything(), tokenizer) if prompt.reply_start else None
-            return Constraint(start) if start else None, TextStream(request.stop, form, prompt.in_thought)
-        if not (request.think and form.closing):
-            return Constraint(language.start), TextStream(request.stop, ReplyFormat(), verbatim=True)
-        exact = ReplyFormat(form.opening, form.closing + form.gap)
-        stream = TextStream(request.stop, exact, prompt.in_thought, verbatim=True)
-        return Constraint(after_thought(language.start, tokenizer, form, prompt.in_thought)), stream
-
-    def _policy(self, rule: TokenRule, tester: Drafter | None) -> Policy:
-        profile = self.target.profile
-        # Where the tree's shape can change the text, timing must not shape it, or a command would not repeat.
-        adaptive = profile.width_invariant and rule.relaxed is None
-        drafters: list[Drafter] = [] if self.plain else [LookupDrafter(), RecycledDrafter()]
-        if drafters and rule.constraint:
-            drafters.append(ForcedDrafter(rule.constraint))
-        if cache := self._draft_cache:
-            if self.draft:
-                source, skill = "draft", profile.agreement(self.draft.profile)
-                costs = self.draft.profile.costs(cache.rollback, adaptive)
-            else:
-                source, skill = "head", _HEAD_SKILL
-                costs = Costs(dict(profile.head_seconds), adaptive=adaptive)
-            drafters.append(ModelDrafter(source, cache, costs, skill, rule, self.tokenizer.size))
-        costs = profile.costs(self.cache.rollback, adaptive)
-        if tester and not self.plain:
-            drafters, costs = [*drafters, tester], Costs(_NEARLY_FREE)
-        return Policy(self.cache, costs, drafters, rule, self.tokenizer.ends_reply)
-
-    def _report_reading(self, done: int, total: int) -> None:
-        self._reporter.progress("Reading the prompt", done, total)
-
-
-def _caches(target: Loaded, draft: Loaded | None, plain: bool) -> tuple[CachedModel, CachedModel | None]:
-    """The target's, and that of the model or head that drafts."""
-    rollback = target.profile.rollback
-    if plain:  # it needs no branches or snapshots, which are not free
-        rollback = Rollback.CHAIN if rollback in (Rollback.TREE, Rollback.CHAIN) else Rollback.NONE
-        return CachedModel(target.model, rollback, target.sizing()), None
-    if target.head and not draft:
-        head = Head(target.head, target.sizing())
-        return HeadedModel(target.model, rollback, target.sizing(), head), head
-    cache = CachedModel(target.model, rollback, target.sizing())
-    if not draft or draft.profile.rollback is Rollback.NONE:
-        return cache, None
-    # Snapshots undo part of one batch, and a draft takes several steps.
-    rollback = Rollback.CHECKPOINT if draft.model.recurrent else draft.profile.rollback
-    return cache, CachedModel(draft.model, rollback, draft.sizing())

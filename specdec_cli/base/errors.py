@@ -1,8 +1,21 @@
-"""The one exception that users see."""
+"""The one kind of exception that users see."""
 
 
 class SpecdecError(Exception):
     """A failure whose message is one line with the cause and, where there is one, the remedy."""
+
+
+class OutOfMemory(SpecdecError):
+    """llama.cpp could not allocate a buffer, on a device or in RAM."""
+
+
+class BadFile(SpecdecError):
+    """A file that is no usable model."""
+
+    def __init__(self, path: object, problem: str) -> None:
+        """`problem` completes a sentence whose subject is the file."""
+        super().__init__(f"{path} {problem}")
+        self.problem = problem
 
 
 def gist(message: str) -> str:

@@ -41,6 +41,7 @@ LIMITS = {
     "seed": Range(int, 0, 2**64 - 1),
     "reply_number": Range(int, 0, 2**64 - 1),
     "max_tokens": Range(int, 1, _COUNT),
+    "parallel": Range(int, 1, 32),
     "seeds": Range(int, 0, 1000),
     "relaxed": Range(float, 0.001, 1),
     "ctx": Range(int, 2, 1 << 24),

@@ -3,21 +3,19 @@
 import textwrap
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ..api.request import Request
 from ..base.machine import readable_size
 from ..loading.fitting import Setup
 from ..loading.pair import find_files
 from ..measure.bench import DEFAULTS, Benchmark
+from ..measure.bench_report import BenchReport
 from ..measure.prompts import SUITE, read_cases
 from . import tables
 from .console import print_json, reporting
 from .options import Machine
 from .safe import one_line
 from .tables import Table
-
-Report = dict[str, Any]
 
 
 def bench(
@@ -31,9 +29,7 @@ def bench(
     markdown: bool,
 ) -> None:
     cases = read_cases(*prompts or [SUITE])
-    defaults: dict[str, Any] = {
-        name: value for name, value in DEFAULTS.items() if getattr(request, name) is None
-    }
+    defaults = {name: value for name, value in vars(DEFAULTS).items() if getattr(request, name) is None}
     request = replace(request, **defaults)
     with reporting(machine.verbose) as reporter:
         files = find_files(target, drafts, reporter)
@@ -45,76 +41,76 @@ def bench(
         print(_markdown(report))
     else:
         _print_report(report)
-    if report["interrupted"]:
+    if report.interrupted:
         raise KeyboardInterrupt
 
 
-def _markdown(report: Report) -> str:
+def _markdown(report: BenchReport) -> str:
     blocks = [
         *map(tables.markdown_text, _heading(report)),
         *map(tables.markdown_table, _tables(report)),
         *map(tables.markdown_text, _verdict(report)),
-        textwrap.indent(one_line(report["command"]), "    "),
+        textwrap.indent(one_line(report.command), "    "),
     ]
     return "\n\n".join(blocks)
 
 
-def _print_report(report: Report) -> None:
+def _print_report(report: BenchReport) -> None:
     for line in _heading(report):
         tables.print_line(line, "dim")
     for table in _tables(report):
         tables.print_table(table)
     for line in ("", *_verdict(report)):
         tables.print_line(line)
-    tables.print_line(report["command"], "bold")
+    tables.print_line(report.command, "bold")
 
 
-def _heading(report: Report) -> list[str]:
-    settings = report["settings"]
+def _heading(report: BenchReport) -> list[str]:
+    settings = report.settings
     run = (
-        f"{report['prompts']} prompts, up to {settings['max_tokens']} tokens, "
-        f"temperature {settings['temp']:g}, seed {settings['seed']}"
+        f"{report.prompts} prompts, up to {settings.max_tokens} tokens, "
+        f"temperature {settings.temp:g}, seed {settings.seed}"
     )
     return [
-        tables.machine_line(report["machine"]),
-        f"{report['models']['target']} · {run}{' · interrupted' * report['interrupted']}",
+        tables.machine_line(report.machine),
+        f"{report.models.target} · {run}{' · interrupted' * report.interrupted}",
     ]
 
 
-def _tables(report: Report) -> list[Table]:
-    groups = [*report["groups"].items(), ("all", report)]
-    largest = max(each["speedup"] for _, each in groups)
+def _tables(report: BenchReport) -> list[Table]:
+    groups = [*report.groups.items(), ("all", report)]
+    largest = max(each.speedup for _, each in groups)
     speeds = [
         [
             name,
-            *(f"{speed:.1f}" for speed in each["tokens_per_second"].values()),
-            _ratio(each, "speedup"),
-            tables.bar(each["speedup"], largest),
+            *(f"{speed:.1f}" for speed in each.tokens_per_second.values()),
+            _ratio(each.speedup, each.speedup_interval),
+            tables.bar(each.speedup, largest),
         ]
         for name, each in groups
     ]
     rounds = [
         [
             name,
-            " / ".join(f"{each['first_token_seconds'][way]:.2f}" for way in ("llama.cpp", "speculative")),
-            f"{each['mean_accepted_length']:.2f}",
-            " / ".join(f"{milliseconds:.1f}" for milliseconds in each["round_ms"].values()),
-            " ".join(f"{share:.0%}" for share in each["acceptance_by_depth"][:4]),
+            " / ".join(f"{each.first_token_seconds[way]:.2f}" for way in ("llama.cpp", "speculative")),
+            f"{each.mean_accepted_length:.2f}",
+            " / ".join(f"{milliseconds:.1f}" for milliseconds in each.round_ms.values()),
+            " ".join(f"{share:.0%}" for share in each.acceptance_by_depth[:4]),
             ", ".join(
-                f"{source} {share:.0%}" for source, share in sorted(each["acceptance_by_drafter"].items())
+                f"{source} {share:.0%}" for source, share in sorted(each.acceptance_by_drafter.items())
             ),
-            "yes" if each["identical"] else "no",
+            "yes" if each.identical else "no",
         ]
         for name, each in groups
     ]
     ranking = [
         [
-            each["name"],
-            f"{each['tokens_per_second']['speculative']:.1f}",
-            _ratio(each, "speedup"),
-            _ratio(each, "speculation_speedup"),
+            each.name,
+            f"{each.tokens_per_second['speculative']:.1f}",
+            _ratio(each.speedup, each.speedup_interval),
+            _ratio(each.speculation_speedup, each.speculation_speedup_interval),
         ]
-        for each in report["ranking"]
+        for each in report.ranking
     ]
     round_columns = [
         "",
@@ -128,31 +124,33 @@ def _tables(report: Report) -> list[Table]:
     return [
         Table("Tokens a second", ["", "llama.cpp", "plain", "speculative", "speedup (95%)", ""], speeds),
         Table("Rounds", round_columns, rounds),
-        tables.cost_table(report["cost_ms"]),
+        tables.cost_table(report.cost_ms),
         Table("Drafts, the fastest first", ["", "tokens/s", "over llama.cpp", "over plain"], ranking),
     ]
 
 
-def _verdict(report: Report) -> list[str]:
+def _verdict(report: BenchReport) -> list[str]:
+    kernels = _ratio(report.kernel_speedup, report.kernel_speedup_interval)
+    speculation = _ratio(report.speculation_speedup, report.speculation_speedup_interval)
+    overall = _ratio(report.speedup, report.speedup_interval)
     lines = [
-        f"Kernels {_ratio(report, 'kernel_speedup')} and speculation "
-        f"{_ratio(report, 'speculation_speedup')} make {_ratio(report, 'speedup')}.",
-        f"Peak memory: {readable_size(report['peak_memory_bytes'])}.",
+        f"Kernels {kernels} and speculation {speculation} make {overall}.",
+        f"Peak memory: {readable_size(report.peak_memory_bytes)}.",
     ]
-    if report["speculation_speedup_interval"][0] <= 1 <= report["speculation_speedup_interval"][1]:
+    if report.speculation_speedup_interval[0] <= 1 <= report.speculation_speedup_interval[1]:
         lines.append("Against plain decoding, that is no difference.")
-    if not report["identical"]:
+    if not report.identical:
         lines.append("Some texts differ from plain decoding's; `specdec verify` tells rounding from a fault.")
-    if relaxed := report.get("relaxed"):
-        logs = relaxed["log_probability"]
+    if relaxed := report.relaxed:
+        logs = relaxed.log_probability
         cost = (
-            f"changes {relaxed['changed_share']:.1%} of tokens, "
+            f"changes {relaxed.changed_share:.1%} of tokens, "
             f"and the log-probability of a token from {logs['plain']:.3f} to {logs['speculative']:.3f}"
         )
-        lines.append(f"--relaxed {relaxed['ratio']:g} gives {_ratio(relaxed, 'speedup')}; it {cost}.")
+        gain = _ratio(relaxed.speedup, relaxed.speedup_interval)
+        lines.append(f"--relaxed {relaxed.ratio:g} gives {gain}; it {cost}.")
     return [*lines, "The fastest:"]
 
 
-def _ratio(figures: Report, name: str) -> str:
-    low, high = figures[f"{name}_interval"]
-    return f"{figures[name]:.2f}x ({low:.2f}-{high:.2f})"
+def _ratio(value: float, interval: list[float]) -> str:
+    return f"{value:.2f}x ({interval[0]:.2f}-{interval[1]:.2f})"

@@ -129,7 +129,7 @@ class Conversation:
             if reply.problem:
                 say(f"Not valid: {reply.problem}.", "yellow")
         finally:
-            self._last = reply, reply.prompt_tokens - session.cache.reused
+            self._last = reply, reply.prompt_tokens - reply.sequence.reused
             if reply.text:  # an answer that was stopped stays as far as it got
                 self._messages = [*messages, {"role": "assistant", "content": reply.text}]
             else:
@@ -162,7 +162,7 @@ def _lines() -> Iterator[str]:
     if sys.stdin is None:
         raise SpecdecError("stdin is closed, so there are no messages to read")
     if stdin.is_piped():
-        with stdin.announcing_a_wait("chat takes each piped line as a message"):
+        with stdin.announcing_a_wait("Waiting for stdin to end; chat takes each piped line as a message."):
             text = read_stream(sys.stdin.buffer, "the piped input")
         yield from text.split("\n")
         return

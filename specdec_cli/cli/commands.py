@@ -1,7 +1,6 @@
 """The commands and their help. Each imports its work when it runs, which keeps `--help` quick."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -65,9 +64,7 @@ def run(
     target: Target = None,
     draft: Draft = None,
     plain: Plain = False,
-    files: Annotated[
-        list[Path] | None, options.file("Text to put before the prompt. Repeatable.", "--file", "-f")
-    ] = None,
+    files: options.Files = None,
     no_stdin: Annotated[bool, flag("--no-stdin", "Do not read piped input.")] = False,
     raw: Raw = False,
     show_prompt: Annotated[
@@ -93,6 +90,40 @@ def run(
         run.show_prompt(target, replace(request, prompt=text), machine, as_json)
     else:
         run.run(replace(request, prompt=text), piped_lines, target, draft, plain, watching, machine, as_json)
+
+
+@app.command(cls=_Command)
+@with_groups
+def batch(
+    prompt: Annotated[str | None, typer.Argument(help="Comes after each line's own prompt.")] = None,
+    *,
+    target: Target = None,
+    draft: Draft = None,
+    plain: Plain = False,
+    prompts: Prompts = None,
+    parallel: Annotated[
+        int | None, options.number("The most replies in one pass. Default: what pays and fits.")
+    ] = None,
+    files: options.Files = None,
+    raw: Raw = False,
+    generation: Generation,
+    trace: options.Trace = None,
+    machine: Machine,
+    as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
+) -> None:
+    """Answer many prompts at once, each as `run` would.
+
+    It reads stdin or --prompts: a prompt a line, or JSON Lines with prompt or messages and an optional id. It
+    prints a JSON line for each, in order.
+
+    \b
+    specdec batch "Translate this into French" < sentences.txt | jq -r .text
+    """
+    from .batch import batch
+
+    check_trace_path(trace, [*(prompts or ()), *(files or ()), *generation.files])
+    request = generation.request(raw)
+    batch(prompt, prompts or [], files or [], request, parallel, (target, draft), plain, trace, machine)
 
 
 @app.command(cls=_Command)

@@ -5,7 +5,7 @@ import json
 import signal
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
@@ -32,8 +32,9 @@ def say(message: str, style: str = "dim") -> None:
     err.print(one_line(message), style=style, soft_wrap=True)
 
 
-def print_json(record: dict[str, Any]) -> None:
-    print(json.dumps(record), flush=True)
+def print_json(record: object) -> None:
+    """Dataclasses become objects."""
+    print(json.dumps(record, default=vars), flush=True)
 
 
 class ConsoleReporter(Reporter):
@@ -52,11 +53,11 @@ class ConsoleReporter(Reporter):
         if not self._bar:
             self._bar = _new_bar()
             self._bar.start()
-        if changed or not self._bar.task_ids:
-            for task in self._bar.task_ids:
-                self._bar.remove_task(task)
-            self._bar.add_task(one_line(activity), total=None)
-        self._bar.update(self._bar.task_ids[0], completed=done, total=total or None)
+        if not self._bar.task_ids:
+            self._bar.add_task("", total=None)
+        [task] = self._bar.tasks
+        task.total = total or None  # `update` cannot go back to a total that is not known
+        self._bar.update(task.id, description=one_line(activity), completed=done)
 
     def notice(self, message: str) -> None:
         self.clear()
@@ -97,7 +98,7 @@ def _new_bar() -> "Progress":
     from rich import progress
 
     label = progress.TextColumn("{task.description}", style="dim", markup=False)
-    columns = (label, progress.BarColumn(24), progress.TaskProgressColumn(), progress.TimeElapsedColumn())
+    columns = (label, progress.BarColumn(24), progress.TaskProgressColumn())
     return progress.Progress(
         *columns, console=err, transient=True, refresh_per_second=4, redirect_stdout=False
     )

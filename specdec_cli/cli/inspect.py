@@ -1,23 +1,13 @@
 """`specdec inspect`."""
 
-from typing import Any
-
 from ..base.machine import readable_size
-from ..llama.cache import Rollback
+from ..llama.rollback import ROLLBACKS
 from ..loading.fitting import Setup
 from ..loading.pair import check_draft, find_pair
-from ..measure.inspection import inspect_pair
+from ..measure.inspection import FileFacts, Inspection, inspect_pair
 from .console import print_json, reporting
 from .options import Machine
 from .tables import Table, cost_table, print_table
-
-_ROLLBACKS = {
-    Rollback.TREE: "trees of guesses, dropped from the cache",
-    Rollback.CHAIN: "chains of guesses, dropped from the cache",
-    Rollback.SNAPSHOTS: "chains of guesses, undone from snapshots of the recurrent state",
-    Rollback.CHECKPOINT: "chains of guesses, undone by a checkpoint and a replay",
-    Rollback.NONE: "none works, so it cannot speculate",
-}
 
 
 def inspect(target: str | None, draft: str | None, remeasure: bool, machine: Machine, as_json: bool) -> None:
@@ -29,34 +19,35 @@ def inspect(target: str | None, draft: str | None, remeasure: bool, machine: Mac
     if as_json:
         print_json(report)
     else:
-        curves = {"target": report["cost_ms"], "draft": report["draft_cost_ms"]}
+        curves = {"target": report.cost_ms, "draft": report.draft_cost_ms}
         print_table(Table("", ["", ""], [[*fact] for fact in _facts(report).items()]))
         print_table(cost_table({name: curve for name, curve in curves.items() if curve}))
     if draft_file:
         check_draft(draft_file, target_file)
 
 
-def _facts(report: dict[str, Any]) -> dict[str, str]:
-    facts = {"target": _file_line(report["target"])}
-    if report["draft"]:
-        facts["draft"], problem = _file_line(report["draft"]), report["problem"]
+def _facts(report: Inspection) -> dict[str, str]:
+    facts = {"target": _file_line(report.target)}
+    if report.draft:
+        facts["draft"], problem = _file_line(report.draft), report.problem
         facts["pair"] = f"does not work: {problem}" if problem else "works: the tokenizers match"
-    if report["draft_agreement"] is not None:
-        facts["guesses"] = f"about {report['draft_agreement']:.0%} right, by a short sample"
-    needed, free = readable_size(report["memory_needed_bytes"]), readable_size(report["memory_free_bytes"])
-    declined = f" (not ours: {report['kernels_declined']})" if report["kernels_declined"] else ""
-    rounding = f"no; they moved by up to {report['rounding']:.2g}" if report["rounding"] else "not certain"
+    if report.draft_agreement is not None:
+        facts["guesses"] = f"about {report.draft_agreement:.0%} right, by a short sample"
+    needed, free = readable_size(report.memory_needed_bytes), readable_size(report.memory_free_bytes)
+    declined = f" (not ours: {report.kernels_declined})" if report.kernels_declined else ""
+    rounding = f"no; they moved by up to {report.rounding:.2g}" if report.rounding else "not certain"
     return facts | {
-        "multi-token head": "in use" if report["head"] else "none in use",
+        "multi-token head": "in use" if report.head else "none in use",
         "memory": f"{needed} needed, {free} free",
-        "context": f"up to {report['context']:,} tokens",
-        "back end": f"{report['backend']}, {report['threads']} threads",
-        "kernels": report["kernels"] + declined,
-        "rollback": _ROLLBACKS[report["rollback"]],
-        "same logits at every width": "yes" if report["width_invariant"] else rounding,
+        "context": f"up to {report.context:,} tokens",
+        "back end": f"{report.backend}, {report.threads} threads",
+        "kernels": report.kernels + declined,
+        "rollback": ROLLBACKS[report.rollback].description,
+        "same logits at every width": "yes" if report.width_invariant else rounding,
+        "batch": "many prompts share a pass" if report.shares_passes else "one prompt at a time",
     }
 
 
-def _file_line(file: dict[str, Any]) -> str:
-    size = readable_size(file["bytes"])
-    return f"{file['path']} ({file['architecture']}, {size}, {file['vocabulary']:,} tokens)"
+def _file_line(file: FileFacts) -> str:
+    size = readable_size(file.bytes)
+    return f"{file.path} ({file.architecture}, {size}, {file.vocabulary:,} tokens)"

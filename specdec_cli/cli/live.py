@@ -3,22 +3,14 @@
 import sys
 from collections.abc import Iterator
 
-from ..api.reply import Reply, Step
+from ..api.reply import Reply, ReplyRound
 from ..api.session import Session
-from ..engine.rounds import TARGET, Round
+from ..drafters import COLOURS
+from ..engine.rounds import Round
 from ..llama.tokenizer import Tokenizer
 from .console import ConsoleReporter, err, out
 from .screen import REJECTED, Screen
 from .trace import Trace
-
-COLOURS = {
-    "draft": "green",
-    "head": "green",
-    "lookup": "cyan",
-    "recycled": "blue",
-    "grammar": "magenta",
-    TARGET: "",
-}
 
 
 def show_reply(
@@ -34,7 +26,7 @@ def show_reply(
     aside = Screen(err, with_status=False)
     main = Screen(out, with_status=sys.stderr.isatty()) if on_screen else aside
     try:
-        for step in reply.steps:
+        for step in reply.rounds():
             reporter.clear()
             if trace:
                 trace.write(step.round, reply.statistics.rounds, session.tokenizer)
@@ -64,7 +56,7 @@ def show_reply(
 
 
 def _pieces(
-    step: Step, tokenizer: Tokenizer, explain: bool, still_thinking: bool
+    step: ReplyRound, tokenizer: Tokenizer, explain: bool, still_thinking: bool
 ) -> Iterator[tuple[str, str, bool]]:
     """Text, its style, and whether it is thinking. A rejected guess stands before the token that beat it."""
     for pick, spans in zip(step.round.picks, step.spans):

@@ -77,8 +77,10 @@ Raw = Annotated[bool, flag("--raw", "No chat template; control tokens in the pro
 AsJson = Annotated[bool, flag("--json", "Print one JSON object and nothing else.")]
 Prompts = Annotated[
     list[Path] | None,
-    file("JSON Lines with prompt and optional group, or a prompt a line. Repeatable.", "--prompts"),
+    file("A prompt a line, or JSON Lines with prompt or messages. Repeatable.", "--prompts"),
 ]
+Files = Annotated[list[Path] | None, file("Text to put before the prompt. Repeatable.", "--file", "-f")]
+Trace = Annotated[Path | None, file("Write a JSON line for each round.")]
 
 
 @dataclass
@@ -166,7 +168,7 @@ def _file_unless(argument: str | None, inline: str) -> Path | None:
 @dataclass
 class Watching:
     explain: Annotated[bool, flag("--explain", "Show rejected guesses, struck through.")] = False
-    trace: Annotated[Path | None, file("Write a JSON line for each round.")] = None
+    trace: Trace = None
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

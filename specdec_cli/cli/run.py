@@ -33,7 +33,9 @@ def gather_prompt(prompt: str | None, files: list[Path], no_stdin: bool, raw: bo
         "",
     )
     if not no_stdin and stdin.is_piped():
-        with stdin.announcing_a_wait("pass --no-stdin if it is not meant for the prompt"):
+        with stdin.announcing_a_wait(
+            "Waiting for stdin to end; pass --no-stdin if it is not meant for the prompt."
+        ):
             piped = read_stream(sys.stdin.buffer, "the piped input", raw)
     if not (text := joined([piped, *parts[:-1]], parts[-1], raw)):
         raise SpecdecError(EMPTY_PROMPT)

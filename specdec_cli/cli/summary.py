@@ -1,21 +1,52 @@
 """What is said about a reply once it has ended."""
 
-from typing import Any
+from dataclasses import dataclass
 
 from rich.text import Text
 
 from ..api.reply import CUT_BY, Reply
 from ..api.session import Session
+from ..drafters import COLOURS
+from ..drafters.model import DRAFT
 from ..engine.rounds import TARGET
 from .console import err, say
-from .live import COLOURS, pace
+from .live import pace
 
 _ENOUGH_TO_JUDGE = 8  # tokens
 
 
+@dataclass
+class ReplyRecord:
+    """What `--json` prints."""
+
+    text: str
+    thinking: str
+    token_ids: list[int]
+    finish_reason: str | None
+    seed: int
+    prompt_tokens: int
+    load_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+    tokens_per_second: float
+    rounds: int
+    drafted: int
+    accepted: int
+    accepted_by_source: dict[str, int]
+    changed: int
+    draft_helped: bool | None
+    lossless: bool
+    width_invariant: bool
+    kernels: str
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def print_summary(session: Session, reply: Reply, piped_lines: int = 0) -> None:
     statistics, tokens = reply.statistics, len(reply.token_ids)
-    line = Text(f"{tokens} token{'s' * (tokens != 1)}", style="dim")
+    line = Text(plural(tokens, "token"), style="dim")
     if statistics.accepted:
         counts = {**statistics.accepted_by_source, TARGET: tokens - statistics.accepted}
         parts = (Text(f"{count} {source}", COLOURS[source]) for source, count in counts.items())
@@ -27,7 +58,7 @@ def print_summary(session: Session, reply: Reply, piped_lines: int = 0) -> None:
 
 def print_warnings(session: Session, reply: Reply, piped_lines: int = 0) -> None:
     if piped_lines:
-        lines = f"{piped_lines:,} line{'s' * (piped_lines != 1)}"
+        lines = plural(piped_lines, "line")
         say(f"The prompt includes {lines} piped to stdin; --no-stdin leaves stdin alone.")
     if reply.rule.relaxed is not None:
         say(
@@ -53,34 +84,34 @@ def print_warnings(session: Session, reply: Reply, piped_lines: int = 0) -> None
         say(f"The context is full at {session.target.limit:,} tokens, so the reply ends there.", "yellow")
 
 
-def reply_record(session: Session, reply: Reply, load_seconds: float) -> dict[str, Any]:
+def reply_record(session: Session, reply: Reply, load_seconds: float) -> ReplyRecord:
     statistics, profile = reply.statistics, session.target.profile
-    return {
-        "text": reply.text,
-        "thinking": reply.thinking,
-        "token_ids": reply.token_ids,
-        "finish_reason": reply.finish_reason,
-        "seed": reply.seed,
-        "prompt_tokens": reply.prompt_tokens,
-        "load_seconds": load_seconds,
-        "prefill_seconds": reply.prefill_seconds,
-        "decode_seconds": reply.decode_seconds,
-        "tokens_per_second": reply.tokens_per_second,
-        "rounds": statistics.rounds,
-        "drafted": statistics.drafted,
-        "accepted": statistics.accepted,
-        "accepted_by_source": statistics.accepted_by_source,
-        "changed": statistics.changed,
-        "draft_helped": _draft_helped(session, reply),
-        "lossless": reply.rule.relaxed is None,
-        "width_invariant": profile.width_invariant,
-        "kernels": profile.kernels,
-    }
+    return ReplyRecord(
+        text=reply.text,
+        thinking=reply.thinking,
+        token_ids=reply.token_ids,
+        finish_reason=reply.finish_reason,
+        seed=reply.seed,
+        prompt_tokens=reply.prompt_tokens,
+        load_seconds=load_seconds,
+        prefill_seconds=reply.prefill_seconds,
+        decode_seconds=reply.decode_seconds,
+        tokens_per_second=reply.tokens_per_second,
+        rounds=statistics.rounds,
+        drafted=statistics.drafted,
+        accepted=statistics.accepted,
+        accepted_by_source=statistics.accepted_by_source,
+        changed=statistics.changed,
+        draft_helped=_draft_helped(session, reply),
+        lossless=reply.rule.relaxed is None,
+        width_invariant=profile.width_invariant,
+        kernels=profile.kernels,
+    )
 
 
 def _draft_helped(session: Session, reply: Reply) -> bool | None:
     """Whether its accepted guesses saved more passes than drafting cost; None if that cannot be told."""
     if not session.draft or reply.decoded_tokens < _ENOUGH_TO_JUDGE:
         return None
-    saved = reply.statistics.accepted_by_source["draft"] * session.target.profile.token_seconds
-    return saved > reply.statistics.seconds["draft"]
+    saved = reply.statistics.accepted_by_source[DRAFT] * session.target.profile.token_seconds
+    return saved > reply.statistics.seconds.draft

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rich import box
 from rich.table import Table as RichTable
 
+from ..measure.environment import Environment
 from .console import out
 from .safe import one_line
 
@@ -35,11 +36,11 @@ def cost_table(curves: Mapping[str, Mapping[str, float]]) -> Table:
     return Table("Milliseconds for one pass", ["width", *curves], rows)
 
 
-def machine_line(machine: Mapping[str, Any]) -> str:
-    build = f"specdec {machine['specdec']}, llama-cpp-python {machine['llama_cpp_python']}"
+def machine_line(machine: Environment) -> str:
+    build = f"specdec {machine.specdec}, llama-cpp-python {machine.llama_cpp_python}"
     return (
-        f"{machine['cpu']}, {machine['threads']} threads, {machine['system']} · "
-        f"{machine['backend']}, {machine['kernels']} kernels · {build}"
+        f"{machine.cpu}, {machine.threads} threads, {machine.system} · "
+        f"{machine.backend}, {machine.kernels} kernels · {build}"
     )
 
 

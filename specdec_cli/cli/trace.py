@@ -43,8 +43,11 @@ class Trace:
         self._descriptor = descriptor
         self.failure: OSError | None = None
 
-    def write(self, round_: "Round", number: int, tokenizer: "Tokenizer") -> None:
-        line = json.dumps(_record(round_, number, tokenizer)).encode() + b"\n"
+    def write(self, round_: "Round", number: int, tokenizer: "Tokenizer", reply: int | None = None) -> None:
+        line = (
+            json.dumps(_record(round_, number, tokenizer) | ({"reply": reply} if reply else {})).encode()
+            + b"\n"
+        )
         try:
             while line and not self.failure:
                 line = line[os.write(self._descriptor, line) :]
@@ -80,7 +83,7 @@ def _record(round_: "Round", number: int, tokenizer: "Tokenizer") -> dict[str, o
             "text": tokenizer.spelling(guess.token),
             "parent": indices.get(guess.parent) if guess.parent else None,
             "source": guess.source,
-            "probability": round(guess.reach, 4),
+            "probability": round(guess.path_probability, 4),
             "verdict": "accepted" if guess in accepted else "rejected" if guess in reached else "unreached",
         }
         for guess in round_.guesses
@@ -94,5 +97,4 @@ def _record(round_: "Round", number: int, tokenizer: "Tokenizer") -> dict[str, o
         }
         for pick in round_.picks
     ]
-    seconds = {"draft": round_.draft_seconds, "verify": round_.verify_seconds, "pick": round_.pick_seconds}
-    return {"round": number, "guesses": guesses, "picks": picks, "seconds": seconds}
+    return {"round": number, "guesses": guesses, "picks": picks, "seconds": round_.seconds._asdict()}

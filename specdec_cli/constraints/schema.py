@@ -16,17 +16,12 @@ _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
 
 class Schema:
-    def __init__(self, source: Any) -> None:
-        """`source` is JSON text, a mapping, or a pydantic class."""
-        if hasattr(source, "model_json_schema"):
-            source = source.model_json_schema()
+    def __init__(self, source: str) -> None:
         try:
-            schema = _unwrapped(
-                json.loads(source if isinstance(source, str) else json.dumps(source, default=dict))
-            )
+            schema = _unwrapped(json.loads(source))
             if not isinstance(schema, dict):
                 raise ValueError(f"it is {schema!r:.40}")
-        except (ValueError, TypeError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise SpecdecError(f"the schema is not a JSON object: {error}") from None
         self._validator = _validator_for(schema)
         self.grammar = compile_schema(for_decoding(schema))

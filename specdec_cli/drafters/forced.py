@@ -1,18 +1,18 @@
 """Guesses from a grammar: the tokens of text that it leaves no choice about."""
 
-from collections.abc import Sequence
-
-from ..engine.constraint import Constraint
 from ..engine.drafter import Drafter
-from ..engine.tree import Chances, Node
+from ..engine.sequence import Sequence
+from ..engine.tree import Node, Probabilities
 
 
 class ForcedDrafter(Drafter):
     source = "grammar"
 
-    def __init__(self, constraint: Constraint) -> None:
-        self._constraint = constraint
+    @staticmethod
+    def serves(sequence: Sequence) -> bool:
+        return sequence.rule.constraint is not None
 
-    def propose(self, text: list[int], nodes: Sequence[Node]) -> list[Chances]:
-        tokens = (self._constraint.at(node.path).forced() for node in nodes)
-        return [{} if token is None else {token: 0.99} for token in tokens]
+    def propose(self, node: Node) -> Probabilities:
+        constraint = self.sequence.rule.constraint
+        token = constraint.at(node.path).forced() if constraint else None
+        return {} if token is None else {token: 0.99}

@@ -1,9 +1,8 @@
 """Guesses from the text itself: what followed the last few tokens before."""
 
-from collections.abc import Sequence
-
 from ..engine.drafter import Drafter
-from ..engine.tree import Chances, Node
+from ..engine.sequence import Sequence
+from ..engine.tree import Node, Probabilities
 
 # For each length of match, longest first, how many sightings it takes to make it an even bet.
 DOUBT = {12: 0.12, 7: 0.22, 4: 0.35, 3: 0.8, 2: 1.2, 1: 5.0}
@@ -14,18 +13,19 @@ _FOLLOWERS = 6  # kept for each context, so that a lookup costs the same however
 class LookupDrafter(Drafter):
     source = "lookup"
 
-    def __init__(self) -> None:
+    def __init__(self, sequence: Sequence) -> None:
+        super().__init__(sequence)
         self._followers: dict[int, dict[int, float]] = {}  # a context's hash to the count of each token
         self._sightings: dict[int, float] = {}
         self._indexed = 1
 
-    def propose(self, text: list[int], nodes: Sequence[Node]) -> list[Chances]:
-        self._index(text)
-        return [self._predict((*text[-_LONGEST:], *node.path)) for node in nodes]
+    def propose(self, node: Node) -> Probabilities:
+        self._index(self.sequence.tokens)
+        return self._predict((*self.sequence.tokens[-_LONGEST:], *node.path))
 
-    def _predict(self, context: tuple[int, ...]) -> Chances:
+    def _predict(self, context: tuple[int, ...]) -> Probabilities:
         """Each match takes its share of the probability that longer ones left over."""
-        chances: Chances = {}
+        probabilities: Probabilities = {}
         left, explained = 1.0, 0.0
         for length, doubt in DOUBT.items():
             key = hash(context[-length:])
@@ -33,22 +33,22 @@ class LookupDrafter(Drafter):
             if sightings > explained:  # otherwise these are the longer match's sightings again
                 share = left / (sightings + doubt)
                 for token, seen in self._followers[key].items():
-                    chances[token] = chances.get(token, 0.0) + share * seen
+                    probabilities[token] = probabilities.get(token, 0.0) + share * seen
                 left, explained = share * doubt, sightings
-        return chances
+        return probabilities
 
     def _index(self, text: list[int]) -> None:
         for position in range(self._indexed, len(text)):
             context = tuple(text[max(position - _LONGEST, 0) : position])
             for length in DOUBT:
                 if length <= position:
-                    self._record(context[-length:], text[position], 1.0)
+                    self._record(context[-length:], text[position])
         self._indexed = len(text)
 
-    def _record(self, context: tuple[int, ...], token: int, weight: float) -> None:
+    def _record(self, context: tuple[int, ...], token: int) -> None:
         key = hash(context)
-        self._sightings[key] = self._sightings.get(key, 0.0) + weight
+        self._sightings[key] = self._sightings.get(key, 0.0) + 1
         followers = self._followers.setdefault(key, {})
         if token not in followers and len(followers) == _FOLLOWERS:
             del followers[min(followers, key=followers.__getitem__)]
-        followers[token] = followers.get(token, 0.0) + weight
+        followers[token] = followers.get(token, 0.0) + 1

@@ -1,9 +1,8 @@
 """Guesses from a known answer, some wrong on purpose, so that `verify` sees every way a round can end."""
 
-from collections.abc import Sequence
-
 from ..engine.drafter import Drafter
-from ..engine.tree import Chances, Node
+from ..engine.sequence import Sequence
+from ..engine.tree import Node, Probabilities
 
 # The odds that it gives the right token and a wrong one, by place in the answer, over and over.
 _ODDS = ((0.9, 0.05), (0.6, 0.3), (0.9, 0.0), (0.0, 0.9), (0.9, 0.0), (0.3, 0.6), (0.9, 0.0))
@@ -12,13 +11,12 @@ _ODDS = ((0.9, 0.05), (0.6, 0.3), (0.9, 0.0), (0.0, 0.9), (0.9, 0.0), (0.3, 0.6)
 class ScriptedDrafter(Drafter):
     source = "script"
 
-    def __init__(self, answer: list[int], prompt_tokens: int, vocabulary_size: int) -> None:
-        self._answer, self._start, self._size = answer, prompt_tokens, vocabulary_size
+    def __init__(self, answer: list[int], vocabulary_size: int, sequence: Sequence) -> None:
+        super().__init__(sequence)
+        self._answer, self._size = answer, vocabulary_size
 
-    def propose(self, text: list[int], nodes: Sequence[Node]) -> list[Chances]:
-        return [self._guess(len(text) + node.depth - self._start) for node in nodes]
-
-    def _guess(self, index: int) -> Chances:
+    def propose(self, node: Node) -> Probabilities:
+        index = len(self.sequence.tokens) + node.depth - self.sequence.rule.prompt_tokens
         if index >= len(self._answer):
             return {}
         tokens = self._answer[index], (self._answer[index] + 1) % self._size

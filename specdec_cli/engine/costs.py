@@ -35,7 +35,8 @@ class Costs:
 
     def seconds(self, width: int) -> float:
         if width > MAX_WIDTH:
-            return width * self.per_token
+            slope = (self.seconds(MAX_WIDTH) - self.seconds(MAX_WIDTH // 2)) / (MAX_WIDTH // 2)
+            return self.seconds(MAX_WIDTH) + slope * (width - MAX_WIDTH)
         return self._stored[width] * (self._factor + self._slope * min(width, _TILTED))
 
     def observe(self, width: int, seconds: float) -> None:

@@ -1,37 +1,69 @@
-"""The protocol that every drafter follows. One object serves one reply."""
+"""The two kinds of drafter. Neither can change the text, however wrong it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from typing import NamedTuple
 
-from .protocols import Logits, Progress
-from .tree import Chances, Node
+from .protocols import Logits
+from .sequence import Sequence
+from .tree import Node, Probabilities
 
 
 class Drafter(ABC):
-    """The defaults suit a free drafter, which is asked about every node. Others are asked while it pays."""
+    """One that costs next to nothing, and so is asked about every node. An object serves one sequence."""
 
     source: str
-    free = True
-    skill = 1.0  # how often its first choice is expected to be right, before the reply shows better
+
+    def __init__(self, sequence: Sequence) -> None:
+        self.sequence = sequence
+
+    @staticmethod
+    def serves(sequence: Sequence) -> bool:
+        return True
 
     @abstractmethod
-    def propose(self, text: list[int], nodes: Sequence[Node]) -> list[Chances]:
+    def propose(self, node: Node) -> Probabilities:
+        """What may follow this node."""
+
+    def observe(self, nodes: list[Node], logits: Logits) -> None:  # noqa: B027
+        """See what the target made of every node, the rejected ones too."""
+
+
+class Place(NamedTuple):
+    """A node of a sequence's tree."""
+
+    sequence: Sequence
+    node: Node
+
+
+class CostlyDrafter(ABC):
+    """One that runs a model. It is asked only while that pays, about nodes of all sequences at once."""
+
+    source: str
+    acceptance_rate: float  # how often its first choice is expected to be right, until a reply shows better
+
+    @abstractmethod
+    def step_seconds(self, nodes: int) -> float:
+        """The cost of one `propose`."""
+
+    @abstractmethod
+    def catch_up_seconds(self, sequence: Sequence) -> float:
+        """The cost of evaluating the tokens that it lacks."""
+
+    @abstractmethod
+    def catch_up(self, sequences: list[Sequence], wholly: bool) -> list[Sequence]:
+        """Get ready for a round; return those that it has room for. Unless `wholly`, some tokens wait."""
+
+    @abstractmethod
+    def affordable(self, places: list[Place]) -> list[Place]:
+        """Those of these, likeliest first, that it can take in its next step."""
+
+    @abstractmethod
+    def propose(self, places: list[Place]) -> list[Probabilities]:
         """What may follow each node. Parents are asked about before their children."""
 
-    def affordable(self, text: list[int], nodes: Sequence[Node]) -> list[Node]:
-        """Those of these nodes, likeliest first, that it can take in this round."""
-        return list(nodes)
+    @abstractmethod
+    def commit(self, sequence: Sequence, accepted: list[int]) -> None:
+        """End the sequence's round."""
 
-    def seconds(self, nodes: int) -> float:
-        """The cost of one `propose`."""
-        return 0.0
-
-    def catch_up_seconds(self, text: list[int]) -> float:
-        """The cost of reading what it has missed of the text."""
-        return 0.0
-
-    def catch_up(self, text: list[int], progress: Progress | None) -> None:  # noqa: B027
-        """Read the prompt ahead of the first `propose`."""
-
-    def observe(self, text: list[int], nodes: Sequence[Node], logits: Logits) -> None:  # noqa: B027
-        """See what the target made of every node, the rejected ones too."""
+    @abstractmethod
+    def forget(self, sequence: Sequence) -> None: ...

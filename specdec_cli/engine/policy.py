@@ -1,158 +1,236 @@
-"""Which guesses a round verifies: those that add more tokens than their time would yield otherwise.
+"""Which guesses a step verifies: those that add more tokens than their time would yield otherwise.
 
-Everything is valued in tokens, a second being worth the reply's current rate. No guess at all is a normal
-outcome.
+Everything is valued in tokens, a second being worth the current rate of decoding. One budget of rows goes to
+the likeliest guesses of all sequences. No guess at all is a normal outcome.
 """
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import compress, count
+from typing import NamedTuple
 
+from .calibration import Calibration
 from .costs import Costs
-from .drafter import Drafter
-from .odds import Odds
-from .protocols import MAX_WIDTH, LanguageModel, Logits, Progress
-from .rule import TokenRule
-from .tree import Node, likeliest_line_first
+from .drafter import CostlyDrafter, Drafter, Place
+from .protocols import Cache, Logits
+from .rounds import Round
+from .scheduler import Plan
+from .sequence import Sequence
+from .tree import Probabilities, depth_first
 
-_LEAST_REACH = 0.01
-_HORIZON = 128  # tokens over which a drafter must earn back its catching up
-_MEMORY = 0.9
+_LEAST_PROBABILITY = 0.01
+_HORIZON = 128  # tokens over which a draft must earn back its catching up
+_MEMORY = 0.9  # the weight that past steps keep in the rate after each new one
+
+
+class _Guessing(NamedTuple):
+    """What is kept for one sequence."""
+
+    drafters: list[Drafter]
+    calibration: Calibration
 
 
 class Policy:
-    """Plans the rounds of one reply."""
-
     def __init__(
         self,
-        target: LanguageModel,
+        target: Cache,
         costs: Costs,
-        drafters: Sequence[Drafter],
-        rule: TokenRule,
-        ends_reply: Callable[[int], bool],
+        make_drafters: Callable[[Sequence], list[Drafter]] | None = None,
+        draft: CostlyDrafter | None = None,
     ) -> None:
-        self._target, self._costs, self._rule, self._ends_reply = target, costs, rule, ends_reply
-        self._drafters = drafters
-        self._free = [drafter for drafter in drafters if drafter.free]
-        self._costly = [drafter for drafter in drafters if not drafter.free]
-        self._odds = Odds({drafter.source: drafter.skill for drafter in drafters})
-        self._tokens, self._seconds = 4.0, 3 * costs.seconds(1)  # recent totals, whose ratio is the rate
-        self._width, self._planned_seconds = 1, 0.0
+        """Without `make_drafters`, it never guesses."""
+        self._target, self._costs, self._make_drafters, self._draft = target, costs, make_drafters, draft
+        self._guessing: dict[Sequence, _Guessing] = {}
+        # Recent totals: what the tokens picked would have cost without guesses, and what they did cost.
+        self._plain_seconds, self._seconds = 4 * costs.seconds(1), 3 * costs.seconds(1)
+        self._decoding, self._width, self._drafting_seconds = 1, 1, 0.0  # of the latest step
 
-    def prepare(self, text: list[int], wanted: int, progress: Progress | None) -> None:
-        """Let those drafters read the prompt that are likely to earn it back."""
-        for drafter in self._costly:
-            if self._worth_catching_up(drafter, text, wanted):
-                drafter.catch_up(text, progress)
+    def add_guesses(self, plans: list[Plan]) -> None:
+        """The pass that ends a prompt gets none, so its shape is the same with and without speculation."""
+        target, rows = self._target, sum(len(plan.text) + len(plan.nodes) for plan in plans)
+        self._decoding = max(sum(len(plan.nodes) for plan in plans), 1)
+        most = min(target.guess_budget(), target.batch_rows - rows, target.batch_nodes - self._decoding)
+        roots = [
+            Place(plan.sequence, plan.nodes[0])
+            for plan in plans
+            if plan.nodes and self._may_guess(plan.sequence)
+        ]
+        guesses, self._drafting_seconds = [], 0.0
+        if roots and most:
+            prices = [self._rate * self._costs.seconds(rows + extra) for extra in range(most + 1)]
+            ranked = self._drafted(roots, prices)
+            guesses = ranked[: self._best_count(ranked, prices, rows)]
+        self._width = rows + len(guesses)
+        for plan in plans if guesses else ():
+            plan.nodes = depth_first(
+                [*plan.nodes, *(node for owner, node in guesses if owner is plan.sequence)]
+            )
 
-    def plan(self, text: list[int], wanted: int) -> list[Node]:
-        """The root and the guesses to verify, when at most `wanted` more tokens are needed."""
-        root, backlog = Node(text[-1]), self._target.backlog(text)
-        most = min(self._target.room(text), MAX_WIDTH - 1) if self._drafters and wanted > 1 else 0
-        widths = range(backlog + 1, backlog + most + 2)
-        prices = [self._rate * self._costs.seconds(width) for width in widths]  # by number of guesses
-        ranked, drafting_seconds = self._ranked(text, root, prices, wanted), 0.0
-        for drafter in self._costly if most else ():
-            if not self._worth_catching_up(drafter, text, wanted):
-                self._odds.doubt_less(drafter.source, drafter.skill)
-                continue
-            while nodes := self._worth_asking(drafter, text, ranked, prices, wanted):
-                self._ask(drafter, text, nodes)
-                drafting_seconds += drafter.seconds(len(nodes))
-                ranked = self._ranked(text, root, prices, wanted)
-        nodes = ranked[: self._best_count(ranked, prices, backlog) + 1]
-        self._width = backlog + len(nodes)
-        self._planned_seconds = drafting_seconds + self._costs.seconds(min(self._width, MAX_WIDTH))
-        return likeliest_line_first(nodes)
-
-    def observe(self, text: list[int], nodes: Sequence[Node], logits: Logits, seconds: float) -> None:
+    def observe(self, plans: list[Plan], outputs: list[Logits], seconds: float) -> None:
+        """Learn from the target's pass, before anything is picked."""
         self._costs.observe(self._width, seconds)
-        for drafter in self._drafters:
-            drafter.observe(text, nodes, logits)
-        if self._width <= MAX_WIDTH:
-            self._tokens = self._tokens * _MEMORY + sum(node.reach for node in nodes)
-            self._seconds = self._seconds * _MEMORY + self._planned_seconds
+        for plan, logits in zip(plans, outputs):
+            for drafter in self._of(plan.sequence).drafters if plan.nodes else ():
+                drafter.observe(plan.nodes, logits)
+        decoding = [plan for plan in plans if plan.nodes and plan.sequence.started]
+        if decoding:
+            tokens = sum(node.path_probability for plan in decoding for node in plan.nodes)
+            rows = sum(len(plan.text) + len(plan.nodes) for plan in decoding)  # prompts pay for themselves
+            self._plain_seconds = self._plain_seconds * _MEMORY + tokens * self._plain_token_seconds
+            self._seconds = self._seconds * _MEMORY + self._costs.seconds(rows) + self._drafting_seconds
 
-    def learn(self, node: Node, picked: int) -> None:
-        self._odds.learn(node, picked)
+    def commit(self, sequence: Sequence, round_: Round) -> None:
+        nodes = [round_.root, *(pick.guess for pick in round_.picks if pick.guess)]
+        for node, pick in zip(nodes, round_.picks):
+            self._of(sequence).calibration.learn(node, pick.token)
+        if self._draft:
+            self._draft.commit(sequence, round_.accepted)
+
+    def prefill_draft(self, sequences: list[Sequence]) -> None:
+        """Let the draft evaluate those new prompts that it is likely to earn back."""
+        if self._draft and (
+            worthy := [each for each in sequences if self._worth_catching_up(self._draft, each)]
+        ):
+            self._draft.catch_up(worthy, wholly=True)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._guessing.pop(sequence, None)
+        if self._draft:
+            self._draft.forget(sequence)
+
+    @property
+    def _plain_token_seconds(self) -> float:
+        return self._costs.seconds(self._decoding) / self._decoding
 
     @property
     def _rate(self) -> float:
-        return self._tokens / self._seconds
+        """Tokens a second. Going by the gain over plain decoding lets it follow as sequences come and go."""
+        return self._plain_seconds / self._seconds / self._plain_token_seconds
 
-    def _ask(self, drafter: Drafter, text: list[int], nodes: list[Node]) -> None:
-        for node, claims in zip(nodes, drafter.propose(text, nodes)):
-            if self._rule.constraint and claims:
-                allowed = self._rule.constraint.at(node.path).allows(list(claims))
-                claims = dict(compress(claims.items(), allowed))
-            self._odds.add_opinion(node, drafter.source, claims)
+    def _may_guess(self, sequence: Sequence) -> bool:
+        room = self._target.guess_room(sequence.slot)
+        return bool(self._make_drafters and sequence.started and sequence.wanted > 1 and room)
 
-    def _ranked(self, text: list[int], root: Node, prices: list[float], wanted: int) -> list[Node]:
-        """Nodes from the likeliest down, growing the tree with free guesses, for as long as one could pay."""
-        ranked: list[Node] = []
-        order = count()
-        waiting = [(-1.0, next(order), root, root.token)]
-        while waiting and len(ranked) < len(prices):
-            negative_reach, _, parent, token = heapq.heappop(waiting)
-            if ranked and -negative_reach < _slot_price(prices, len(ranked) - 1):
-                break
-            node = parent.child(token) if ranked else root
-            node.reach = -negative_reach
-            ranked.append(node)
-            if node.depth + 1 >= wanted:
-                continue
-            for drafter in self._free:
-                if drafter.source not in node.opinions:
-                    self._ask(drafter, text, [node])
-            chances = node.chances
-            tokens = chances if self._target.branches else heapq.nlargest(1, chances, chances.__getitem__)
-            for token in tokens:
-                reach = node.reach * chances[token]
-                if reach >= _LEAST_REACH and not self._ends_reply(token):
-                    heapq.heappush(waiting, (-reach, next(order), node, token))
+    def _of(self, sequence: Sequence) -> _Guessing:
+        if sequence not in self._guessing:
+            drafters = self._make_drafters(sequence) if self._make_drafters else []
+            rates = {self._draft.source: self._draft.acceptance_rate} if self._draft else {}
+            self._guessing[sequence] = _Guessing(drafters, Calibration(rates))
+        return self._guessing[sequence]
+
+    def _drafted(self, roots: list[Place], prices: list[float]) -> list[Place]:
+        """The guesses, likeliest first, after as many steps of the draft as pay."""
+        ranked, draft = self._ranked(roots, prices), self._draft
+        if not draft:
+            return ranked
+        worthy = []
+        for sequence, _ in roots:
+            if self._worth_catching_up(draft, sequence):
+                worthy.append(sequence)
+            else:
+                self._of(sequence).calibration.recover(draft.source)
+        ready = set(draft.catch_up(worthy, wholly=False) if worthy else ())
+        while places := self._worth_asking(
+            draft, [each for each in roots + ranked if each.sequence in ready], ranked, prices
+        ):
+            for place, proposal in zip(places, draft.propose(places)):
+                self._add_proposal(place, draft.source, proposal)
+            self._drafting_seconds += draft.step_seconds(len(places))
+            ranked = self._ranked(roots, prices)
         return ranked
 
-    def _best_count(self, ranked: list[Node], prices: list[float], backlog: int) -> int:
-        values, tokens = [], 0.0
-        for guesses, node in enumerate(ranked):
-            tokens += node.reach
+    def _ranked(self, roots: list[Place], prices: list[float]) -> list[Place]:
+        """Guesses from the likeliest down, growing the trees with free drafters while a row could pay."""
+        ranked: list[Place] = []
+        candidates: list[
+            tuple[float, int, Place, int]
+        ] = []  # minus the probability, a tie-break, parent, token
+        order, room = count(), {sequence: self._target.guess_room(sequence.slot) for sequence, _ in roots}
+
+        def expand(place: Place) -> None:
+            for token, probability in self._next_tokens(place).items():
+                if (path_probability := place.node.path_probability * probability) >= _LEAST_PROBABILITY:
+                    heapq.heappush(candidates, (-path_probability, next(order), place, token))
+
+        for root in roots:
+            expand(root)
+        while candidates and len(ranked) + 1 < len(prices):
+            negated, _, (sequence, parent), token = heapq.heappop(candidates)
+            if -negated < _row_price(prices, len(ranked)):
+                break
+            if room[sequence] and not sequence.ends_reply(token):
+                room[sequence] -= 1
+                ranked.append(Place(sequence, parent.child(token)))
+                ranked[-1].node.path_probability = -negated
+                expand(ranked[-1])
+        return ranked
+
+    def _next_tokens(self, place: Place) -> Probabilities:
+        sequence, node = place
+        if node.depth + 1 >= sequence.wanted:
+            return {}
+        for drafter in self._of(sequence).drafters:
+            if drafter.source not in node.proposals:
+                self._add_proposal(place, drafter.source, drafter.propose(node))
+        if self._target.takes_trees:
+            return node.probabilities
+        return dict(heapq.nlargest(1, node.probabilities.items(), key=lambda pair: pair[1]))
+
+    def _add_proposal(self, place: Place, source: str, proposal: Probabilities) -> None:
+        sequence, node = place
+        if sequence.rule.constraint and proposal:
+            allowed = sequence.rule.constraint.at(node.path).allows(list(proposal))
+            proposal = dict(compress(proposal.items(), allowed))
+        self._of(sequence).calibration.add_proposal(node, source, proposal)
+
+    def _best_count(self, ranked: list[Place], prices: list[float], rows: int) -> int:
+        """How many guesses give the most expected tokens, less the price of the pass."""
+        costs, values, tokens = self._costs, [-prices[0]], 0.0
+        for guesses, (_, node) in enumerate(ranked, 1):
+            tokens += node.path_probability
             values.append(tokens - prices[guesses])
-            if backlog + guesses + 1 == self._width:  # the last round's graph may serve again
-                values[-1] += self._rate * self._costs.rebuild
-            if guesses and self._costs.checkpoint is not None:
-                replay = (1 - node.reach) * (backlog + tokens) * self._costs.per_token
-                values[-1] -= self._rate * (self._costs.checkpoint + replay)
+            if costs.checkpoint is not None:
+                replay = (1 - node.path_probability) * (rows + tokens) * costs.per_token
+                values[-1] -= self._rate * (costs.checkpoint + replay)
+        if 0 <= self._width - rows < len(values):  # at the last step's width, its graph may serve again
+            values[self._width - rows] += self._rate * costs.rebuild
         return values.index(max(values))
 
     def _worth_asking(
-        self, drafter: Drafter, text: list[int], ranked: list[Node], prices: list[float], wanted: int
-    ) -> list[Node]:
-        """The nodes for the drafter's next step: the likeliest that it has not seen, while the step pays."""
-        unseen = [node for node in ranked if drafter.source not in node.opinions and node.depth + 1 < wanted]
-        nodes = drafter.affordable(text, unseen)
-        # A new guess takes a new slot, or that of the least likely guess so far.
-        slot = min(_slot_price(prices, len(ranked) - 1), ranked[-1].reach)
+        self, draft: CostlyDrafter, places: list[Place], ranked: list[Place], prices: list[float]
+    ) -> list[Place]:
+        """The nodes for the draft's next step: the likeliest that it has not seen, while the step pays."""
+        places = draft.affordable(
+            [
+                each
+                for each in places
+                if draft.source not in each.node.proposals and each.node.depth + 1 < each.sequence.wanted
+            ]
+        )
+        # A new guess takes a new row, or that of the least likely guess so far.
+        price = min(_row_price(prices, len(ranked)), ranked[-1].node.path_probability if ranked else 1.0)
         gain, values = 0.0, [0.0]
-        for size, node in enumerate(nodes, 1):
-            # Only a guess that is all but sure leaves the drafter nothing to add.
-            unknown = 1 - max(node.chances.values(), default=0.0) ** 4
-            gain += max(self._yield(drafter) * node.reach - slot, 0.0) * unknown
-            values.append(gain - self._rate * drafter.seconds(size))
-        return likeliest_line_first(nodes[: values.index(max(values))])
+        for size, (sequence, node) in enumerate(places, 1):
+            # Only a guess that is all but sure leaves the draft nothing to add.
+            unknown = 1 - max(node.probabilities.values(), default=0.0) ** 4
+            gain += max(self._yield(draft, sequence) * node.path_probability - price, 0.0) * unknown
+            values.append(gain - self._rate * draft.step_seconds(size))
+        return places[: values.index(max(values))]
 
-    def _worth_catching_up(self, drafter: Drafter, text: list[int], wanted: int) -> bool:
-        step = drafter.seconds(1) + self._costs.seconds(2) - self._costs.seconds(1)
-        saved_a_round = self._yield(drafter) / self._rate - step
-        saved = saved_a_round * (min(wanted, _HORIZON) - 1) / 2  # at about two tokens a round
-        return saved > 0 and saved > drafter.catch_up_seconds(text)
+    def _worth_catching_up(self, draft: CostlyDrafter, sequence: Sequence) -> bool:
+        among, seconds = self._decoding, self._costs.seconds
+        cost_a_round = (draft.step_seconds(among) + seconds(2 * among) - seconds(among)) / among
+        saved_a_round = self._yield(draft, sequence) / self._rate - cost_a_round
+        saved = saved_a_round * (min(sequence.wanted, _HORIZON) - 1) / 2  # at about two tokens a round
+        return saved > 0 and saved > draft.catch_up_seconds(sequence)
 
-    def _yield(self, drafter: Drafter) -> float:
+    def _yield(self, draft: CostlyDrafter, sequence: Sequence) -> float:
         """Tokens gained by asking about a node that is sure to be reached."""
-        skill = self._odds.skill(drafter.source)
-        return min(skill * (1 + skill / 2), 1.0)  # a right guess also opens the way to further steps
+        rate = self._of(sequence).calibration.acceptance_rate(draft.source)
+        return min(rate * (1 + rate / 2), 1.0)  # a right guess also opens the way to further steps
 
 
-def _slot_price(prices: list[float], guesses: int) -> float:
+def _row_price(prices: list[float], guesses: int) -> float:
     """The least that each further guess costs. Looking ahead matters where the curve has steps."""
     ahead = prices[guesses + 1 : guesses + 5]
     return min(((price - prices[guesses]) / more for more, price in enumerate(ahead, 1)), default=1.0)

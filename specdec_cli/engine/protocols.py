@@ -1,7 +1,7 @@
 """What the engine needs of a model."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,28 +10,69 @@ from .tree import Node
 
 Logits = NDArray[np.float32]
 Mask = NDArray[np.bool_]
-Progress = Callable[[int, int], None]  # tokens done, tokens in all
 
 MAX_WIDTH = 32  # nodes in a tree, the root included
 
 
-class LanguageModel(Protocol):
-    """A model that remembers what it has evaluated, and forgets guesses that the text did not follow."""
+class Feed(NamedTuple):
+    """One sequence's rows of a batch."""
 
-    branches: bool  # whether it takes trees, or chains only
-    stepwise: bool  # whether a node's parent must be in an earlier call
+    slot: int
+    text: Sequence[int]  # goes after the slot's tokens
+    nodes: Sequence[
+        Node
+    ] = ()  # a root goes after that; a parent comes before its child, or in an earlier batch
 
-    def read(self, text: list[int], progress: Progress | None = None, whole: bool = False) -> None:
-        """Turn to any text. Unless `whole`, its last tokens may be left for `evaluate`."""
 
-    def backlog(self, text: list[int]) -> int:
-        """How many tokens before the last would have to be evaluated along with it."""
+class Cache(Protocol):
+    """A model with its memory of sequences, each in a slot. Only the verbs change anything.
 
-    def room(self, text: list[int]) -> int:
-        """How many guesses fit after this text."""
+    A round is one or more calls of `evaluate` that begin with a root, and then `commit`.
+    """
 
-    def evaluate(self, text: list[int], nodes: Sequence[Node]) -> Logits:
-        """A row for each node, valid until the next call.
+    slots: int
+    limit: int  # tokens in one sequence
+    batch_rows: int  # the most in one `evaluate`
+    batch_nodes: int  # the most of those that are nodes
+    takes_trees: bool  # or else only chains
+    stepwise: bool  # whether a node's parent must be in an earlier batch
 
-        `text` extends that of the last call. A node's parent comes before it, here or in an earlier call.
+    # Queries
+
+    def length(self, slot: int) -> int:
+        """How many tokens the slot has committed."""
+
+    def reusable(self, tokens: list[int]) -> int:
+        """How many of these tokens `open` would find cached, at most."""
+
+    def chunk(self, slot: int, tokens: list[int]) -> int:
+        """How many of the tokens that the slot lacks may go into one batch."""
+
+    def guess_room(self, slot: int) -> int:
+        """How many more guesses the slot can take in this round, if the budget allows."""
+
+    def guess_budget(self) -> int:
+        """How many more guesses all slots together can take in this round."""
+
+    def has_room_for(self, tokens: int) -> bool:
+        """Whether memory comfortably holds this many more beside the open slots."""
+
+    # Verbs
+
+    def open(self, tokens: list[int]) -> int:
+        """Take a slot, holding as much of all but the last of these tokens as is cached anywhere."""
+
+    def reserve(self, lengths: Mapping[int, int], spare: int) -> bool:
+        """Make room for slots to reach these lengths, between rounds. False if memory does not allow it.
+
+        A cache that must grow takes `spare` cells more, and may lose what it holds.
         """
+
+    def evaluate(self, feeds: Sequence[Feed]) -> list[Logits]:
+        """Commit each feed's text and root, and return a row for each node, valid until the next call."""
+
+    def commit(self, slot: int, accepted: list[int]) -> None:
+        """End the round: keep as many of the guesses that spell these tokens as it can, and free the rest."""
+
+    def release(self, slot: int) -> None:
+        """Give the slot back. Its tokens stay cached until the room is needed."""

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from operator import add
 from typing import NamedTuple
 
+from ..base.errors import SpecdecError
 from .protocols import Logits
 from .tree import Node
 
@@ -21,12 +23,28 @@ class Pick(NamedTuple):
         return self.guess.source if self.guess else TARGET
 
 
+class Seconds(NamedTuple):
+    """Of a step, which all the sequences in it share."""
+
+    draft: float = 0.0
+    verify: float = 0.0
+    pick: float = 0.0
+
+
 class Round(NamedTuple):
+    """What one step did for one sequence."""
+
+    root: Node
     guesses: list[Node]
     picks: list[Pick]
-    draft_seconds: float
-    verify_seconds: float
-    pick_seconds: float
+    first: bool  # it ended the prompt
+    seconds: Seconds = Seconds()
+    error: SpecdecError | None = None  # why nothing more can be picked
+
+    @property
+    def accepted(self) -> list[int]:
+        """The picks that a cache should now hold. The last one is the next round's root."""
+        return [pick.token for pick in self.picks[:-1]]
 
 
 @dataclass
@@ -37,7 +55,7 @@ class Statistics:
     accepted_by_source: Counter[str] = field(default_factory=Counter)
     tried_by_depth: Counter[int] = field(default_factory=Counter)  # rounds with a guess that deep
     accepted_by_depth: Counter[int] = field(default_factory=Counter)
-    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("draft", "verify", "pick"), 0.0))
+    seconds: Seconds = field(default_factory=Seconds)
 
     @property
     def drafted(self) -> int:
@@ -48,10 +66,8 @@ class Statistics:
         return self.accepted_by_source.total()
 
     def add(self, round_: Round) -> None:
-        if self.rounds:  # the first round's time is the prompt's
-            self.seconds["draft"] += round_.draft_seconds
-            self.seconds["verify"] += round_.verify_seconds
-            self.seconds["pick"] += round_.pick_seconds
+        if not round_.first:  # that one's time is the prompt's
+            self.seconds = Seconds(*map(add, self.seconds, round_.seconds))
         self.rounds += 1
         for guess in round_.guesses:
             self.drafted_by_source[guess.source] += 1

@@ -62,7 +62,7 @@ class TokenRule:
         tokens = self.sampling.candidates(logits)
         return int(tokens[(logits[tokens] + self.noise(position, tokens)).argmax()])
 
-    def settle_for(self, logits: Logits, picked: int, guesses: Collection[int]) -> int:
+    def relax(self, logits: Logits, picked: int, guesses: Collection[int]) -> int:
         """The pick itself, unless relaxed acceptance takes a guess in its place."""
         if self.relaxed is None or not guesses or picked in guesses:
             return picked

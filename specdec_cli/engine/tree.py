@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-Chances = dict[int, float]  # for some tokens, the probability of being the target's next pick
+Probabilities = dict[int, float]  # for some tokens, that of being the target's next pick
 
 
 class Node:
-    __slots__ = ("chances", "children", "opinions", "parent", "path", "reach", "token")
+    __slots__ = ("children", "parent", "path", "path_probability", "probabilities", "proposals", "token")
 
     def __init__(self, token: int, parent: Node | None = None) -> None:
         self.token, self.parent = token, parent
         self.path: tuple[int, ...] = (*parent.path, token) if parent else ()  # the guesses down to here
-        self.reach = 1.0  # the probability that the target picks this whole path
-        self.opinions: dict[str, Chances] = {}  # what each drafter expects next
-        self.chances: Chances = {}  # those opinions, calibrated and combined
+        self.path_probability = 1.0  # that the target picks this whole path
+        self.proposals: dict[str, Probabilities] = {}  # each drafter's own, for the next token
+        self.probabilities: Probabilities = {}  # those proposals, calibrated and combined
         self.children: dict[int, Node] = {}
 
     @property
@@ -25,8 +25,8 @@ class Node:
     @property
     def source(self) -> str:
         """The drafter that was surest of this guess."""
-        opinions = self.parent.opinions if self.parent else {}
-        return max(opinions, key=lambda name: opinions[name].get(self.token, 0.0), default="")
+        proposals = self.parent.proposals if self.parent else {}
+        return max(proposals, key=lambda name: proposals[name].get(self.token, 0.0), default="")
 
     def child(self, token: int) -> Node:
         if token not in self.children:
@@ -41,8 +41,8 @@ def chain(root: int, guesses: Iterable[int]) -> list[Node]:
     return nodes
 
 
-def likeliest_line_first(nodes: Iterable[Node]) -> list[Node]:
-    """Order nodes depth first, given parents before children and likelier siblings first."""
+def depth_first(nodes: Iterable[Node]) -> list[Node]:
+    """Given parents before children and likelier siblings first, this puts the likeliest path first."""
     rank: dict[Node | None, tuple[int, ...]] = {}
     for index, node in enumerate(nodes):
         rank[node] = (*rank.get(node.parent, ()), index)

@@ -155,7 +155,7 @@ class Attention:
         return result + _exp2(sink - peak) if self.sinks else result
 
     def _emit_score(self, module: Any, isa: InstructionSet) -> Any:
-        """`score(keys, stride, cells, inputs, queries, scores, pitch)` multiplies a tile of keys by each query."""
+        """`score(keys, stride, cells, inputs, queries, scores, pitch)` scores a tile for each query."""
         code = Code(module, "score", [POINTER, I64, POINTER, POINTER, I64, POINTER, I64])
         keys, stride, cells, inputs, queries, scores, pitch = code.arguments
         code.assume(queries > 0)

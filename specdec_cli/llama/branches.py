@@ -1,4 +1,4 @@
-"""A tree of guesses as llama.cpp sees it: one sequence for each leaf, sharing the cells above."""
+"""A tree of guesses as llama.cpp sees it: one sequence id for each leaf, sharing the cells above."""
 
 from collections.abc import Sequence
 
@@ -6,63 +6,100 @@ from ..engine.tree import Node
 from .context import Context, Row
 
 
+class SpareIds:
+    """Sequence ids for branches. One stays with the slot that used it last, until another slot needs it."""
+
+    def __init__(self, ids: range) -> None:
+        self.owners: dict[int, Branches | None] = dict.fromkeys(ids)
+
+    def take(self, context: Context, taker: "Branches") -> int:
+        idle = [each for each, owner in self.owners.items() if not (owner and owner.is_using(each))]
+        taken = min(idle, key=lambda each: (self.owners[each] is not taker, self.owners[each] is not None))
+        if (owner := self.owners[taken]) and owner is not taker:
+            owner.give_up(context, taken)
+        self.owners[taken] = taker
+        return taken
+
+
 class Branches:
-    """Sequence 0 holds the text, and then guesses for as long as they form one line.
+    """The trunk is the slot's own id. It holds the text, and then guesses while they form one path."""
 
-    Only that line can outlast the round. Attention adds up cells in the order in which they are stored,
-    and llama.cpp refills freed cells, so keeping another branch would change the rounding of later tokens.
-    """
+    def __init__(self, trunk: int, spare_ids: SpareIds, windowed: bool) -> None:
+        self._trunk, self._spare_ids, self._windowed = trunk, spare_ids, windowed
+        self._shared: dict[int, int] = {}  # how much of the text each spare id has
+        self._id_of: dict[Node, int] = {}  # the nodes of this round, the root first
+        self._tips: dict[int, Node] = {}  # the last of them under each id
+        self._text_length = 0  # before this round
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._shared: dict[int, int] = {}  # positions of the text that each other sequence already has
-        self._sequence_of: dict[Node, int] = {}
-        self._tips: list[Node] = []  # the last node of each sequence in this round
-        self._text_length = 0
+    @property
+    def guesses(self) -> int:
+        return max(len(self._id_of) - 1, 0)
 
-    def holds(self, node: Node) -> bool:
-        return node in self._sequence_of
+    @property
+    def in_round(self) -> bool:
+        return bool(self._id_of)
 
-    def add(self, rows: list[Row], nodes: Sequence[Node], root_position: int) -> list[int]:
-        """Append the nodes to `rows`, which may hold text; return the tokens that join sequence 0."""
-        text_rows, row_of, line = list(rows), dict[Node, Row](), []
+    def add(
+        self, context: Context, text_rows: list[Row], nodes: Sequence[Node], root_position: int
+    ) -> list[Row]:
+        """The nodes' rows. Rows that go before them in the same batch are given the ids of new branches."""
+        row_of = dict[Node, Row]()
         if not self._tips:
-            self._text_length = rows[0].position if rows else root_position
+            self._text_length = root_position - len(text_rows)
         for node in nodes:
-            sequence = self._sequence_of[node.parent] if node.parent else 0
-            if not node.parent:
-                self._tips.append(node)
-            elif self._tips[sequence] is node.parent and (sequence or len(self._tips) == 1):
-                self._tips[sequence] = node
-            else:
-                sequence = len(self._tips)
-                self._tips.append(node)
+            own = self._id_of[node.parent] if node.parent else self._trunk
+            # The trunk takes no guess after a branch has, which keeps its cells in order of position.
+            if node.parent and not (
+                self._tips[own] is node.parent and (own != self._trunk or len(self._tips) == 1)
+            ):
+                own = self._spare_ids.take(context, self)
                 above: Node | None = node.parent
                 while above in row_of:
-                    row_of[above].sequences.append(sequence)
+                    row_of[above].sequences.append(own)
                     above = above.parent
                 for row in () if above else text_rows:
-                    row.sequences.append(sequence)
-                self._fork(sequence, above, root_position)
-            self._sequence_of[node] = sequence
-            row_of[node] = Row(node.token, root_position + node.depth, [sequence])
-            if not sequence:
-                line.append(node.token)
-        rows += row_of.values()
-        return line
+                    row.sequences.append(own)
+                self._fork(context, own, above, root_position)
+            self._id_of[node], self._tips[own] = own, node
+            row_of[node] = Row(node.token, root_position + node.depth, [own])
+        return list(row_of.values())
 
-    def drop(self, text_length: int) -> None:
-        """End the round, leaving other sequences no more than this much of the text."""
-        for sequence, shared in self._shared.items():
-            if sequence < len(self._tips) or shared > text_length:
-                self._shared[sequence] = min(shared, text_length)
-                self._context.truncate(sequence, self._shared[sequence])
-        self._sequence_of, self._tips = {}, []
+    def is_using(self, spare_id: int) -> bool:
+        return spare_id in self._tips
 
-    def _fork(self, sequence: int, cached: Node | None, root_position: int) -> None:
-        """Give a sequence all up to a node of an earlier batch or, without one, all the cached text."""
-        source = self._sequence_of[cached] if cached else 0
+    def give_up(self, context: Context, spare_id: int) -> None:
+        context.truncate(spare_id, 0)
+        self._shared.pop(spare_id, None)
+
+    def path(self, tokens: list[int]) -> list[int]:
+        """The ids that hold the guesses that spell these tokens, as far as there are such guesses."""
+        node, ids = next(iter(self._id_of), None), []
+        for token in tokens:
+            node = node.children.get(token) if node else None
+            if node is None or node not in self._id_of:
+                break
+            ids.append(self._id_of[node])
+        return ids
+
+    @property
+    def trunk_guesses(self) -> int:
+        return self._tips[self._trunk].depth if self._tips else 0
+
+    def drop(self, context: Context, text_length: int) -> None:
+        """End the round, leaving the branches no more than this much of the text."""
+        for each, shared in self._shared.items():
+            if each in self._tips or shared > text_length:
+                self._shared[each] = min(shared, text_length)
+                context.truncate(each, self._shared[each])
+        self._id_of, self._tips = {}, {}
+
+    def _fork(self, context: Context, new: int, cached: Node | None, root_position: int) -> None:
+        """Give an id all up to a node of an earlier batch or, without one, all the cached text."""
+        source = self._id_of[cached] if cached else self._trunk
         end = root_position + cached.depth + 1 if cached else self._text_length
-        # Sequences keep the text between rounds, so that only what is new has to be shared.
-        self._context.share(source, sequence, self._shared.get(sequence, 0), end)
-        self._shared[sequence] = root_position + 1
+        # Branches keep the text between rounds, so that only what is new has to be shared.
+        start = self._shared.get(new, 0)
+        if self._windowed and start and context.first_position(new) != context.first_position(source):
+            context.truncate(new, start := 0)  # llama.cpp has recycled cells of one, and wants both alike
+        context.share(source, new, start, end)
+        self._shared[new] = root_position + 1

@@ -1,223 +1,183 @@
-"""A model with its cache, as the engine's `LanguageModel`.
+"""A model with its cache, as the engine's `Cache`: slots that share one llama.cpp context, which grows."""
 
-It remembers which tokens it has cached and trims them to the text that it is given. Rolling back, a
-draft's catching up and reuse between the turns of a chat are all that one mechanism.
-"""
-
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from itertools import accumulate, pairwise
 
-from ..engine.protocols import MAX_WIDTH, Logits, Progress
-from ..engine.tree import Node
-from .branches import Branches
-from .context import Context, Row, Shape, State
+from ..engine.protocols import MAX_WIDTH, Feed, Logits
+from .branches import SpareIds
+from .context import Context, Row, Shape, batch_rows
 from .model import Model
+from .rollback import Rollback
+from .slot import Slot
 
-SNAPSHOTS = 7
-_HEADROOM = 512  # cells beyond the text in a new context; each costs time and memory at once
-_MOST_RESERVED = 4096  # for an answer whose limit is known, since growing later copies the whole cache
-_REPLY_MARGIN = 8  # a template may spell the end of a prompt differently once the reply is history
 _CELL_BLOCK = 256  # llama.cpp rounds a context up to this
 
 
-class Rollback(StrEnum):
-    """How a model's cache forgets rejected guesses, from the cheapest way down."""
-
-    TREE = "tree"
-    CHAIN = "chain"
-    SNAPSHOTS = "snapshots"
-    CHECKPOINT = "checkpoint"
-    NONE = "none"
-
-
-@dataclass
+@dataclass(frozen=True)
 class Sizing:
-    limit: int  # the most tokens that the context may grow to
-    copied_up_to: int = 0  # a context that grows past this many tokens reads its text again
-    max_tokens: int | None = None  # of the answer at hand
+    limit: int  # tokens in one sequence
+    affordable: int = 0  # cells that memory holds
+    portable: bool = True  # whether cached tokens stay valid in a context of another size
+    slots: int = 1
 
-    def capacity(self, length: int) -> int:
-        headroom = min(self.max_tokens, _MOST_RESERVED) if self.max_tokens else max(_HEADROOM, length // 2)
-        wanted = -(-(length + headroom) // _CELL_BLOCK) * _CELL_BLOCK
-        return min(wanted, self.limit)
+    @property
+    def most_cells(self) -> int:
+        return self.limit if self.slots == 1 else max(self.limit, self.affordable // 2)
+
+    @property
+    def comfortable_cells(self) -> int:
+        """Sequences are admitted up to here, which leaves them room to grow and the machine to others."""
+        return self.affordable // 4
+
+    def can_copy(self, cells: int) -> bool:
+        return self.portable and 2 * cells <= self.affordable
 
 
-class CachedModel:
+class ModelCache:
     stepwise = False
 
-    def __init__(self, model: Model, rollback: Rollback, sizing: Sizing) -> None:
-        self.model, self.rollback, self.sizing = model, rollback, sizing
-        self.branches = rollback is Rollback.TREE
-        self.recurrent = model.recurrent
-        self.reused = 0  # tokens of the last text read that were cached already
+    def __init__(
+        self, model: Model, rollback: Rollback, sizing: Sizing, cell_invariant: bool = False
+    ) -> None:
+        """Only if logits do not depend on where cells lie can a branch stay cached, or slots be several."""
+        self.model, self.rollback, self._sizing, self._cell_invariant = (
+            model,
+            rollback,
+            sizing,
+            cell_invariant,
+        )
+        self.slots, self.limit, self.takes_trees = sizing.slots, sizing.limit, rollback.takes_trees
+        self.batch_rows, self.batch_nodes = batch_rows(model), MAX_WIDTH * min(self.slots, 2)
+        self._ids = self.slots + (self.batch_nodes - 1) * self.takes_trees
         self._context: Context | None = None
-        self._capacity = 0
-        self._text: list[int] = []  # the engine's own list, so it includes what was picked since
-        self._cached: list[int] = []  # sequence 0, guesses included
-        self._settled = 0  # how many of those are known to be `_text`
-        self._checkpoints: dict[str, tuple[int, State]] = {}
-        self._busy = False  # still set if a call was cut short, by Ctrl-C for one
+        self._capacity = self._releases = 0
+        self._holders: Counter[int] = Counter()
+        spare_ids = SpareIds(range(self.slots, self._ids))
+        self._slots = [
+            Slot(each, spare_ids, model, rollback, self.recurrent, self._holders)
+            for each in range(self.slots)
+        ]
+
+    @property
+    def recurrent(self) -> bool:
+        return self.model.recurrent
 
     @property
     def context(self) -> Context:
-        assert self._context, "read() comes first"
+        assert self._context, "reserve() comes first"
         return self._context
 
-    def read(self, text: list[int], progress: Progress | None = None, whole: bool = False) -> None:
-        if self._busy:
-            self._recover()
-        self._busy, end = True, len(text) if whole else len(text) - 1
-        known = _common_length(self._text[:-1], text[:end])
-        self._text, self._settled = text, 0
-        self._align(text[:known])
-        self._fit(len(text))
-        self.reused = len(self._cached)
-        # Catching up with the last reply apart leaves the same chunks with and without speculation.
-        self._feed(text, known, progress)
-        if self.recurrent and end - _REPLY_MARGIN > len(self._cached):
-            self._feed(text, end - _REPLY_MARGIN, progress)
-            self._checkpoint("reply")
-        left = 0 if whole else (end - len(self._cached)) % self.context.batch_size
-        self._feed(text, end - left, progress)
-        if progress and left > 2 * MAX_WIDTH:
-            progress(end - left - self.reused, len(text) - self.reused)
-        self._busy = False
+    def length(self, slot: int) -> int:
+        return len(self._slots[slot].tokens)
 
-    def backlog(self, text: list[int]) -> int:
-        if text is not self._text:
-            return len(text) - 1 - _common_length(self._cached, text[:-1])
-        if len(text) - 1 >= self._settled:
-            self._align(text, len(text) - 1)
-        return max(len(text) - 1 - len(self._cached), 0)
+    def reusable(self, tokens: list[int]) -> int:
+        return min(max(slot.reusable(tokens) for slot in self._slots), len(tokens) - 1)
 
-    def room(self, text: list[int]) -> int:
-        capacity = self._capacity if len(text) <= self._capacity else self.sizing.capacity(len(text))
-        most = {Rollback.NONE: 0, Rollback.SNAPSHOTS: SNAPSHOTS}.get(self.rollback, MAX_WIDTH - 1)
-        return min(capacity - len(text), most)
+    def chunk(self, slot: int, tokens: list[int]) -> int:
+        return min(self._slots[slot].chunk(tokens), self.batch_rows)
 
-    def evaluate(self, text: list[int], nodes: Sequence[Node]) -> Logits:
-        rows: list[Row] = []
-        self._busy = True
-        if not nodes[0].parent:
-            self._text = text
-            self._align(text, len(text) - 1)
-            self._fit(len(text))
-            if len(text) - 1 - len(self._cached) + len(nodes) > self.context.batch_size:
-                self._feed(text, len(text) - 1)
-            rows = self._rows(text, len(text) - 1)
-        if nodes[-1].parent and self._needs_checkpoint(text, len(rows) + len(nodes)):
-            self._checkpoint("round")
-        joining = [row.token for row in rows] + self._branches.add(rows, nodes, len(text) - 1)
-        logits = self._run(rows, nodes)
-        self._cached += joining
-        self._settled, self._busy = len(text), False
-        return logits
+    def guess_room(self, slot: int) -> int:
+        most = min(self.rollback.most_guesses, self.limit - self._slots[slot].reserved)
+        return most - self._slots[slot].branches.guesses
+
+    def guess_budget(self) -> int:
+        return min(self._free_cells(), self.batch_nodes - 1) - sum(
+            slot.branches.guesses for slot in self._slots
+        )
+
+    def has_room_for(self, tokens: int) -> bool:
+        in_use = set[int]().union(*(slot.cells for slot in self._slots if slot.reserved))
+        return len(in_use) + tokens <= self._sizing.comfortable_cells
+
+    def open(self, tokens: list[int]) -> int:
+        idle = [slot for slot in self._slots if not slot.reserved]
+        lengths = {slot: slot.reusable(tokens[:-1]) for slot in self._slots}
+        slot = source = max(self._slots, key=lambda each: (lengths[each], not each.reserved))
+        # A slot that holds much else is left as it is, in case its own sequence comes back.
+        if source.reserved or (len(idle) > 1 and 2 * lengths[source] < len(source.tokens)):
+            slot = min((each for each in idle if each is not source), key=lambda each: each.released_at)
+            slot.share(source, lengths[source])
+        slot.turn_to(tokens)
+        return self._slots.index(slot)
+
+    def reserve(self, lengths: Mapping[int, int], spare: int) -> bool:
+        before = {slot: self._slots[slot].reserved for slot in lengths}
+        self._set_reserved(lengths)
+        if self._free_cells() < 0:
+            for slot in sorted(self._slots, key=lambda each: each.released_at):
+                if not slot.reserved and self._free_cells() < 0:
+                    slot.rewind(0)
+        needed = self._capacity - self._free_cells()
+        if needed > self._sizing.most_cells:
+            self._set_reserved(before)
+            return False
+        if needed > self._capacity:
+            wanted = max(-(-(needed + spare) // _CELL_BLOCK) * _CELL_BLOCK, self._capacity * 3 // 2)
+            self._grow(min(wanted, self._sizing.most_cells))
+            return self._free_cells() >= 0 or self.reserve(lengths, spare)  # it may have lost shared cells
+        return True
+
+    def evaluate(self, feeds: Sequence[Feed]) -> list[Logits]:
+        slots = [self._slots[feed.slot] for feed in feeds]
+        try:
+            texts, trees = zip(*(slot.rows(feed.text, feed.nodes) for slot, feed in zip(slots, feeds)))
+            logits = self._decode([row for rows in (*texts, *trees) for row in rows], feeds)
+        except BaseException:
+            for slot in slots:
+                slot.rewind(len(slot.tokens), interrupted=True)
+            raise
+        for slot, feed in zip(slots, feeds):
+            slot.evaluated(feed.text, feed.nodes)
+        return [logits[start:end] for start, end in pairwise([0, *accumulate(map(len, trees))])]
+
+    def commit(self, slot: int, accepted: list[int]) -> None:
+        self._slots[slot].commit(accepted, keep_branch=self._cell_invariant)
+
+    def release(self, slot: int) -> None:
+        if self._slots[slot].branches.in_round:
+            self.commit(slot, [])
+        self._releases += 1
+        self._slots[slot].reserved, self._slots[slot].released_at = 0, self._releases
 
     def forget(self) -> None:
-        self._text = []
-        self._clear()
+        for slot in self._slots:
+            slot.rewind(0)
 
     def close(self) -> None:
         if self._context:
             self._context.close()
-        self._context, self._capacity = None, 0
-        self.forget()
 
     def _new_context(self, shape: Shape) -> Context:
         return Context(self.model, shape)
 
-    def _run(self, rows: list[Row], nodes: Sequence[Node]) -> Logits:
-        """Evaluate rows, the last of which are these nodes."""
-        return self.context.decode(rows, len(nodes))
+    def _decode(self, rows: list[Row], feeds: Sequence[Feed]) -> Logits:
+        """The last rows are the feeds' nodes."""
+        return self.context.decode(rows, sum(len(feed.nodes) for feed in feeds))
 
-    def _rows(self, text: list[int], end: int) -> list[Row]:
-        return [Row(text[position], position, [0]) for position in range(len(self._cached), end)]
+    def _free_cells(self) -> int:
+        """Those that are neither committed nor reserved."""
+        reserved = sum(max(slot.reserved - len(slot.tokens), 0) for slot in self._slots)
+        return self._capacity - len(self._holders) - reserved
 
-    def _feed(self, text: list[int], end: int, progress: Progress | None = None) -> None:
-        while len(self._cached) < end:
-            if progress:
-                progress(len(self._cached) - self.reused, len(text) - self.reused)
-            rows = self._rows(text, min(end, len(self._cached) + self.context.batch_size))
-            self._run(rows, ())
-            self._cached += (row.token for row in rows)
-            self._settled = len(self._cached)
+    def _set_reserved(self, lengths: Mapping[int, int]) -> None:
+        for slot, length in lengths.items():
+            self._slots[slot].reserved = length
 
-    def _align(self, text: list[int], end: int | None = None) -> None:
-        """Drop branches, and whatever is cached but not in `text[:end]`."""
-        if not self._context:
-            return
-        settled = min(self._settled, len(text) if end is None else end)
-        length = settled + self._reusable(self._cached[settled:], text[settled:end])
-        self._branches.drop(length)
-        if length < len(self._cached):
-            self._rewind(length)
-        self._checkpoints.pop("round", None)
-        self._settled = len(self._cached)
-
-    def _reusable(self, cached: list[int], text: list[int]) -> int:
-        """How much of what is cached past the settled part can stay."""
-        return _common_length(cached, text)
-
-    def _recover(self) -> None:
-        """Keep only what was settled before the call that was cut short."""
-        if self._context:
-            for sequence in range(1, MAX_WIDTH if self.branches else 1):
-                self._context.truncate(sequence, 0)
-            self._branches = Branches(self._context)
-            self._rewind(min(self._settled, len(self._cached)), torn=True)
-
-    def _rewind(self, length: int, torn: bool = False) -> None:
-        """Go back to `length` tokens or, where the cache cannot, to the latest point before."""
-        self._checkpoints = {name: each for name, each in self._checkpoints.items() if each[0] <= length}
-        replays = self.rollback in (Rollback.CHECKPOINT, Rollback.NONE) or (torn and self.recurrent)
-        if replays or not self._truncate(length):
-            length, state = max(self._checkpoints.values(), key=lambda each: each[0], default=(0, None))
-            if state is None or not (
-                self.context.restore(state, partial=True) and self.context.truncate(0, length)
-            ):
-                self._clear()
-                return
-        del self._cached[length:]
-
-    def _truncate(self, length: int) -> bool:
-        window = self.model.window
-        if window and not self.recurrent and self.context.first_position() > max(length - window, 0):
-            return False  # cells that would come back into the window were recycled
-        return bool(length) and self.context.truncate(0, length)
-
-    def _needs_checkpoint(self, text: list[int], width: int) -> bool:
-        if self.rollback is Rollback.SNAPSHOTS:
-            return width > self.context.snapshots + 1
-        return self.rollback is Rollback.CHECKPOINT and len(self._cached) <= len(text)
-
-    def _checkpoint(self, name: str) -> None:
-        if self._cached:
-            self._checkpoints[name] = len(self._cached), self.context.save(partial=True)
-
-    def _clear(self) -> None:
-        self._cached, self._settled, self._checkpoints = [], 0, {}
-        if self._context:
-            self._context.clear()
-            self._branches = Branches(self._context)
-
-    def _fit(self, length: int) -> None:
-        """Move to a larger context when the text outgrows this one. Guesses never cause that."""
-        if length <= self._capacity:
-            return
-        capacity = max(self.sizing.capacity(length), min(self._capacity * 3 // 2, self.sizing.limit))
-        cached, text, checkpoints = self._cached, self._text, self._checkpoints
-        state = self.context.save(partial=False) if cached and capacity <= self.sizing.copied_up_to else None
+    def _grow(self, capacity: int) -> None:
+        """Move to a larger context. Guesses never cause that, so plain decoding does it at the same token."""
+        for slot in self._slots if self._context else ():
+            slot.branches.drop(self.context, 0)
+        state = self.context.save_all() if self._holders and self._sizing.can_copy(capacity) else None
         self.close()
-        sequences = MAX_WIDTH if self.branches else 1
-        snapshots = SNAPSHOTS if self.rollback is Rollback.SNAPSHOTS else 0
-        self._context = self._new_context(Shape(max(capacity, _CELL_BLOCK), sequences, snapshots))
-        self._capacity, self._text = capacity, text
-        self._clear()
-        if state is not None and self._context.restore(state, partial=False):
-            self._cached, self._settled, self._checkpoints = cached, len(cached), checkpoints
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second)) if a != b)
-    return next(differences, min(len(first), len(second)))
+        self._context, self._capacity = None, 0
+        try:
+            self._context = self._new_context(
+                Shape(max(capacity, _CELL_BLOCK), self._ids, self.rollback.snapshots, self.batch_nodes)
+            )
+        finally:
+            restored = bool(self._context and state is not None and self._context.restore_all(state))
+            for slot in self._slots:
+                slot.move_to(self._context, restored)
+        self._capacity = capacity

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from ..kernels.hook import Hook
 
 State = NDArray[np.uint8]
+_LONG_BATCH = 64  # rows
+_PARTIAL = 1  # leaves out of a state what `truncate` can roll back by itself
 
 
 class Row(NamedTuple):
@@ -35,19 +37,25 @@ class Shape:
     cells: int
     sequences: int = 1
     snapshots: int = 0  # recurrent states kept for rolling back
+    outputs: int = MAX_WIDTH  # rows of logits in a batch
     head: bool = False  # run the multi-token head instead of the trunk
+
+
+def batch_rows(model: Model) -> int:
+    return 256 if model.placement.kernels != STOCK else 512
 
 
 class Context:
     def __init__(self, model: Model, shape: Shape, observer: Any = None) -> None:
         """An `observer` is shown each node in place of our hook, so llama.cpp computes them all."""
         self._model, self._observer, placement = model, observer, model.placement
-        ours = placement.kernels != STOCK
+        ours, self._sequences = placement.kernels != STOCK, shape.sequences
         options = api.llama_context_default_params()
         options.n_ctx, options.n_seq_max, options.n_rs_seq = shape.cells, shape.sequences, shape.snapshots
-        options.n_batch = options.n_ubatch = 256 if ours else 512
+        options.n_batch = options.n_ubatch = batch_rows(model)
         options.n_threads = options.n_threads_batch = placement.threads
-        options.n_outputs_max, options.kv_unified, options.no_perf = MAX_WIDTH, True, True
+        options.n_outputs_max = max(shape.outputs, shape.sequences)  # llama.cpp aborts on fewer
+        options.kv_unified = options.no_perf = True
         if not placement.flash_attention:
             options.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
         if shape.head:
@@ -61,15 +69,12 @@ class Context:
         with without_accelerators() if ours else contextlib.nullcontext(), native_call():
             self.handle = api.llama_init_from_model(model.handle, options)
         if not self.handle:
-            raise SpecdecError(
-                f"no context of {shape.cells} tokens could be made: {log.reason()}; try a smaller --ctx"
-            )
+            raise log.failure(f"no context of {shape.cells} tokens could be made", "try a smaller --ctx")
         self._memory = api.llama_get_memory(self.handle)
         if not self._memory:
             raise SpecdecError("the model keeps no state between tokens, so it cannot generate text")
-        self.batch_size: int = api.llama_n_batch(self.handle)
         self.snapshots: int = api.llama_n_rs_seq(self.handle)
-        self._batch = api.llama_batch_init(self.batch_size, 0, shape.sequences)
+        self._batch = api.llama_batch_init(batch_rows(model), 0, shape.sequences)
 
     def decode(self, rows: Sequence[Row], outputs: int, hidden: NDArray[np.float32] | None = None) -> Logits:
         """Evaluate the rows; return the logits of the last `outputs`, valid until the next call."""
@@ -78,7 +83,7 @@ class Context:
             batch = api.llama_batch.from_buffer_copy(batch)
             batch.embd = hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         with native_call() as hold:
-            if len(rows) > MAX_WIDTH:
+            if len(rows) > _LONG_BATCH:
                 status = self._decode_abortably(hold, batch)
             else:
                 status = api.llama_decode(self.handle, batch)
@@ -86,7 +91,7 @@ class Context:
         if self.hook and self.hook.error:
             raise SpecdecError(f"our kernels failed ({self.hook.error!r}); run with --kernels stock")
         if status:
-            raise SpecdecError(f"llama.cpp failed to evaluate a batch: {log.reason()} (status {status})")
+            raise log.failure(f"llama.cpp failed to evaluate a batch (status {status})")
         return _matrix(
             api.llama_get_logits(self.handle) if outputs else None, outputs, self._model.tokenizer.size
         )
@@ -105,23 +110,36 @@ class Context:
     def share(self, source: int, destination: int, start: int, end: int) -> None:
         api.llama_memory_seq_cp(self._memory, source, destination, start, end)
 
-    def first_position(self) -> int:
-        return int(api.llama_memory_seq_pos_min(self._memory, 0))
+    def first_position(self, sequence: int) -> int:
+        return int(api.llama_memory_seq_pos_min(self._memory, sequence))
 
-    def clear(self) -> None:
-        api.llama_memory_clear(self._memory, False)
-
-    @native_call()
-    def save(self, partial: bool) -> State:
-        """Sequence 0. A `partial` state leaves out what `truncate` can roll back by itself."""
-        state = np.empty(api.llama_state_seq_get_size_ext(self.handle, 0, int(partial)), np.uint8)
-        if not api.llama_state_seq_get_data_ext(self.handle, _bytes(state), len(state), 0, int(partial)):
-            raise SpecdecError(f"llama.cpp failed to save its state: {log.reason()}")
-        return state
+    def erase(self, sequence: int) -> None:
+        if self._sequences == 1:
+            api.llama_memory_clear(self._memory, False)
+        else:
+            self.truncate(sequence, 0)
 
     @native_call()
-    def restore(self, state: State, partial: bool) -> bool:
-        return bool(api.llama_state_seq_set_data_ext(self.handle, _bytes(state), len(state), 0, int(partial)))
+    def save(self, sequence: int) -> State:
+        """A checkpoint: the part of a sequence's state that `truncate` cannot roll back."""
+        size = api.llama_state_seq_get_size_ext(self.handle, sequence, _PARTIAL)
+        return self._saved(size, api.llama_state_seq_get_data_ext, sequence, _PARTIAL)
+
+    @native_call()
+    def restore(self, state: State, sequence: int) -> bool:
+        return bool(
+            api.llama_state_seq_set_data_ext(self.handle, _bytes(state), len(state), sequence, _PARTIAL)
+        )
+
+    @native_call()
+    def save_all(self) -> State:
+        return self._saved(api.llama_state_get_size(self.handle), api.llama_state_get_data)
+
+    @native_call()
+    def restore_all(self, state: State) -> bool:
+        if not (restored := bool(api.llama_state_set_data(self.handle, _bytes(state), len(state)))):
+            api.llama_memory_clear(self._memory, False)
+        return restored
 
     @native_call()
     def close(self) -> None:
@@ -129,6 +147,12 @@ class Context:
             api.llama_batch_free(self._batch)
             api.llama_free(self.handle)
             self.handle = None
+
+    def _saved(self, size: int, save: Any, *arguments: int) -> State:
+        state = np.empty(size, np.uint8)
+        if not save(self.handle, _bytes(state), size, *arguments):
+            raise log.failure("llama.cpp failed to save its state")
+        return state
 
     def _fill_batch(self, rows: Sequence[Row], outputs: int) -> Any:
         batch, vocabulary, first_output = self._batch, self._model.tokenizer.size, len(rows) - outputs

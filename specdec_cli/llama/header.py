@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import SpecdecError
+from ..base.errors import BadFile
 from .library import bind, log, native_call
 
 _STRING, _ARRAY = 8, 9
@@ -46,7 +46,7 @@ def read_header(path: Path) -> Header:
     with native_call():
         file = parse(os.fsencode(path), _Options(no_alloc=True))
     if not file:
-        raise SpecdecError(f"{path} is a cut-off or damaged GGUF ({log.reason()}); download it again")
+        raise BadFile(path, f"is a cut-off or damaged GGUF ({log.reason()}); download it again")
     try:
         return _Reader(file).header()
     finally:

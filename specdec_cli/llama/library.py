@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import SpecdecError
+from ..base.errors import OutOfMemory, SpecdecError
 from ..base.signals import Hold, call_held, holding
 
 TESTED_RELEASE = "0.3.38"
@@ -74,6 +75,13 @@ class _Log:
         """The first error since `forget`, less the name of the function that logged it."""
         first = self._errors[0] if self._errors else "llama.cpp gave no reason"
         return " ".join(first.split(": ", 1)[-1].split())
+
+    def failure(self, what: str, remedy: str = "") -> SpecdecError:
+        """The error for a call that has just failed. llama.cpp tells a lack of memory only in words."""
+        is_memory = any(re.search("(?i)alloc|out of memory", line) for line in self._errors)
+        return (OutOfMemory if is_memory else SpecdecError)(
+            f"{what}: {self.reason()}{remedy and '; '}{remedy}"
+        )
 
 
 log = _Log()

@@ -91,5 +91,5 @@ def _load(shards: Sequence[Path], options: Any, progress: Callable[[float], None
         options.progress_callback = api.llama_progress_callback(report)
         handle = api.llama_model_load_from_splits(paths, len(paths), options)
     if not handle:
-        raise SpecdecError(f"llama.cpp cannot load {shards[0]}: {log.reason()}")
+        raise log.failure(f"llama.cpp cannot load {shards[0]}")
     return handle

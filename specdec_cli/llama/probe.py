@@ -11,16 +11,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ..base.errors import SpecdecError
+from ..base.errors import OutOfMemory, SpecdecError
 from ..base.machine import Crowding
-from ..engine.protocols import MAX_WIDTH, Logits
-from ..engine.tree import Node, chain, likeliest_line_first
+from ..engine.prefill import logits_of
+from ..engine.protocols import MAX_WIDTH, Feed, Logits
+from ..engine.tree import Node, chain, depth_first
 from ..kernels.ggml import KernelsUnavailable
 from .audit import audit_kernels
-from .cache import CachedModel, Rollback, Sizing
-from .heads import Head, HeadedModel
+from .cache import ModelCache, Sizing
+from .heads import Head, HeadedCache
 from .model import STOCK, Model
-from .profile import HEAD, KERNELS, MODEL, Profile, Request
+from .profile import HEAD, KERNELS, MODEL, SHARING, Probe, ProbeReport, Profile
+from .rollback import CHAIN, CHECKPOINT, NONE, SNAPSHOTS, TREE, Rollback
 
 _TEXT = (
     "To make a cup of tea, first bring some water to a boil. Then pour the water over the tea bag, let it "
@@ -31,42 +33,44 @@ _MOST_ROUNDING = 0.3  # of the logits' spread
 _TIMING_SECONDS = 2.5
 
 
-def measure(request: Request) -> Profile:
-    own_head = request.head_shards == request.shards and HEAD not in request.failed
-    model = Model([Path(each) for each in request.shards], request.placement, with_head=own_head)
+def measure(probe: Probe) -> Profile:
+    own_head = probe.head_shards == probe.shards and HEAD not in probe.failed
+    model = Model([Path(each) for each in probe.shards], probe.placement, with_head=own_head)
     tokens = _sample_tokens(model)
     if model.placement.kernels != STOCK:
-        _report(stage=KERNELS)
+        _enter(KERNELS)
         _check_kernels(model, tokens[:8])
-    _report(stage=MODEL)
-    with _cached(model, Rollback.NONE) as plain:
-        text = tokens[:_PROMPT]
-        plain.read(text)
-        alone = np.stack([_step(plain, text, token) for token in tokens[_PROMPT : _PROMPT + _COMPARED]])
+    _enter(MODEL)
+    with _cached(model, NONE) as plain:
+        [alone] = _walk(plain, [tokens], guessing=False)
         plain.forget()
-        together = _evaluate_chain(plain, tokens[:_PROMPT], tokens[_PROMPT : _PROMPT + MAX_WIDTH - 1]).copy()
+        together = _evaluate_chain(plain, tokens[:_PROMPT], tokens[_PROMPT : _PROMPT + MAX_WIDTH - 1])
         declined = bool(plain.context.hook and plain.context.hook.declined)
     if not np.isfinite(alone.max()) or not np.ptp(alone):
-        raise SpecdecError(f"{request.shards[0]} gives no usable output, so it is damaged; download it again")
+        raise SpecdecError(f"{probe.shards[0]} gives no usable output, so it is damaged; download it again")
     rounding = _distance(together[:_COMPARED], alone)
-    rollback, exact = Rollback.NONE, True
+    rollback, exact = NONE, True
     if _is_rounding(together[:_COMPARED], alone):
-        rollback, exact = _find_rollback(model, request, tokens, alone, rounding)
-    _report(stage=MODEL)
+        rollback, exact = _find_rollback(model, probe, tokens, alone, rounding)
+    width_invariant = exact and not rounding and not declined
+    ours = model.placement.kernels != STOCK and SHARING not in probe.failed
+    cell_invariant = ours and width_invariant and rollback is TREE and _shares_passes(model, tokens, alone)
+    _enter(MODEL)
     crowding = Crowding()
     with _cached(model, rollback) as cache:
         seconds, checkpoint_seconds = _time_passes(cache, tokens), _time_checkpoint(cache)
         repeated = min(_time_pass(cache, tokens[:1], tokens[1:2]) for _ in range(4))
-    disturbed, head_seconds = crowding.exceeds(request.threads), []
-    if request.head_shards and HEAD not in request.failed and rollback is not Rollback.NONE:
-        _report(stage=HEAD)
-        shards = [Path(each) for each in request.head_shards]
+    disturbed, head_seconds = crowding.exceeds(probe.threads), []
+    if probe.head_shards and HEAD not in probe.failed and rollback is not NONE:
+        _enter(HEAD)
+        shards = [Path(each) for each in probe.head_shards]
         head_model = model if own_head else Model(shards, model.placement, with_head=True)
         head_seconds = _time_head(model, head_model, rollback, tokens)
     return Profile(
         kernels=model.placement.kernels,
         rollback=rollback,
-        width_invariant=exact and not rounding and not declined,
+        width_invariant=width_invariant,
+        cell_invariant=cell_invariant,
         rounding=rounding,
         seconds=seconds,
         checkpoint_seconds=checkpoint_seconds,
@@ -74,55 +78,71 @@ def measure(request: Request) -> Profile:
         disturbed=disturbed,
         predictions=together.argmax(axis=1).tolist(),
         head_seconds=head_seconds,
-        failed=request.failed,
+        failed=probe.failed,
     )
 
 
 def _check_kernels(model: Model, tokens: list[int]) -> None:
     """Each kernel alone, and then all of them through the hook."""
     stock = audit_kernels(model, tokens)
-    with _cached(model, Rollback.NONE) as hooked:
+    with _cached(model, NONE) as hooked:
         ours = _evaluate_chain(hooked, tokens[:1], tokens[1:])
         if np.isfinite(stock.max()) and not _is_rounding(ours, stock):
             raise KernelsUnavailable("their logits are far from llama.cpp's")
 
 
 def _find_rollback(
-    model: Model, request: Request, tokens: list[int], alone: Logits, rounding: float
+    model: Model, probe: Probe, tokens: list[int], alone: Logits, rounding: float
 ) -> tuple[Rollback, bool]:
     """The cheapest way that gives the logits of plain decoding, and whether it does so to the bit."""
-    ways = (Rollback.SNAPSHOTS,) if model.recurrent else (Rollback.TREE, Rollback.CHAIN)
-    for way in (*ways, Rollback.CHECKPOINT):
-        if way in request.failed:
+    for rollback in (*((SNAPSHOTS,) if model.recurrent else (TREE, CHAIN)), CHECKPOINT):
+        if rollback.name in probe.failed:
             continue
-        _report(stage=way)
-        with _cached(model, way) as cache:
-            cache.read(tokens[:_PROMPT])
-            if way is Rollback.SNAPSHOTS and not cache.context.snapshots:
+        _enter(rollback.name)
+        with _cached(model, rollback) as cache:
+            logits_of(cache, tokens[:1], [Node(tokens[0])])
+            if rollback.snapshots and not cache.context.snapshots:
                 continue
-            distance = _distance(_speculate(cache, tokens), alone)
+            cache.forget()
+            distance = _distance(_walk(cache, [tokens], guessing=True)[0], alone)
         if distance <= 3 * rounding:
-            return way, not distance
-    return Rollback.NONE, True
+            return rollback, not distance
+    return NONE, True
 
 
-def _speculate(cache: CachedModel, tokens: list[int]) -> Logits:
-    """Walk the text in rounds of two right guesses and some wrong ones, and gather the right logits."""
-    text, rows = tokens[:_PROMPT], list[Logits]()
-    cache.read(text)
-    while len(rows) < _COMPARED:
-        first, second, third = tokens[len(text) : len(text) + 3]
-        root, *guesses = chain(text[-1], [first, second, int(not third), first])
-        # Every other round, the right line is not the one that stays cached.
-        rival = [root.child(int(not first))] if cache.branches and len(rows) % 2 else []
-        nodes = likeliest_line_first([root, *rival, *guesses])
-        logits = cache.evaluate(text, nodes)
-        rows += (logits[nodes.index(node)].copy() for node in (root, *guesses[:2]))
-        text += (first, second, third)
-    return np.stack(rows)
+def _shares_passes(model: Model, tokens: list[int], alone: Logits) -> bool:
+    """Whether a sequence gets the same logits among another's cells, with accepted branches kept."""
+    _enter(SHARING)
+    with contextlib.closing(ModelCache(model, TREE, Sizing(256, slots=2), cell_invariant=True)) as cache:
+        return not _distance(_walk(cache, [tokens[:2] + tokens[:1:-1], tokens], guessing=True)[1], alone)
 
 
-def _time_passes(cache: CachedModel, tokens: list[int]) -> list[tuple[int, float]]:
+def _walk(cache: ModelCache, texts: list[list[int]], guessing: bool) -> list[Logits]:
+    """Each text's logits after its prompt: token by token, or in rounds of right and wrong guesses."""
+    slots, rows, stride = [], [list[Logits]() for _ in texts], 3 if guessing else 1
+    for text in texts:
+        slots.append(slot := cache.open(text[:_PROMPT]))
+        cache.reserve({slot: _PROMPT + _COMPARED + MAX_WIDTH}, 0)
+    for length in range(_PROMPT, _PROMPT + _COMPARED, stride):
+        feeds, paths = [], []
+        for slot, text in zip(slots, texts):
+            first, second, third = text[length : length + 3]
+            root, *guesses = chain(text[length - 1], [first, second, int(not third), first] * guessing)
+            # Every other round, the right path is not the trunk.
+            rival = [root.child(int(not first))] if cache.takes_trees and length % 2 else []
+            feeds.append(
+                Feed(slot, text[cache.length(slot) : length - 1], depth_first([root, *rival, *guesses]))
+            )
+            paths.append([root, *guesses[:2]])
+        for feed, path, logits, own in zip(feeds, paths, cache.evaluate(feeds), rows):
+            own += (logits[feed.nodes.index(node)].copy() for node in path)
+            cache.commit(feed.slot, [node.token for node in path[1:]])
+    for slot in slots:
+        cache.release(slot)
+    return [np.stack(each) for each in rows]
+
+
+def _time_passes(cache: ModelCache, tokens: list[int]) -> list[tuple[int, float]]:
     """The best of several passes at each width. llama.cpp's curves have steps, so they get more widths."""
     ours = cache.model.placement.kernels != STOCK
     widths = [1, 2, 3, 4, 6, 8, 12, 16] if ours else [*range(1, 9), 12, 16]
@@ -140,18 +160,22 @@ def _time_passes(cache: CachedModel, tokens: list[int]) -> list[tuple[int, float
     return list(best.items())
 
 
-def _time_pass(cache: CachedModel, text: list[int], guesses: list[int]) -> float:
+def _time_pass(cache: ModelCache, text: list[int], guesses: list[int]) -> float:
     cache.forget()
+    cache.reserve({(slot := cache.open(text)): MAX_WIDTH}, 0)
     started = time.perf_counter()
-    _evaluate_chain(cache, text, guesses)
-    return time.perf_counter() - started
+    cache.evaluate([Feed(slot, text[:-1], chain(text[-1], guesses))])
+    seconds = time.perf_counter() - started
+    cache.commit(slot, guesses)
+    cache.release(slot)
+    return seconds
 
 
-def _time_checkpoint(cache: CachedModel) -> float:
-    if not (cache.recurrent or cache.rollback is Rollback.CHECKPOINT):
+def _time_checkpoint(cache: ModelCache) -> float:
+    if not (cache.recurrent or cache.rollback is CHECKPOINT):
         return 0.0
     started = time.perf_counter()
-    cache.context.restore(cache.context.save(partial=True), partial=True)
+    cache.context.restore(cache.context.save(0), 0)
     return time.perf_counter() - started
 
 
@@ -161,7 +185,7 @@ def _time_head(
     if head_model.hidden_size != model.hidden_size:
         raise SpecdecError("it was made for a model of another width")
     head = Head(head_model, Sizing(256))
-    _evaluate_chain(HeadedModel(model, rollback, Sizing(256), head), tokens[:MAX_WIDTH], [])
+    _evaluate_chain(HeadedCache(model, rollback, Sizing(256), head), tokens[:MAX_WIDTH], [])
     best = {1: np.inf, MAX_WIDTH: np.inf}
     for width in [*best] * 3:
         best[width] = min(best[width], _time_pass(head, tokens[:width], []))
@@ -179,20 +203,13 @@ def _sample_tokens(model: Model) -> list[int]:
 
 
 @contextlib.contextmanager
-def _cached(model: Model, rollback: Rollback) -> Iterator[CachedModel]:
-    with contextlib.closing(CachedModel(model, rollback, Sizing(256))) as cache:
+def _cached(model: Model, rollback: Rollback) -> Iterator[ModelCache]:
+    with contextlib.closing(ModelCache(model, rollback, Sizing(256))) as cache:
         yield cache
 
 
-def _step(cache: CachedModel, text: list[int], then: int) -> Logits:
-    logits: Logits = cache.evaluate(text, [Node(text[-1])])[0].copy()
-    text.append(then)
-    return logits
-
-
-def _evaluate_chain(cache: CachedModel, text: list[int], guesses: list[int]) -> Logits:
-    cache.read(text)
-    return cache.evaluate(text, chain(text[-1], guesses))
+def _evaluate_chain(cache: ModelCache, text: list[int], guesses: list[int]) -> Logits:
+    return logits_of(cache, text, chain(text[-1], guesses))
 
 
 def _is_rounding(first: Logits, second: Logits) -> bool:
@@ -206,14 +223,22 @@ def _distance(first: Logits, second: Logits) -> float:
     return float(np.abs(np.subtract(first, second, where=first != second, out=np.zeros_like(first))).max())
 
 
-def _report(**message: object) -> None:
-    print(json.dumps(message), flush=True)
+_stages = [MODEL]
+
+
+def _enter(stage: str) -> None:
+    _stages.append(stage)
+    _report(ProbeReport(stage))
+
+
+def _report(report: ProbeReport) -> None:
+    print(json.dumps(asdict(report)), flush=True)
 
 
 if __name__ == "__main__":
     os.environ["GGML_NO_BACKTRACE"] = "1"  # or ggml starts a debugger when it aborts
     try:
-        _report(profile=asdict(measure(Request(**json.loads(sys.argv[1])))))
+        _report(ProbeReport(MODEL, asdict(measure(Probe(**json.loads(sys.argv[1]))))))
     except (SpecdecError, KernelsUnavailable) as error:
-        _report(error=str(error))
+        _report(ProbeReport(_stages[-1], error=str(error), out_of_memory=isinstance(error, OutOfMemory)))
     os._exit(0)  # freeing a GPU's buffers at exit can crash, and gains nothing

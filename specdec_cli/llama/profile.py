@@ -11,19 +11,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from operator import eq
 from pathlib import Path
+from typing import Any
 
 from ..base import machine, storage
-from ..base.errors import SpecdecError
+from ..base.errors import OutOfMemory, SpecdecError
 from ..engine.costs import Costs
 from ..kernels.ggml import KernelsUnavailable
 from . import hooking, library
-from .cache import Rollback
 from .model import STOCK, Placement
+from .rollback import CHECKPOINT, ROLLBACKS, Rollback
 
 _USUAL_AGREEMENT = 0.65
 _SLOWEST_DRAFT = 0.7  # of the target's time for a pass
 _STOPPED_FROM_OUTSIDE = (2, 9, 15)  # SIGINT, SIGKILL, SIGTERM
-KERNELS, HEAD, MODEL = "kernels", "head", "model"
+KERNELS, HEAD, MODEL, SHARING = "kernels", "head", "model", "sharing"
 STAGES = {
     MODEL: "Measuring the cost of a pass",
     KERNELS: "Compiling and checking kernels",
@@ -32,7 +33,9 @@ STAGES = {
 
 
 @dataclass
-class Request:
+class Probe:
+    """What the child is to measure."""
+
     shards: list[str]
     head_shards: list[str]  # the same files, if the model has a head of its own; empty for no head
     threads: int
@@ -46,10 +49,21 @@ class Request:
 
 
 @dataclass
+class ProbeReport:
+    """A line of the child's output: the stage that it is in, and in the end how that went."""
+
+    stage: str
+    profile: dict[str, Any] | None = None  # a `Profile`, as it is stored
+    error: str | None = None
+    out_of_memory: bool = False
+
+
+@dataclass
 class Profile:
     kernels: str
     rollback: Rollback
     width_invariant: bool
+    cell_invariant: bool  # logits do not depend on which cells a sequence got, or on its neighbours
     rounding: float  # the largest change of a logit that came from the batch's width alone
     seconds: list[tuple[int, float]]  # of one pass, by width
     checkpoint_seconds: float
@@ -65,7 +79,7 @@ class Profile:
         return dict(self.seconds)[1]
 
     def costs(self, rollback: Rollback, adaptive: bool) -> Costs:
-        checkpoint = self.checkpoint_seconds if rollback is Rollback.CHECKPOINT else None
+        checkpoint = self.checkpoint_seconds if rollback is CHECKPOINT else None
         return Costs(dict(self.seconds), checkpoint, self.rebuild_seconds, adaptive)
 
     def is_too_slow_for(self, target: "Profile") -> bool:
@@ -86,25 +100,25 @@ def load_profile(
     announce: Callable[[str], None],
     remeasure: bool = False,
 ) -> Profile:
-    request = Request([*map(str, shards)], [*map(str, head_shards)], threads, gpu_layers, STOCK)
+    probe = Probe([*map(str, shards)], [*map(str, head_shards)], threads, gpu_layers, STOCK)
     machine_code = ""
     if use_kernels and not gpu_layers:
         try:
-            request.kernels, machine_code = hooking.host_kernels()
+            probe.kernels, machine_code = hooking.host_kernels()
         except KernelsUnavailable as reason:
-            request.failed[KERNELS] = str(reason)
+            probe.failed[KERNELS] = str(reason)
     files = [
         (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns)
         for path in (*shards, *head_shards)
     ]
     build = (machine.cpu_name(), library.build_identity(), machine_code, storage.source_version("llama"))
-    key = repr((files, threads, gpu_layers, request.failed, build))
+    key = repr((files, threads, gpu_layers, probe.failed, build))
     stored = None if remeasure else storage.read_entry("profiles", key)
     if stored is None or (json.loads(stored)["disturbed"] and _is_quiet_now(threads)):
-        stored = _measure(request, announce)
+        stored = _measure(probe, announce)
         storage.write_entry("profiles", key, stored)
     profile = Profile(**json.loads(stored))
-    profile.rollback = Rollback(profile.rollback)
+    profile.rollback = ROLLBACKS[json.loads(stored)["rollback"]["name"]]
     return profile
 
 
@@ -114,24 +128,27 @@ def _is_quiet_now(threads: int) -> bool:
     return not crowding.exceeds(threads)
 
 
-def _measure(request: Request, announce: Callable[[str], None]) -> bytes:
+def _measure(probe: Probe, announce: Callable[[str], None]) -> bytes:
+    """Try again without each feature that fails, until only the model itself is left to blame."""
     while True:
-        stage, report, last_words = _run_probe(request, announce)
-        if "profile" in report:
-            return json.dumps(report["profile"]).encode()
-        reason = str(report.get("error") or f"llama.cpp crashed on {request.shards[0]}: {last_words}")
-        if stage == MODEL and "error" not in report and request.placement.kernels != STOCK:
+        report, last_words = _run_probe(probe, announce)
+        if report.profile:
+            return json.dumps(report.profile).encode()
+        reason, stage = report.error or f"llama.cpp crashed on {probe.shards[0]}: {last_words}", report.stage
+        if report.out_of_memory:
+            raise OutOfMemory(reason)
+        if stage == MODEL and not report.error and probe.placement.kernels != STOCK:
             stage = KERNELS
-        if stage == MODEL or stage in request.failed:
+        if stage == MODEL or stage in probe.failed:
             raise SpecdecError(reason)
-        request.failed[stage] = reason
+        probe.failed[stage] = reason
 
 
-def _run_probe(request: Request, announce: Callable[[str], None]) -> tuple[str, dict[str, object], str]:
-    """The last stage that the child entered, its last message, and the gist of what it wrote to stderr."""
+def _run_probe(probe: Probe, announce: Callable[[str], None]) -> tuple[ProbeReport, str]:
+    """The child's last report, and the gist of what it wrote to stderr."""
     # -P keeps the current folder, which may hold anyone's modules, off the child's path.
-    command = [sys.executable, "-P", "-m", f"{__package__}.probe", json.dumps(asdict(request))]
-    stage, message = MODEL, {}
+    command = [sys.executable, "-P", "-m", f"{__package__}.probe", json.dumps(asdict(probe))]
+    report = ProbeReport(MODEL)
     errors: list[bytes] = []
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -140,9 +157,8 @@ def _run_probe(request: Request, announce: Callable[[str], None]) -> tuple[str, 
             for line in child.stdout or ():
                 if not line.startswith(b'{"'):
                     errors.append(line)
-                elif "stage" in (message := json.loads(line)):
-                    stage = message["stage"]
-                    announce(STAGES.get(stage, "Checking that guesses roll back"))
+                elif (report := ProbeReport(**json.loads(line))) == ProbeReport(report.stage):
+                    announce(STAGES.get(report.stage, "Checking that guesses roll back"))
         except BaseException:
             child.kill()
             raise
@@ -151,4 +167,4 @@ def _run_probe(request: Request, announce: Callable[[str], None]) -> tuple[str, 
             "the first-use check was killed, perhaps for lack of memory; close programs and retry"
         )
     gist = b" ".join(b" ".join(errors[-1:]).split()).decode(errors="replace")
-    return stage, message, gist[:200] or f"status {child.returncode}"
+    return report, gist[:200] or f"status {child.returncode}"

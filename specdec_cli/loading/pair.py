@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..base import machine
-from ..base.errors import SpecdecError
+from ..base.errors import OutOfMemory, SpecdecError
 from ..base.reporting import SILENT, Reporter
 from ..llama.cache import Sizing
 from ..llama.model import Model, Placement
@@ -30,10 +30,17 @@ class Loaded:
     affordable: int  # tokens of cache that memory holds
     head: Model | None = None  # the weights of its multi-token head, which may be `model` itself
 
+    @property
+    def shares_passes(self) -> bool:
+        """Whether a reply comes out the same whatever runs beside or before it."""
+        return self.profile.cell_invariant and self.sizing.portable
+
+    @property
     def sizing(self) -> Sizing:
-        # Copying holds the cache twice, and LongRoPE's tokens are not valid in a context of another size.
-        portable = "rope_factors_long.weight" not in self.file.tensor_bytes
-        return Sizing(self.limit, copied_up_to=self.affordable // 2 if portable else 0)
+        # LongRoPE rotates tokens differently in a context of another size.
+        return Sizing(
+            self.limit, self.affordable, portable="rope_factors_long.weight" not in self.file.tensor_bytes
+        )
 
 
 class _Plan(NamedTuple):
@@ -114,8 +121,8 @@ def _plan(file: ModelFile, setup: Setup, reporter: Reporter, head: ModelFile | N
             profile = load_profile(
                 file.shards, head_shards, threads, gpu_layers, use_kernels, reporter.progress, setup.remeasure
             )
-        except SpecdecError as error:
-            if not gpu_layers or setup.gpu_layers is not None or "alloc" not in str(error):
+        except OutOfMemory:
+            if not gpu_layers or setup.gpu_layers is not None:
                 raise
             gpu_layers = gpu_layers * 3 // 4
             reporter.notice(f"The GPU is short of memory; trying {gpu_layers} layers on it.")

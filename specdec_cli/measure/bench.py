@@ -4,7 +4,6 @@ import contextlib
 import shlex
 from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any
 
 from ..api.request import Request
 from ..api.session import Session
@@ -15,12 +14,12 @@ from ..llama.model import STOCK
 from ..loading.fitting import Setup
 from ..loading.pair import check_draft, draft_setup, load, load_pair
 from ..models.file import ModelFile
-from .bench_report import Results, summarise
+from .bench_report import BenchReport, Contender, Models, Relaxed, Results, Settings, fastest_first, figures
 from .environment import cost_ms, describe_machine
 from .prompts import Case, check_cases
 from .race import Way, race
 
-DEFAULTS = {"temp": 0.0, "seed": 0, "max_tokens": 48}
+DEFAULTS = Settings(temp=0.0, seed=0, max_tokens=48)
 _SUITE_SECONDS = 100  # the built-in suite covers every group, then goes on while this lasts
 _LONG_PROMPT = 600  # characters; past them llama.cpp is often faster without flash attention, so both race
 NO_DRAFT = "no draft"
@@ -35,7 +34,7 @@ class Benchmark:
     reporter: Reporter
     plain_only: bool = False  # race plain against plain, which must show no difference
 
-    def run(self, cases: list[Case], timed: bool) -> dict[str, Any]:
+    def run(self, cases: list[Case], timed: bool) -> BenchReport:
         """After Ctrl-C, the report covers the prompts that were finished, and says `interrupted`."""
         for draft in self.drafts:
             check_draft(draft, self.target)
@@ -44,23 +43,32 @@ class Benchmark:
             target, brief = contenders[0].target, replace(self.request, max_tokens=6)
             check_cases(cases, Session(target, None), self.request)
             self.reporter.progress("Warming up")
-            race(contenders[-1:], max((case.prompt for case in cases), key=len), brief)
+            race(contenders[-1:], max(cases, key=lambda case: case.characters).prompt, brief)
             peak = machine.peak_memory()  # before the rivals are loaded
             results = self._with_rivals(stack, contenders)
             race(results.ways, "Hello.", brief)
             interrupted = self._measure(results, cases, timed)
-        report = summarise(results)
-        options = [*report["ranking"][0]["options"], *["--kernels", STOCK] * (self.setup.kernels == STOCK)]
-        return report | {
-            "command": shlex.join(["specdec", "run", "--target", str(self.target.path), *options]),
-            "interrupted": interrupted,
-            "machine": describe_machine(target),
-            "models": {"target": self.target.path.name, "drafts": [each.path.name for each in self.drafts]},
-            "settings": {name: getattr(self.request, name) for name in DEFAULTS},
-            "cost_ms": {"llama.cpp": cost_ms(results.baseline.target), "specdec": cost_ms(target)},
-            "width_invariant": target.profile.width_invariant,
-            "peak_memory_bytes": peak,
-        }
+        ranking, relaxed = fastest_first(results), results.relaxed
+        options = [*ranking[0].options, *["--kernels", STOCK] * (self.setup.kernels == STOCK)]
+        return BenchReport(
+            **vars(figures(results, ranking[0])),
+            groups={name: figures(results, ranking[0], name) for name in results.groups},
+            ranking=[
+                Contender(**vars(figures(results, way)), name=way.name, options=way.options)
+                for way in ranking
+            ],
+            relaxed=Relaxed(**vars(figures(results, relaxed)), ratio=relaxed.relaxed or 1)
+            if relaxed
+            else None,
+            command=shlex.join(["specdec", "run", "--target", str(self.target.path), *options]),
+            interrupted=interrupted,
+            machine=describe_machine(target),
+            models=Models(self.target.path.name, [each.path.name for each in self.drafts]),
+            settings=Settings(**{name: getattr(self.request, name) for name in vars(DEFAULTS)}),
+            cost_ms={"llama.cpp": cost_ms(results.baseline.target), "specdec": cost_ms(target)},
+            width_invariant=target.profile.width_invariant,
+            peak_memory_bytes=peak,
+        )
 
     def _contenders(self, stack: contextlib.ExitStack, setup: Setup) -> list[Way]:
         target, _ = stack.enter_context(load_pair(self.target, None, setup, self.reporter))
@@ -103,7 +111,7 @@ class Benchmark:
                 if timed and index >= len(groups) and projected > _SUITE_SECONDS:
                     break
                 self.reporter.progress(f"Timing {case.group}", index, len(cases))
-                rivals = [unfused] * (len(case.prompt) > _LONG_PROMPT)
+                rivals = [unfused] * (case.characters > _LONG_PROMPT)
                 runs = race([*results.ways, *rivals], case.prompt, self.request, first=index)
                 runs[baseline] = max(map(runs.pop, [baseline, *rivals]), key=lambda run: run.speed)
                 if all(run.tokens > 1 for run in runs.values()):

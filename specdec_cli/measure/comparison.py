@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,18 +31,39 @@ class _Record(NamedTuple):
 
 
 @dataclass
+class Token:
+    id: int
+    text: str
+
+
+@dataclass
+class Divergence:
+    kind: str
+    cause: str
+    prompt: str  # its file and line
+    temp: float
+    seed: int
+    index: int
+    before: str
+    plain: Token
+    speculative: Token
+    margin: float
+    logit_difference: float
+
+
+@dataclass
 class Comparison:
     compared: int = 0
     accepted: int = 0
     rejected: int = 0
-    divergence: dict[str, Any] | None = None
+    divergence: Divergence | None = None
     changed: int = 0
     log_probabilities: dict[str, list[float]] = field(
         default_factory=lambda: {"plain": [], "speculative": []}
     )
 
 
-def compare(plain: Session, speculative: Session, request: Request, force: bool) -> Comparison:
+def compare(plain: Session, speculative: Session, request: Request, place: str, force: bool) -> Comparison:
     """With `force`, right and wrong guesses are made even where the policy would make none."""
     result, records, tokenizer = Comparison(), [], plain.tokenizer
     reply = plain.submit(replace(request, relaxed=None))
@@ -49,7 +71,7 @@ def compare(plain: Session, speculative: Session, request: Request, force: bool)
         top = np.union1d(top_tokens(pick.logits, _KEPT_LOGITS), [pick.token])
         records.append(_Record(pick.token, top, pick.logits[top]))
 
-    tester = ScriptedDrafter(reply.token_ids, reply.prompt_tokens, tokenizer.size) if force else None
+    tester = partial(ScriptedDrafter, reply.token_ids, tokenizer.size) if force else None
     reply = speculative.submit(request, tester)
     for index, (position, pick) in enumerate(_picks(reply, result.log_probabilities["speculative"])):
         if result.divergence or index >= len(records):
@@ -67,16 +89,18 @@ def compare(plain: Session, speculative: Session, request: Request, force: bool)
         pair, known = np.array([record.token, pick.token]), dict(zip(record.top.tolist(), record.logits))
         logits = np.array([known.get(token, record.logits.min()) for token in pair.tolist()])
         scores = logits + reply.rule.noise(position, pair)
-        result.divergence = {
-            "kind": verdict[0],
-            "cause": verdict[1],
-            "index": index,
-            "before": before.decode(errors="replace"),
-            "plain": {"id": record.token, "text": tokenizer.spelling(record.token)},
-            "speculative": {"id": pick.token, "text": tokenizer.spelling(pick.token)},
-            "margin": float(np.nan_to_num(scores[0] - scores[1])),
-            "logit_difference": float(np.nan_to_num(drift)),
-        }
+        result.divergence = Divergence(
+            *verdict,
+            prompt=place,
+            temp=reply.rule.sampling.temp,
+            seed=reply.seed,
+            index=index,
+            before=before.decode(errors="replace"),
+            plain=Token(record.token, tokenizer.spelling(record.token)),
+            speculative=Token(pick.token, tokenizer.spelling(pick.token)),
+            margin=float(np.nan_to_num(scores[0] - scores[1])),
+            logit_difference=float(np.nan_to_num(drift)),
+        )
     statistics = reply.statistics
     result.accepted, result.rejected = statistics.accepted, statistics.drafted - statistics.accepted
     result.changed = statistics.changed
@@ -106,7 +130,7 @@ def _judge(
 
 def _picks(reply: Reply, log_probability: list[float]) -> Iterator[tuple[int, Pick]]:
     """Each pick with its position in the text, noting the target's log-probability of it."""
-    for step in reply.steps:
+    for step in reply.rounds():
         for pick in step.round.picks:
             yield reply.prompt_tokens + len(log_probability), pick
             log_probability.append(float(log_probabilities(pick.logits)[pick.token]))

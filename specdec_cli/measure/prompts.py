@@ -1,7 +1,6 @@
-"""Lists of prompts: JSON Lines with `prompt` and an optional `group`, or plain text with a prompt a line."""
+"""The prompts that a benchmark or a verification runs on."""
 
-import json
-import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +8,9 @@ from typing import NamedTuple
 from ..api.request import Request
 from ..api.session import Session
 from ..base.errors import SpecdecError
-from ..text.reading import read_file
+from ..base.limits import MAX_INPUT_BYTES
+from ..text.messages import Message, text_of
+from ..text.prompt_list import read_entries
 
 SUITE = Path(__file__).with_name("suite.jsonl")
 _UNGROUPED = "prompts"
@@ -17,21 +18,16 @@ _UNGROUPED = "prompts"
 
 class Case(NamedTuple):
     group: str
-    prompt: str
+    prompt: str | Sequence[Message]
     place: str  # its file and line
+
+    @property
+    def characters(self) -> int:
+        return sum(len(text_of(message)) for message in Request(self.prompt).messages)
 
 
 def read_cases(*paths: Path) -> list[Case]:
     return [case for path in paths for case in _read(path)]
-
-
-def _read(path: Path) -> list[Case]:
-    numbered = enumerate(map(str.strip, read_file(path).split("\n")), 1)
-    lines = [(f"{path}, line {number}", line) for number, line in numbered if line]
-    if not lines:
-        raise SpecdecError(f"{path} holds no prompts")
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\{ *"', lines[0][1])
-    return [_parse(line, place) if is_json else Case(_UNGROUPED, line, place) for place, line in lines]
 
 
 def check_cases(cases: list[Case], session: Session, request: Request) -> None:
@@ -43,15 +39,20 @@ def check_cases(cases: list[Case], session: Session, request: Request) -> None:
             raise SpecdecError(f"{case.place}: {error}") from None
 
 
-def _parse(line: str, place: str) -> Case:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise SpecdecError(
-            f"{place}: not JSON ({getattr(error, 'msg', error)}); write one object a line"
-        ) from None
-    prompt = record.get("prompt") if isinstance(record, dict) else None
-    if not isinstance(prompt, str) or not prompt.strip():
-        raise SpecdecError(f'{place}: expected an object whose "prompt" is a non-empty string')
-    group = record.get("group")
-    return Case(_UNGROUPED if group in (None, "") else str(group), prompt, place)
+def _read(path: Path) -> list[Case]:
+    cases, size = [], 0
+    with path.open("rb") as file:
+        for line, prompt, fields in read_entries(file, str(path)):
+            if isinstance(prompt, SpecdecError):
+                raise SpecdecError(f"{path}, line {line}: {prompt}")
+            group = fields.get("group")
+            cases.append(
+                Case(_UNGROUPED if group in (None, "") else str(group), prompt, f"{path}, line {line}")
+            )
+            if (size := size + cases[-1].characters) > MAX_INPUT_BYTES:
+                raise SpecdecError(
+                    f"{path} is longer than the limit of {MAX_INPUT_BYTES >> 20} MiB; pass a part"
+                )
+    if not cases:
+        raise SpecdecError(f"{path} holds no prompts")
+    return cases

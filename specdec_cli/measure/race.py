@@ -11,6 +11,7 @@ from ..api.reply import Reply
 from ..api.request import Request
 from ..api.session import Session
 from ..loading.pair import Loaded
+from ..text.messages import Message
 from .statistics import Stretch, log_probabilities
 
 _TURN_TOKENS = 6
@@ -54,13 +55,15 @@ class Run:
     def advance_to(self, tokens: int) -> None:
         while not self.reply.finish_reason and self.tokens < tokens:
             started = perf_counter()
-            picks = next(self.reply.steps).round.picks
+            picks = next(self.reply.rounds()).round.picks
             seconds = perf_counter() - started + (self.marks[-1][1] if self.marks else 0.0)
             self.marks.append((self.tokens + len(picks), seconds))
             self.log_probability += sum(float(log_probabilities(pick.logits)[pick.token]) for pick in picks)
 
 
-def race(ways: Sequence[Way], prompt: str, request: Request, first: int = 0) -> dict[Way, Run]:
+def race(
+    ways: Sequence[Way], prompt: str | Sequence[Message], request: Request, first: int = 0
+) -> dict[Way, Run]:
     """Each way gets a new session, so that no cache or history carries over from an earlier run."""
     with contextlib.ExitStack() as stack:
         runs = {}

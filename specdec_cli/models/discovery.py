@@ -11,7 +11,7 @@ from typing import NamedTuple
 import platformdirs
 
 from ..base import machine, storage
-from ..base.errors import SpecdecError
+from ..base.errors import BadFile
 from . import hub
 from .file import ModelFile, read_model_file, shard_names
 from .pairing import unfit_as_draft
@@ -56,8 +56,10 @@ def rank_drafts(found: list[Found], target: ModelFile) -> list[Found]:
 def _examine(store: str, name: str, path: Path) -> Found:
     try:
         file = read_model_file(path)
-    except (SpecdecError, OSError) as error:
-        return Found(store, name, path, None, str(error).replace(str(path), "it"))
+    except BadFile as error:
+        return Found(store, name, path, None, f"it {error.problem}")
+    except OSError as error:
+        return Found(store, name, path, None, f"it cannot be read: {error.strerror}")
     kind = file.other_kind()
     return Found(store, name, path, file, kind and f"it is {kind}")
 

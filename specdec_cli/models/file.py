@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import SpecdecError
+from ..base.errors import BadFile
 from ..llama.header import Header, read_header
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)
@@ -111,13 +111,13 @@ def read_model_file(path: Path) -> ModelFile:
     if not isinstance(count, int) or count <= 1:
         return ModelFile([path], header, header.tensor_bytes)
     if not named:
-        raise SpecdecError(
-            f"{path} is one of {count} shards; give them back their names, NAME-00001-of-{count:05}.gguf"
+        raise BadFile(
+            path, f"is one of {count} shards; give them back their names, NAME-00001-of-{count:05}.gguf"
         )
     shards = [path.with_name(name) for name in shard_names(path.name)]
     for shard in shards:
         if not shard.exists():
-            raise SpecdecError(f"the shard {shard} is missing; put all {count} in one folder")
+            raise BadFile(path, f"needs the shard {shard}, which is missing; put all {count} in one folder")
     headers = [header if shard == path else _checked_header(shard) for shard in shards]
     tensor_bytes = {name: size for each in headers for name, size in each.tensor_bytes.items()}
     return ModelFile(shards, headers[0], tensor_bytes)
@@ -138,16 +138,16 @@ def shard_names(name: str) -> list[str]:
 
 def _checked_header(path: Path) -> Header:
     if not path.exists():
-        raise SpecdecError(f"{path} does not exist; check the path")
+        raise BadFile(path, "does not exist; check the path")
     if not path.is_file():
-        raise SpecdecError(f"{path} is a folder or device; name a GGUF file")
+        raise BadFile(path, "is a folder or device; name a GGUF file")
     with path.open("rb") as file:
         start = file.read(256)
     if not start.startswith(b"GGUF"):
         kinds = (kind for pattern, kind in _IMPOSTORS.items() if re.match(pattern, start))
-        raise SpecdecError(f"{path} is {next(kinds, 'not a GGUF file; name a .gguf model')}")
+        raise BadFile(path, f"is {next(kinds, 'not a GGUF file; name a .gguf model')}")
     header, size = read_header(path), path.stat().st_size
     if size < header.expected_size:
         missing = f"{size:,} of {header.expected_size:,} bytes"
-        raise SpecdecError(f"{path} is cut off at {missing}; download it again")
+        raise BadFile(path, f"is cut off at {missing}; download it again")
     return header

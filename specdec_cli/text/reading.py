@@ -3,12 +3,15 @@
 import io
 import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from ..base.errors import SpecdecError
 from ..base.limits import MAX_INPUT_BYTES
+
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # undecodable bytes become these surrogates
 
 
 def read_stream(stream: BinaryIO, name: str, verbatim: bool = False) -> str:
@@ -33,6 +36,26 @@ def read_stream(stream: BinaryIO, name: str, verbatim: bool = False) -> str:
             f"{name} holds NUL bytes, so it is binary or UTF-16 with no byte-order mark; pass UTF-8 text"
         )
     return text
+
+
+def read_lines(stream: io.BufferedReader, name: str) -> Iterator[str | SpecdecError]:
+    """Each line as it arrives, or what is wrong with it."""
+    text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "surrogateescape")
+    try:
+        while line := text.readline(MAX_INPUT_BYTES + 1):
+            if len(line) > MAX_INPUT_BYTES:
+                while line and not line.endswith("\n"):
+                    line = text.readline(MAX_INPUT_BYTES)
+                yield SpecdecError(f"it is longer than the limit of {MAX_INPUT_BYTES >> 20} MiB")
+            elif bad := _NOT_TEXT.search(line):
+                byte = ord(bad[0]) & 0xFF
+                yield SpecdecError(
+                    f"byte 0x{byte:02X} is not text in {text.encoding.upper()}; save it as UTF-8"
+                )
+            else:
+                yield line
+    except UnicodeDecodeError as error:
+        raise SpecdecError(f"{name} is damaged {error.encoding.upper()}; save it as UTF-8") from None
 
 
 def read_file(path: Path, verbatim: bool = False) -> str:

@@ -1,0 +1,68 @@
+"""From a request to a reply that is ready to be generated."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..constraints.compiler import ConstraintCompiler, Language
+from ..constraints.thought import Anything, after_thought, starting_with
+from ..engine.constraint import Constraint
+from ..engine.noise import seed_or_random
+from ..engine.rule import TokenRule
+from ..engine.sampling import Sampling
+from ..engine.sequence import Sequence
+from ..loading.pair import Loaded
+from ..text.prompt import Prompt
+from ..text.stream import TextStream
+from ..text.thinking import ReplyFormat
+from .prompting import Prompter
+from .reply import Reply
+from .request import Request
+
+
+class Replier:
+    def __init__(self, target: Loaded) -> None:
+        self._target, self._tokenizer = target, target.model.tokenizer
+        self.prompter = Prompter(target.file, self._tokenizer, target.limit)
+        self._constraints = ConstraintCompiler(self._tokenizer)
+
+    def sampling(self, request: Request) -> Sampling:
+        return request.sampling(self._target.file.header.metadata)
+
+    def check(self, options: Request) -> None:
+        """Raise now what these options would raise for every prompt."""
+        if options.constrained:
+            self._constraints.compile(options.schema, options.grammar)
+        self.prompter.encode(replace(options, prompt="a"))
+
+    def new_reply(self, request: Request, step: Callable[[], object]) -> Reply:
+        language = self._constraints.compile(request.schema, request.grammar) if request.constrained else None
+        prompt, tokenizer, limit = self.prompter.encode(request), self._tokenizer, self._target.limit
+        constraint, stream = self._steering(request, prompt, language)
+        rule = TokenRule(
+            self.sampling(request),
+            seed_or_random(request.seed),
+            request.reply_number or 0,
+            len(prompt.tokens),
+            constraint,
+            request.relaxed,
+            tokenizer.suppressed,
+        )
+        asked = len(prompt.tokens) + (request.max_tokens or limit)
+        sequence = Sequence(
+            prompt.tokens, rule, tokenizer.ends_reply, min(asked, limit), open_ended=asked > limit
+        )
+        return Reply(sequence, tokenizer, stream, language, step)
+
+    def _steering(
+        self, request: Request, prompt: Prompt, language: Language | None
+    ) -> tuple[Constraint | None, TextStream]:
+        """What holds the reply to its form, and what takes it apart again."""
+        form, tokenizer = prompt.reply_format, self._tokenizer
+        if not language:
+            start = starting_with(prompt.reply_start, Anything(), tokenizer) if prompt.reply_start else None
+            return Constraint(start) if start else None, TextStream(request.stop, form, prompt.in_thought)
+        if not (request.think and form.closing):
+            return Constraint(language.start), TextStream(request.stop, ReplyFormat(), verbatim=True)
+        exact = ReplyFormat(form.opening, form.closing + form.gap)
+        stream = TextStream(request.stop, exact, prompt.in_thought, verbatim=True)
+        return Constraint(after_thought(language.start, tokenizer, form, prompt.in_thought)), stream

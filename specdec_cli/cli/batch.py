@@ -1,0 +1,163 @@
+"""`specdec batch`."""
+
+import json
+import queue
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from io import BufferedReader
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from ..api.batch import Outcome
+from ..api.reply import Reply
+from ..api.request import Request
+from ..api.session import Session, open_session
+from ..base.errors import SpecdecError
+from ..base.signals import holding
+from ..text.messages import Message, text_of
+from ..text.prompt_list import Entry, read_entries
+from ..text.reading import joined, read_argument, read_file
+from . import stdin
+from .console import ConsoleReporter, err, is_live, reporting, say
+from .options import Machine
+from .summary import plural, reply_record
+from .trace import Trace, open_trace
+
+_READ_AHEAD = 64  # lines
+_LOGGED_EVERY = 10.0  # seconds, where stderr is no terminal
+
+
+class _Input:
+    """Read on a thread of its own, so that a slow writer does not hold up the answers."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        if not (paths or stdin.is_piped()):
+            raise SpecdecError(
+                "there are no prompts; pipe them in, one a line, or name a file with --prompts"
+            )
+        streams = [(path.open("rb"), str(path)) for path in paths]
+        self._queue: queue.Queue[Entry | Exception | None] = queue.Queue(_READ_AHEAD)
+        threading.Thread(
+            target=self._read, args=[streams or [(stdin.detached(), "stdin")]], daemon=True
+        ).start()
+        self.failure: Exception | None = None
+
+    def has_input(self) -> bool:
+        return not self._queue.empty()
+
+    def __iter__(self) -> Iterator[Entry]:
+        with stdin.announcing_a_wait("Waiting for prompts on stdin; --prompts names a file instead."):
+            item = self._queue.get()
+        while isinstance(item, Entry):
+            yield item
+            item = self._queue.get()
+        self.failure = item
+
+    def _read(self, streams: list[tuple[BufferedReader, str]]) -> None:
+        try:
+            for stream, name in streams:
+                with stream:
+                    for entry in read_entries(stream, name):
+                        self._queue.put(entry)
+        except (SpecdecError, OSError) as error:
+            self._queue.put(error)
+        else:
+            self._queue.put(None)
+
+
+class _Progress:
+    def __init__(self, session: Session, reporter: ConsoleReporter, trace: Trace | None) -> None:
+        self._session, self._reporter, self._trace = session, reporter, trace
+        self._started = self._logged = perf_counter()
+        self.answered = self.failed = self._tokens = 0
+
+    def watch(self, replies: list[Reply]) -> None:
+        for reply in replies:
+            for round_, _ in reply.unseen:
+                self._tokens += len(round_.picks)
+                if self._trace:
+                    self._trace.write(round_, reply.statistics.rounds, self._session.tokenizer, reply.number)
+        if is_live(err):
+            self._reporter.progress(str(self))
+        elif perf_counter() - self._logged > _LOGGED_EVERY:
+            self._logged = perf_counter()
+            say(str(self))
+
+    def __str__(self) -> str:
+        failed = f", {self.failed:,} failed" * bool(self.failed)
+        speed = self._tokens / (perf_counter() - self._started)
+        return f"{self.answered:,} answered{failed} · {plural(self._tokens, 'token')} · {speed:.1f} tokens/s"
+
+
+def batch(
+    instruction: str | None,
+    prompts: list[Path],
+    files: list[Path],
+    request: Request,
+    parallel: int | None,
+    models: tuple[str | None, str | None],
+    plain: bool,
+    trace_path: Path | None,
+    machine: Machine,
+) -> None:
+    started, documents = perf_counter(), [read_file(file, request.raw) for file in files]
+    after = read_argument(instruction or "", "the prompt", request.raw)
+    source, entries = _Input(prompts), deque[Entry]()
+
+    def completed() -> Iterator[str | Sequence[Message] | SpecdecError]:
+        for entry in source:
+            entries.append(entry)
+            yield _surrounded(entry.prompt, documents, after, request.raw)
+
+    with (
+        reporting(machine.verbose) as reporter,
+        open_session(*models, plain=plain, reporter=reporter, **machine.setup()) as session,
+        open_trace(trace_path) as trace,
+    ):
+        load_seconds, progress = perf_counter() - started, _Progress(session, reporter, trace)
+        if parallel not in (None, 1) and not session.shares_passes(request):
+            reporter.notice("Here a shared pass could change an answer, so the prompts run one at a time.")
+        for outcome in session.submit_many(completed(), request, parallel, source.has_input, progress.watch):
+            record = _record(session, entries.popleft(), outcome, load_seconds)
+            progress.failed += "error" in record
+            progress.answered += "error" not in record
+            if sys.stdout.isatty():
+                reporter.clear()
+            with holding():  # one write, which Ctrl-C cannot cut
+                sys.stdout.write(json.dumps(record) + "\n")
+                sys.stdout.flush()
+        reporter.clear()
+        if source.failure:
+            raise source.failure
+        if not progress.answered + progress.failed:
+            raise SpecdecError("there are no prompts in the input; give one a line")
+        say(str(progress))
+    if progress.failed:
+        raise SpecdecError(f'{plural(progress.failed, "line")} failed; see the records with an "error"')
+
+
+def _surrounded(
+    prompt: str | Sequence[Message] | SpecdecError, documents: list[str], after: str, raw: bool
+) -> str | Sequence[Message] | SpecdecError:
+    """The prompt, or the last message, between the files and the instruction."""
+    if isinstance(prompt, SpecdecError) or not (documents or after):
+        return prompt
+    if isinstance(prompt, str):
+        return joined([*documents, prompt], after, raw)
+    *earlier, last = prompt
+    if last["role"] != "user":
+        earlier, last = [*prompt], {"role": "user", "content": ""}
+    return [*earlier, {**last, "content": joined([*documents, text_of(last)], after, raw)}]
+
+
+def _record(session: Session, entry: Entry, outcome: Outcome, load_seconds: float) -> dict[str, Any]:
+    record, problem = (
+        {"id": entry.fields.get("id", entry.line)},
+        outcome if isinstance(outcome, SpecdecError) else outcome.problem,
+    )
+    if isinstance(outcome, Reply):
+        record |= vars(reply_record(session, outcome, load_seconds))
+    return record | ({"line": entry.line, "error": f"line {entry.line}: {problem}"} if problem else {})

@@ -1,0 +1,32 @@
+"""The ways in which a model's cache forgets rejected guesses."""
+
+from dataclasses import dataclass
+
+from ..engine.protocols import MAX_WIDTH
+
+
+@dataclass(frozen=True)
+class Rollback:
+    name: str
+    description: str
+    most_guesses: int = MAX_WIDTH - 1
+    takes_trees: bool = False
+    truncates: bool = True  # whether it is worth asking llama.cpp to drop a sequence's last tokens
+    snapshots: int = 0  # how many tokens of its last batch a recurrent state can then undo
+
+    def needs_checkpoint(self, rows: int) -> bool:
+        """Whether the state must be saved before a batch of this many rows that has guesses."""
+        return not self.truncates or 0 < self.snapshots < rows - 1
+
+
+TREE = Rollback("tree", "trees of guesses, dropped from the cache", takes_trees=True)
+CHAIN = Rollback("chain", "chains of guesses, dropped from the cache")
+SNAPSHOTS = Rollback(
+    "snapshots",
+    "chains of guesses, undone from snapshots of the recurrent state",
+    most_guesses=7,
+    snapshots=7,
+)
+CHECKPOINT = Rollback("checkpoint", "chains of guesses, undone by a checkpoint and a replay", truncates=False)
+NONE = Rollback("none", "none works, so it cannot speculate", most_guesses=0, truncates=False)
+ROLLBACKS = {each.name: each for each in (TREE, CHAIN, SNAPSHOTS, CHECKPOINT, NONE)}

@@ -1,0 +1,100 @@
+"""Putting an engine together from loaded models: their caches, the drafters and the policy."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..base.limits import LIMITS
+from ..drafters import free_drafters
+from ..drafters.model import DRAFT, HEAD, ModelDrafter
+from ..engine.costs import Costs
+from ..engine.drafter import Drafter
+from ..engine.engine import Engine
+from ..engine.policy import Policy
+from ..engine.protocols import MAX_WIDTH
+from ..engine.sequence import Sequence
+from ..llama.cache import ModelCache
+from ..llama.heads import Head, HeadedCache
+from ..llama.rollback import CHAIN, CHECKPOINT, NONE, TREE, Rollback
+from .pair import Loaded
+
+Tester = Callable[[Sequence], Drafter]  # one more drafter, whose guesses are verified whether they pay or not
+_HEAD_ACCEPTANCE_RATE = 0.7
+_NEARLY_FREE = {1: 1.0, MAX_WIDTH: 2.0}  # seconds of a pass, by width
+_GOOD_ENOUGH = 1.05  # times the least cost of a row
+
+
+class Engines:
+    """Makes one engine at a time. The caches carry over to the next, while the number of slots stays."""
+
+    def __init__(self, target: Loaded, draft: Loaded | None, plain: bool) -> None:
+        self._target, self._draft, self._plain = target, draft, plain
+        self.cache, self._draft_cache = self._new_caches(1)
+
+    def paying_slots(self) -> int:
+        """The fewest sequences in a pass that make a row about as cheap as it gets."""
+        costs, most = self._target.profile.costs(CHAIN, adaptive=False), int(LIMITS["parallel"].highest)
+        cheapest = costs.seconds(most) / most
+        return next(
+            slots for slots in range(1, most + 1) if costs.seconds(slots) / slots <= _GOOD_ENOUGH * cheapest
+        )
+
+    def new(
+        self,
+        slots: int,
+        relaxed: bool,
+        progress: Callable[[int, int], None] | None,
+        tester: Tester | None = None,
+        fresh: bool = False,
+    ) -> Engine:
+        """With `fresh`, nothing carries over. `progress` is for the draft's prefill."""
+        if fresh or slots != self.cache.slots:
+            self.close()
+            self.cache, self._draft_cache = self._new_caches(slots)
+        profile = self._target.profile
+        # Where the tree's shape can change the text, timing must not shape it, or a command would not repeat.
+        adaptive = profile.width_invariant and not relaxed
+        costs = Costs(_NEARLY_FREE) if tester else profile.costs(self.cache.rollback, adaptive)
+
+        def make_drafters(sequence: Sequence) -> list[Drafter]:
+            return free_drafters(sequence) + ([tester(sequence)] if tester else [])
+
+        policy = Policy(
+            self.cache, costs, None if self._plain else make_drafters, self._drafter(adaptive, progress)
+        )
+        return Engine(self.cache, policy)
+
+    def close(self) -> None:
+        for cache in filter(None, (self._draft_cache, self.cache)):
+            cache.close()
+
+    def _drafter(self, adaptive: bool, progress: Callable[[int, int], None] | None) -> ModelDrafter | None:
+        cache, profile = self._draft_cache, self._target.profile
+        if not cache:
+            return None
+        if self._draft:
+            source, rate = DRAFT, profile.agreement(self._draft.profile)
+            costs = self._draft.profile.costs(cache.rollback, adaptive)
+        else:
+            source, rate = HEAD, _HEAD_ACCEPTANCE_RATE
+            costs = Costs(dict(profile.head_seconds), adaptive=adaptive)
+        return ModelDrafter(source, cache, costs, rate, self._target.model.tokenizer.size, progress)
+
+    def _new_caches(self, slots: int) -> tuple[ModelCache, ModelCache | None]:
+        """The target's, and that of the model or head that drafts."""
+        target, draft, rollback = self._target, self._draft, self._target.profile.rollback
+        if self._plain:  # it needs no branches or snapshots, which are not free
+            return _cache(target, CHAIN if rollback in (TREE, CHAIN) else NONE, slots), None
+        if target.head and not draft and slots == 1:
+            head = Head(target.head, target.sizing)
+            return HeadedCache(target.model, rollback, target.sizing, head), head
+        cache = _cache(target, rollback, slots)
+        if not draft or draft.profile.rollback is NONE or (slots > 1 and draft.profile.rollback is not TREE):
+            return cache, None
+        # Snapshots undo part of one batch, and a draft takes several steps.
+        return cache, _cache(draft, CHECKPOINT if draft.model.recurrent else draft.profile.rollback, slots)
+
+
+def _cache(loaded: Loaded, rollback: Rollback, slots: int) -> ModelCache:
+    return ModelCache(
+        loaded.model, rollback, replace(loaded.sizing, slots=slots), loaded.profile.cell_invariant
+    )
