@@ -1,10 +1,10 @@
 """Generate many tokens on real models and count those that differ from plain decoding's.
 
-    python scripts/soak.py --targets a-Q8_0.gguf a-Q4_K_M.gguf --drafts tiny.gguf --tokens 100000
+    python scripts/soak.py --targets a-Q8_0.gguf a-Q4_K_M.gguf --drafts tiny.gguf --tokens 300000
 
-Each prompt, seed and sampler is decoded plainly once, then twice with no draft and once with one, at random
-thread counts. Costs are replaced by random ones, so that every draft is used and trees take many shapes. A
-chat of 200 turns watches memory. It exits 1 if a token differs or memory grows.
+Each prompt is decoded alone and plainly once. Then it is decoded in batches, with random neighbours, drafts,
+slots and threads. Costs are replaced by random ones, so that every draft is used and trees take many shapes.
+A chat of 200 turns watches memory. It exits 1 if a token differs or memory grows.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from specdec_cli.measure.prompts import SUITE, read_cases
 
 PROMPTS = [case.prompt for case in read_cases(SUITE)]
 SAMPLERS = [{"temp": 0.0}, {}, {"temp": 1.1, "top_k": 0}, {"temp": 0.4, "frequency_penalty": 0.2}]
+PARALLEL = [1, 2, 3, 5, 8, 16, 32]
 ALLOWED_GROWTH = 20e6
 
 
@@ -47,17 +48,20 @@ def compare(options: argparse.Namespace) -> int:
         drafts = [loaded(path, options.threads[0]) for path in options.drafts]
         for seed in itertools.count():
             chance = random.Random(seed)
-            copies, prompt = targets[seed % len(targets)], chance.choice(PROMPTS)
-            request = {"seed": seed, "max_tokens": chance.choice([200, 200, 700]), **chance.choice(SAMPLERS)}
+            copies, prompts = targets[seed % len(targets)], chance.sample(PROMPTS, 8)
+            request = {"seed": seed, "max_tokens": chance.choice([100, 200, 500]), **chance.choice(SAMPLERS)}
             with contextlib.closing(Session(copies[0], None, plain=True)) as session:
-                expected = session.generate(prompt, **request).wait().token_ids
-            for draft in (None, None, chance.choice(drafts)):
-                target = with_costs(chance.choice(copies), 1.0, chance.choice([4, 9, 14]))
-                with contextlib.closing(Session(target, draft and with_costs(draft, 0.12, 0.5))) as session:
-                    tokens = session.generate(prompt, **request).wait().token_ids
-                different += sum(a != b for a, b in itertools.zip_longest(tokens, expected))
-                compared, runs = compared + len(tokens), runs + 1
-            print(f"{compared:,} tokens in {runs} runs, {different} different", flush=True)
+                alone = {prompt: session.generate(prompt, **request).wait().token_ids for prompt in prompts}
+            for parallel in chance.sample(PARALLEL, 4):
+                target = with_costs(chance.choice(copies), 1.0, chance.choice([1.5, 4, 9]))
+                draft, batch = chance.choice([None, *drafts]), chance.choices(prompts, k=2 * parallel + 1)
+                with contextlib.closing(Session(target, draft and with_costs(draft, 0.12, 0.3))) as session:
+                    for prompt, reply in zip(batch, session.batch(batch, parallel=parallel, **request)):
+                        different += sum(
+                            a != b for a, b in itertools.zip_longest(reply.token_ids, alone[prompt])
+                        )
+                        compared, runs = compared + len(reply.token_ids), runs + 1
+            print(f"{compared:,} tokens in {runs} answers, {different} different", flush=True)
             if compared >= options.tokens:
                 break
     return different
@@ -91,7 +95,7 @@ if __name__ == "__main__":
     parser.add_argument("--targets", nargs="+", required=True)
     parser.add_argument("--drafts", nargs="+", required=True)
     parser.add_argument("--threads", nargs="+", type=int, default=[2, 1, 3])
-    parser.add_argument("--tokens", type=int, default=100_000)
+    parser.add_argument("--tokens", type=int, default=300_000)
     parser.add_argument("--turns", type=int, default=200)
     arguments = parser.parse_args()
     growth = chat_growth(arguments)

@@ -1,0 +1,90 @@
+"""Measure a whole `specdec batch` command beside servers with eight slots, in turns.
+
+    python scripts/peers_batch.py --server llama-server --ik-server ik/llama-server \\
+        --target big.gguf --draft tiny.gguf --prompts FILE
+
+All decode greedily. specdec's time includes starting and loading, and the servers' does not.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from time import perf_counter
+
+from servers import serving
+
+from specdec_cli import open_session
+from specdec_cli.api.request import Request
+from specdec_cli.base.machine import usable_cores
+from specdec_cli.measure.prompts import read_cases
+
+SLOTS, SLOT_TOKENS = 8, 1024
+
+
+def server_speed(command: list[str], options: argparse.Namespace, prompts: list[list[int]]) -> float:
+    common = ("-m", options.target, "-np", SLOTS, "-c", SLOTS * SLOT_TOKENS, "-t", usable_cores())
+    bodies = [{"prompt": each, "n_predict": options.max_tokens, "temperature": 0} for each in prompts]
+    with serving(*command, *common) as complete, ThreadPoolExecutor(SLOTS) as clients:
+        started = perf_counter()
+        tokens = sum(answer["timings"]["predicted_n"] for answer in clients.map(complete, bodies))
+        return tokens / (perf_counter() - started)
+
+
+def specdec_speed(arguments: list[str], options: argparse.Namespace) -> float:
+    command = [
+        sys.executable,
+        "-m",
+        "specdec_cli",
+        "batch",
+        "-m",
+        options.target,
+        "--prompts",
+        options.prompts,
+    ]
+    started = perf_counter()
+    done = subprocess.run(
+        [*command, "--temp", "0", "-n", str(options.max_tokens), *arguments], capture_output=True, check=True
+    )
+    seconds, records = perf_counter() - started, map(json.loads, done.stdout.splitlines())
+    return sum(len(each["token_ids"]) + (each["finish_reason"] == "eos") for each in records) / seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    for name in ("--server", "--ik-server", "--target", "--draft", "--prompts"):
+        parser.add_argument(name, required=True)
+    parser.add_argument("-n", "--max-tokens", type=int, default=96)
+    parser.add_argument("--turns", type=int, default=2)
+    options = parser.parse_args()
+    with open_session(options.target, options.draft) as session:  # this also does the first-use checks
+        prompts = [session.encode(Request(case.prompt)).tokens for case in read_cases(Path(options.prompts))]
+    servers = {
+        "llama-server": [options.server],
+        "llama-server -fa off": [options.server, "-fa", "off"],
+        "ik_llama.cpp": [options.ik_server],
+        "ik_llama.cpp -rtr": [options.ik_server, "-rtr"],
+    }
+    ours = {
+        "specdec": ["-md", options.draft],
+        "specdec --parallel 8": ["-md", options.draft, "--parallel", "8"],
+    }
+    speeds = defaultdict(list)
+    for _ in range(options.turns):
+        for name, command in servers.items():
+            speeds[name].append(server_speed(command, options, prompts))
+        for name, arguments in ours.items():
+            speeds[name].append(specdec_speed(arguments, options))
+    best_peer = max(max(speeds[name]) for name in servers)
+    print(f"| {len(prompts)} prompts | tokens/s, by turn | best, to the best peer's |\n|---|---|---|")
+    for name, each in speeds.items():
+        print(f"| {name} | {', '.join(f'{speed:.1f}' for speed in each)} | {max(each) / best_peer:.2f}x |")
+
+
+if __name__ == "__main__":
+    main()
