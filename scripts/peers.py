@@ -1,6 +1,7 @@
-"""Measure specdec beside llama-server's settings and llama-cpp-python's prompt lookup, in one run.
+"""Measure specdec beside llama-server's and ik_llama.cpp's settings, in one run.
 
-    python scripts/peers.py --server build/bin/llama-server --target big.gguf --draft tiny.gguf --prompts FILE
+    python scripts/peers.py --server llama-server --ik-server ik/llama-server \\
+        --target big.gguf --draft tiny.gguf --prompts FILE
 
 Build llama-server from `vendor/llama.cpp` in llama-cpp-python's source distribution, so that all run the
 same llama.cpp. Every contender gets the same prompt tokens with nothing cached, and they take turns on each
@@ -10,16 +11,15 @@ prompt. The baseline is the fastest peer in each group.
 import argparse
 import contextlib
 import json
-import socket
-import subprocess
 import sys
 import time
-import urllib.request
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
+
+from servers import serving
 
 from specdec_cli import open_session
 from specdec_cli.api.request import Request
@@ -27,25 +27,25 @@ from specdec_cli.api.session import Session
 from specdec_cli.measure.environment import describe_machine
 from specdec_cli.measure.prompts import SUITE, read_cases
 
-DRAFTING = "--spec-type draft-simple"
+DRAFTING = "-md DRAFT --spec-type draft-simple"
 SERVER_SETTINGS = {
     "plain": "",
     "plain-no-flash": "-fa off",  # on a CPU, faster than the default once the context is long
     "draft": DRAFTING,
     "draft-tuned": f"{DRAFTING} --spec-draft-n-max 7 --spec-draft-p-min 0.75 -fa off",
     "ngram-mod": "--spec-default",
-    "ngram-simple": (
-        "--spec-type ngram-simple -fa off --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7"
-    ),
+    "ngram-simple": "--spec-type ngram-simple -fa off --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7",
+    "ik-plain": "",
+    "ik-repacked": "-rtr",
+    "ik-draft": "-rtr -md DRAFT --spec-type draft:n_max=3,p_min=0.4",
+    "ik-suffix": "-rtr --spec-type suffix:n_max=7,n_min=1,suffix_min_match_len=3",
 }
 PROMPT_LOOKUP = "prompt-lookup"
-OUR_PLAIN = "specdec-plain"
-CONTEXT = 2048
-LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+OURS = ("specdec-plain", "specdec-no-draft", "specdec")
 
 
 class Timing(NamedTuple):
-    tokens: list[int]
+    text: str
     decoded: int  # tokens after the first
     decode_seconds: float
     prompt_seconds: float
@@ -54,34 +54,22 @@ class Timing(NamedTuple):
 Contender = Callable[[str, list[int]], Timing]
 
 
-def llama_server(
-    stack: contextlib.ExitStack, options: argparse.Namespace, setting: str, threads: int
+def server(
+    stack: contextlib.ExitStack, options: argparse.Namespace, binary: str, name: str, threads: int
 ) -> Contender:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [options.server, "-m", options.target, "-c", CONTEXT, "-np", 1, "-t", threads, "--cache-ram", 0]
-    command += ["--host", "127.0.0.1", "--port", port, *setting.split()]
-    command += ["-md", options.draft] * (DRAFTING in setting)
-    server = subprocess.Popen([*map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    stack.enter_context(server)
-    stack.callback(server.kill)
-    while True:
-        if server.poll() is not None:
-            sys.exit(f"llama-server did not start with: {setting}")
-        with contextlib.suppress(OSError):
-            LOOPBACK.open(f"http://127.0.0.1:{port}/health").close()
-            break
-        time.sleep(0.2)
+    setting = [options.draft if word == "DRAFT" else word for word in SERVER_SETTINGS[name].split()]
+    common = ("-m", options.target, "-c", options.ctx, "-np", 1, "-t", threads)
+    complete = stack.enter_context(serving(binary, *common, *setting))
 
-    def run(_: str, prompt: list[int]) -> Timing:
+    def run(_: object, prompt: list[int]) -> Timing:
         body = {"prompt": prompt, "n_predict": options.max_tokens, "temperature": options.temp, "seed": 1}
-        body |= {"cache_prompt": False, "return_tokens": True}
-        body |= {"json_schema": json.loads(options.schema)} if options.schema else {}
-        with LOOPBACK.open(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode()) as response:
-            answer = json.load(response)
+        body |= {"cache_prompt": False} | (
+            {"json_schema": json.loads(options.schema)} if options.schema else {}
+        )
+        answer = complete(body)
         times = answer["timings"]
         return Timing(
-            answer["tokens"], times["predicted_n"] - 1, times["predicted_ms"] / 1e3, times["prompt_ms"] / 1e3
+            answer["content"], times["predicted_n"] - 1, times["predicted_ms"] / 1e3, times["prompt_ms"] / 1e3
         )
 
     return run
@@ -94,7 +82,7 @@ def prompt_lookup(options: argparse.Namespace, threads: int) -> Contender:
     drafter = LlamaPromptLookupDecoding(num_pred_tokens=2)  # its own advice for CPUs
     model = Llama(
         options.target,
-        n_ctx=CONTEXT,
+        n_ctx=options.ctx,
         n_threads=threads,
         n_threads_batch=threads,
         draft_model=drafter,
@@ -111,7 +99,12 @@ def prompt_lookup(options: argparse.Namespace, threads: int) -> Contender:
             times.append(time.perf_counter())
             if token == model.token_eos() or len(tokens) == options.max_tokens:
                 break
-        return Timing(tokens, len(tokens) - 1, times[-1] - times[1], times[1] - times[0])
+        return Timing(
+            model.detokenize(tokens).decode(errors="replace"),
+            len(tokens) - 1,
+            times[-1] - times[1],
+            times[1] - times[0],
+        )
 
     return run
 
@@ -122,7 +115,9 @@ def specdec(options: argparse.Namespace, *session: Any) -> Contender:
             reply = fresh.generate(
                 prompt, max_tokens=options.max_tokens, temp=options.temp, seed=1, schema=options.schema
             ).wait()
-        return Timing(reply.token_ids, reply.decoded_tokens, reply.decode_seconds, reply.prefill_seconds)
+        return Timing(
+            reply.thinking + reply.text, reply.decoded_tokens, reply.decode_seconds, reply.prefill_seconds
+        )
 
     return run
 
@@ -137,16 +132,25 @@ def print_table(timings: dict[str, dict[str, list[Timing]]], peers: list[str], p
     }
     best = {group: max(speeds[name][group] for name in peers) for group in speeds[peers[0]]}
     mix = [group for group in best if group != "edit"] or list(best)
-    columns = ["tokens/s", *best, "mean less edit", "to best peer", "prompt tokens/s", "same as the first"]
+    columns = [
+        "tokens/s",
+        *best,
+        "mean less edit",
+        "to best peer",
+        "prompt tokens/s",
+        "seconds",
+        "same as the first",
+    ]
     rows = [columns, ["---"] * len(columns)]
     runs = {name: [run for each in groups.values() for run in each] for name, groups in timings.items()}
     for name, speed in speeds.items():
         first = next(other for other in timings if (other in peers) == (name in peers))
-        same = sum(run.tokens == other.tokens for run, other in zip(runs[name], runs[first]))
+        same = sum(run.text == other.text for run, other in zip(runs[name], runs[first]))
         mean = geometric_mean(speed[group] for group in mix)
         cells = [f"{each:.1f}" for each in (*speed.values(), mean)]
         cells.append(f"{mean / geometric_mean(best[group] for group in mix):.2f}x")
         cells.append(f"{prompt_tokens / sum(run.prompt_seconds for run in runs[name]):.0f}")
+        cells.append(f"{sum(run.prompt_seconds + run.decode_seconds for run in runs[name]):.0f}")
         rows.append([name, *cells, f"{same} of {len(runs[name])}"])
     for row in rows:
         print("|", " | ".join(row), "|")
@@ -156,30 +160,34 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    for name in ("--server", "--target", "--draft"):
-        parser.add_argument(name, required=True)
+    for name in ("--server", "--ik-server", "--target", "--draft"):
+        parser.add_argument(name, required=name == "--target")
+    parser.add_argument("--ctx", type=int, default=2048)
     parser.add_argument("--prompts", type=Path, default=SUITE)
     parser.add_argument("-n", "--max-tokens", type=int, default=96)
     parser.add_argument("--temp", type=float, default=0.0)
     parser.add_argument("--schema", type=lambda name: Path(name).read_text(encoding="utf-8"))
-    parser.add_argument("--skip", nargs="+", default=[], choices=[*SERVER_SETTINGS, PROMPT_LOOKUP, OUR_PLAIN])
+    everyone = [*SERVER_SETTINGS, PROMPT_LOOKUP, *OURS]
+    parser.add_argument("--only", nargs="+", default=everyone, choices=everyone)
     options = parser.parse_args()
 
     with contextlib.ExitStack() as stack:
         session = stack.enter_context(open_session(options.target, options.draft))
         threads = session.target.model.placement.threads
-        contenders = {
-            f"llama-server {name}": llama_server(stack, options, setting, threads)
-            for name, setting in SERVER_SETTINGS.items()
-            if name not in options.skip
+        binaries = {
+            name: options.ik_server if name.startswith("ik-") else options.server for name in SERVER_SETTINGS
         }
-        if PROMPT_LOOKUP not in options.skip and not options.schema:
-            contenders[f"llama-cpp-python {PROMPT_LOOKUP}"] = prompt_lookup(options, threads)
-        peers = list(contenders)
-        if OUR_PLAIN not in options.skip:
-            contenders["specdec --plain"] = specdec(options, session.target, None, True)
-        contenders["specdec, no draft"] = specdec(options, session.target, None)
-        contenders["specdec"] = specdec(options, session.target, session.draft)
+        contenders = {
+            name: server(stack, options, binaries[name], name, threads)
+            for name, setting in SERVER_SETTINGS.items()
+            if name in options.only and binaries[name] and (options.draft or "DRAFT" not in setting)
+        }
+        if PROMPT_LOOKUP in options.only and not options.schema:
+            contenders[PROMPT_LOOKUP] = prompt_lookup(options, threads)
+        peers = list(contenders) or [OURS[0]]
+        for name, way in zip(OURS, [(None, True), (None,), (session.draft,)]):
+            if name in options.only or name in peers:
+                contenders[name] = specdec(options, session.target, *way)
         timings: dict[str, dict[str, list[Timing]]] = {name: defaultdict(list) for name in contenders}
         prompt_tokens = 0
         for run in contenders.values():
@@ -191,7 +199,10 @@ def main() -> None:
             for name in list(contenders)[:: -1 if index % 2 else 1]:
                 timings[name][case.group].append(contenders[name](case.prompt, tokens))
         print(
-            describe_machine(session.target), Path(options.target).name, Path(options.draft).name, end="\n\n"
+            describe_machine(session.target),
+            session.target.file.path.name,
+            session.draft and session.draft.file.path.name,
+            end="\n\n",
         )
         print_table(timings, peers, prompt_tokens)
 

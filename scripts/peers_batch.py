@@ -19,7 +19,7 @@ from servers import serving
 
 from specdec_cli import open_session
 from specdec_cli.api.request import Request
-from specdec_cli.base.machine import usable_cores
+from specdec_cli.base.cores import usable_cores
 from specdec_cli.measure.prompts import read_cases
 
 SLOTS, SLOT_TOKENS = 8, 1024

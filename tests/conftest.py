@@ -61,7 +61,7 @@ def real(private_cache):
 @pytest.fixture
 def eager(monkeypatch):
     """Make guesses look nearly free, so that any draft is used, and used alike on any machine."""
-    monkeypatch.setattr(Profile, "costs", lambda *_: Costs({1: 1.0, 32: 1.8}))
+    monkeypatch.setattr(Profile, "costs", lambda *_, **__: Costs({1: 1.0, 32: 1.8}))
     monkeypatch.setattr(Profile, "agreement", lambda *_: 0.8)
     monkeypatch.setattr(Profile, "is_too_slow_for", lambda *_: False)
     monkeypatch.setattr(ModelDrafter, "step_seconds", lambda *_: 0.01)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from specdec_cli.drafters.lookup import LookupDrafter
 from specdec_cli.drafters.model import ModelDrafter
 from specdec_cli.drafters.recycled import RecycledDrafter
+from specdec_cli.drafters.translation import SameVocabulary
 from specdec_cli.engine.constraint import Constraint
 from specdec_cli.engine.costs import Costs
 from specdec_cli.engine.rounds import Statistics
@@ -31,7 +32,7 @@ samplings = st.builds(
 
 
 def draft(model, seconds=0.02):
-    return ModelDrafter("draft", model, Costs({1: seconds, 32: 2 * seconds}), 0.7, VOCABULARY)
+    return ModelDrafter("draft", model, Costs({1: seconds, 32: 2 * seconds}), 0.7, SameVocabulary(VOCABULARY))
 
 
 def totals(rounds):
@@ -134,10 +135,10 @@ def test_a_draft_as_slow_as_the_target_is_never_run():
     assert model.widths == []
 
 
-@pytest.mark.parametrize(("length", "used"), [(300, True), (30_000, False)])
+@pytest.mark.parametrize(("length", "used"), [(300, True), (1_200, False)])
 def test_a_draft_reads_a_prompt_only_if_the_answer_can_pay_for_that(length, used):
     model = FakeModel(1, order=8)
-    run(FakeModel(1, order=8), [sequence(GREEDY, prompt=[1] * length)], [], draft(model))
+    run(FakeModel(1, order=8), [sequence(GREEDY, prompt=[1] * length)], [], draft(model, 0.2))
     assert bool(model.widths) == used
 
 

@@ -53,7 +53,7 @@ def test_drafts_are_ranked_with_no_draft_among_them(specdec, tiny, counter, prom
     )
     names = [each["name"] for each in result.json["ranking"]]
     assert names[0] == "no draft" and len(names) == 2 and result.json["relaxed"]["changed_share"] == 0
-    assert result.json["command"] == f"specdec run --target {counter}"
+    assert result.json["command"] == f"specdec run --target {counter} --draft none"
 
 
 def test_nothing_carries_over_between_runs_of_one_prompt(specdec, tiny, tmp_path, eager, virtual_clock):

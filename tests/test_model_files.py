@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -69,9 +70,11 @@ def reordered(tokens):
     return tokens[255::-1] + tokens[256:]
 
 
-def test_a_draft_with_another_tokenizer_is_refused(specdec, tiny):
-    pair = ("-m", tiny(), "-md", tiny(rename=reordered))
-    assert specdec("run", *pair, "Hi").fails_with("tokenizer differs", "token 128", "specdec models --for")
+def test_a_draft_with_another_tokenizer_fits_but_its_head_does_not(specdec, tiny):
+    report = specdec("inspect", "-m", tiny(), "-md", tiny(rename=reordered), "--json").json
+    assert (report["compatible"], report["same_tokenizer"]) == (True, False)
+    pair = ("-m", tiny("qwen35"), "-md", tiny("qwen35", rename=reordered, head="only"))
+    assert specdec("run", *pair, "Hi").fails_with("head of another model", "specdec models --for")
     result = specdec("inspect", *pair, "--json")
     assert (result.status, result.json["compatible"]) == (1, False)
 
@@ -128,10 +131,10 @@ def test_models_lists_every_store_and_what_it_lists_runs(specdec, stores):
 
 
 def test_models_ranks_drafts_and_says_why_others_do_not_fit(specdec, stores, tiny):
-    ranked = specdec("models", "--for", tiny("experts"), "--json").json["models"]
-    problems = {each["name"]: each["problem"] for each in ranked}
-    assert [each["problem"] is None for each in ranked] == [True, True, False, False, False]
-    assert "tokenizer" in problems["other.gguf"] and "projector" in problems["mmproj.gguf"]
+    (stores / "own").mkdir()
+    ranked = specdec("models", "--for", shutil.copy(tiny("experts"), stores / "own"), "--json").json["models"]
+    assert [each["problem"] is None for each in ranked] == [True, True, True, False, False]
+    assert ranked[2]["name"] == "other.gguf" and "projector" in str([each["problem"] for each in ranked])
 
 
 def test_clearing_the_cache_deletes_only_what_we_wrote(specdec, stores):

@@ -7,7 +7,7 @@ import signal
 import pytest
 from processes import finish, run, start, wait_for
 
-from specdec_cli.base import machine, storage
+from specdec_cli.base import storage
 
 
 def test_a_closed_pipe_is_a_quiet_end(tiny):
@@ -88,25 +88,3 @@ def test_an_entry_is_read_only_if_it_is_ours_alone(tmp_path, monkeypatch, flaw):
     else:
         (path if flaw == "open file" else path.parent).chmod(0o777)
     assert storage.read_entry("kernels", "zen3") is None
-
-
-@pytest.mark.parametrize(
-    ("allowed", "quota", "threads"),
-    [
-        (range(16), "max", 8),
-        (range(4), "max", 2),
-        ([0, 2], "max", 2),
-        (range(16), "350000", 3),
-        (range(16), "20000", 1),
-    ],
-)
-def test_default_threads_fit_affinity_hyperthreads_and_quota(monkeypatch, allowed, quota, threads):
-    files = {
-        f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": str(cpu // 2 + 1)
-        for cpu in range(16)
-    }
-    files |= {"/proc/self/cgroup": "0::/box/inner", "/sys/fs/cgroup/box/cpu.max": f"{quota} 100000"}
-    monkeypatch.setattr(machine, "_read", lambda path: files.get(path.as_posix(), ""))
-    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical=True: 16 if logical else 8)
-    monkeypatch.setattr(machine.psutil.Process, "cpu_affinity", lambda _: list(allowed), raising=False)
-    assert machine.usable_cores() == threads

@@ -149,15 +149,15 @@ def test_a_character_cut_by_the_limit_is_dropped(specdec, tiny):
 
 
 def test_trace_and_explain_show_rejected_guesses(specdec, tiny, counter, eager, tmp_path):
-    swapped, trace = tiny(says=CYCLE.replace(b"AB", b"BA")), tmp_path / "trace.jsonl"
+    swapped, trace = tiny(says=CYCLE.replace(b"KL", b"LK")), tmp_path / "trace.jsonl"
     result = specdec("run", "-m", counter, "-md", swapped, "Go", "--explain", "--trace", trace)
-    assert result.out == COUNT + "\n" and re.search(r"@~~BA.*?~~A", result.err)
+    assert result.out == COUNT + "\n" and re.search(r"J~~LK.*?~~K", result.err)
     rounds = [json.loads(line) for line in trace.read_text().splitlines()]
     assert [pick["token"] for each in rounds for pick in each["picks"]][:-1] == list(CYCLE)
     verdicts = {
         (guess["text"], guess["source"], guess["verdict"]) for each in rounds for guess in each["guesses"]
     }
-    assert verdicts >= {("@", "draft", "accepted"), ("B", "draft", "rejected"), ("A", "draft", "unreached")}
+    assert verdicts >= {("J", "draft", "accepted"), ("L", "draft", "rejected"), ("K", "draft", "unreached")}
 
 
 def test_relaxed_runs_are_marked_lossy(specdec, tiny, eager):

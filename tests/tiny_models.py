@@ -1,5 +1,7 @@
 """Small GGUF files with random or designed weights, for every kind of cache."""
 
+import re
+
 import gguf
 import numpy as np
 
@@ -42,9 +44,9 @@ class Builder:
 
     def feed_forward(self, block, *experts):
         suffix = "_exps.weight" if experts else ".weight"
-        self.matrix(f"{block}ffn_gate{suffix}", *experts, FFN, WIDTH)
-        self.matrix(f"{block}ffn_up{suffix}", *experts, FFN, WIDTH)
-        self.matrix(f"{block}ffn_down{suffix}", *experts, WIDTH, FFN)
+        self.matrix(f"{block}ffn_gate{suffix}", *experts, self.ffn, WIDTH)
+        self.matrix(f"{block}ffn_up{suffix}", *experts, self.ffn, WIDTH)
+        self.matrix(f"{block}ffn_down{suffix}", *experts, WIDTH, self.ffn)
 
     def llama(self, block, layer, *experts):
         self.norms(block, "ffn_norm")
@@ -166,6 +168,10 @@ def write_model(
     padding=0,
     controls=(),
     markers=(),
+    words=(),
+    sentencepiece=False,
+    shift=0,
+    ballast=0,
     context=2048,
     split=0,
     **metadata,
@@ -174,20 +180,36 @@ def write_model(
 
     `blur` makes a model that mostly agrees with the one of the same seed. `controls` and `markers` are more
     special tokens, from id EXTRA on: those that print as nothing, and then those that print.
+
+    `words` are further ordinary tokens, and `shift` moves the ids of the bytes. With those, `says` may be
+    text. `ballast` adds about that many bytes of weights.
     """
     tokens = [*byte_tokens(), *CONTROLS, "<think>", "</think>", "zq", *controls, *markers]
-    tokens += (f"pad{n}" for n in range(padding))
+    tokens += (*(f"pad{n}" for n in range(padding)), *words)
+    spelt = [f"<0x{byte:02X}>" for byte in range(256)] if sentencepiece else byte_tokens()
+    tokens[:256] = spelt[shift:] + spelt[:shift]
+    if isinstance(says, str):
+        parts = re.findall("|".join([*map(re.escape, words), "."]), says)
+        says = [tokens.index(part if part in words else spelt[ord(part)]) for part in parts]
+    if sentencepiece:
+        metadata |= {
+            "tokenizer.ggml.model": "llama",
+            "tokenizer.ggml.pre": None,
+            "tokenizer.ggml.merges": None,
+        }
     builder = Builder(
         path, "llama" if kind == "experts" else kind, seed, rename(tokens) if rename else tokens, split
     )
     builder.kinds = dict.fromkeys([*CONTROLS, *controls], 3) | dict.fromkeys(
         ["<think>", "</think>", *markers], 4
     )
+    builder.kinds |= dict.fromkeys(spelt, 6) if sentencepiece else {}
+    builder.ffn = FFN + ballast // (6 * WIDTH * 32) * 32
     builder.settings = {
         "block_count": 2,
         "context_length": context,
         "embedding_length": WIDTH,
-        "feed_forward_length": FFN,
+        "feed_forward_length": builder.ffn,
         "attention.head_count": HEADS,
         "attention.head_count_kv": KEY_HEADS,
         "attention.layer_norm_rms_epsilon": 1e-5,

@@ -1,8 +1,12 @@
 """From a request to a reply that is ready to be generated."""
 
+import contextlib
+import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
+from ..base.errors import SpecdecError
 from ..constraints.compiler import ConstraintCompiler, Language
 from ..constraints.thought import Anything, after_thought, starting_with
 from ..engine.constraint import Constraint
@@ -11,7 +15,7 @@ from ..engine.rule import TokenRule
 from ..engine.sampling import Sampling
 from ..engine.sequence import Sequence
 from ..loading.pair import Loaded
-from ..text.prompt import Prompt
+from ..text.prompt import Prompt, raw_prompt
 from ..text.stream import TextStream
 from ..text.thinking import ReplyFormat
 from .prompting import Prompter
@@ -20,7 +24,9 @@ from .request import Request
 
 
 class Replier:
-    def __init__(self, target: Loaded) -> None:
+    def __init__(self, target: Loaded, draft: Loaded | None) -> None:
+        self._draft = draft
+        self._draft_prompter = Prompter(draft.file, draft.model.tokenizer, sys.maxsize) if draft else None
         self._target, self._tokenizer = target, target.model.tokenizer
         self.prompter = Prompter(target.file, self._tokenizer, target.limit)
         self._constraints = ConstraintCompiler(self._tokenizer)
@@ -51,7 +57,15 @@ class Replier:
         sequence = Sequence(
             prompt.tokens, rule, tokenizer.ends_reply, min(asked, limit), open_ended=asked > limit
         )
+        sequence.draft_prompt = partial(self._draft_prompt, request, prompt.text) if self._draft else None
         return Reply(sequence, tokenizer, stream, language, step)
+
+    def _draft_prompt(self, request: Request, text: str) -> list[int]:
+        """A draft guesses best after its own template. Failing that, it gets the target's text."""
+        assert self._draft and self._draft_prompter
+        with contextlib.suppress(SpecdecError):
+            return self._draft_prompter.encode(replace(request, chat_template=None)).tokens
+        return raw_prompt(self._draft.model.tokenizer, text).tokens or [0]
 
     def _steering(
         self, request: Request, prompt: Prompt, language: Language | None

@@ -57,7 +57,7 @@ class Session:
         self.target, self.draft, self._reporter = target, None if plain else draft, reporter
         self.plain = plain or target.profile.rollback is NONE
         self.tokenizer = target.model.tokenizer
-        self.engines, self._replier = Engines(target, self.draft, self.plain), Replier(target)
+        self.engines, self._replier = Engines(target, self.draft, self.plain), Replier(target, self.draft)
         self._runner = Runner(self.engines.new(1, False, None))
         self._lock, self._user, self._closed = threading.Lock(), 0, False
 

@@ -1,49 +1,27 @@
-"""What this process may use of the machine: cores and memory."""
+"""What this process may use of the machine."""
 
 import contextlib
 import math
 import platform
-import time
 from functools import cache
 from pathlib import Path
 
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_TOLERATED_CORES = 0.35
 
 
-def usable_cores() -> int:
-    """Physical cores within the affinity mask and the container's quota. Hyperthreads add no bandwidth."""
-    cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
-    if hasattr(psutil.Process, "cpu_affinity"):
-        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        allowed = psutil.Process().cpu_affinity() or []
-        cores = min(cores, len({_read(Path(topology.format(cpu))) or cpu for cpu in allowed}))
-    quotas = [_read(folder / "cpu.max").split() for folder in _own_cgroups()]
-    quotas.append([_read(_CGROUPS / "cpu" / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")])
+def cpu_quota() -> float:
+    """How many cores' worth of time a container allows."""
+    quotas = [read(folder / "cpu.max").split() for folder in _own_cgroups()]
+    quotas.append([read(_CGROUPS / "cpu" / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")])
     shares = [int(each[0]) / int(each[1]) for each in quotas if each and each[0].isdigit()]
-    return max(1, math.floor(min([cores, *shares])))
-
-
-class Crowding:
-    """Watches, from now on, whether other programs leave us the cores that we want."""
-
-    def __init__(self) -> None:
-        self._start = self._read()
-
-    def exceeds(self, threads: int) -> bool:
-        elapsed, ours, idle = (now - then for now, then in zip(self._read(), self._start))
-        return (ours + idle) / elapsed < min(threads, usable_cores()) - _TOLERATED_CORES
-
-    @staticmethod
-    def _read() -> tuple[float, float, float]:
-        return time.perf_counter(), time.process_time(), psutil.cpu_times().idle
+    return min(shares, default=math.inf)
 
 
 def available_memory() -> int:
-    limits = [_read(folder / "memory.max") for folder in _own_cgroups()]
-    limits.append(_read(_CGROUPS / "memory/memory.limit_in_bytes"))
+    limits = [read(folder / "memory.max") for folder in _own_cgroups()]
+    limits.append(read(_CGROUPS / "memory/memory.limit_in_bytes"))
     return min([psutil.virtual_memory().available, *(int(each) for each in limits if each.isdigit())])
 
 
@@ -58,7 +36,7 @@ def peak_memory() -> int:
 
 @cache
 def cpu_name() -> str:
-    lines = _read(Path("/proc/cpuinfo")).splitlines()
+    lines = read(Path("/proc/cpuinfo")).splitlines()
     named = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(named, "") or platform.processor() or platform.machine()
 
@@ -69,11 +47,11 @@ def readable_size(size: float) -> str:
 
 def _own_cgroups() -> list[Path]:
     """This process's control group and those above it, any of which may set a limit."""
-    unified = [line[4:] for line in _read(Path("/proc/self/cgroup")).splitlines() if line.startswith("0::/")]
+    unified = [line[4:] for line in read(Path("/proc/self/cgroup")).splitlines() if line.startswith("0::/")]
     return [_CGROUPS / folder for own in map(Path, unified) for folder in (own, *own.parents)]
 
 
-def _read(path: Path) -> str:
+def read(path: Path) -> str:
     with contextlib.suppress(OSError):
         return path.read_text().strip()
     return ""

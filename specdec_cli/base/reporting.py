@@ -10,6 +10,10 @@ class Reporter:
     def notice(self, message: str) -> None:
         """Something that the user should know, such as a draft being dropped."""
 
+    def remark(self, message: str) -> None:
+        """A choice that was made for the user, where nothing is amiss. By default it is a notice too."""
+        self.notice(message)
+
     def confirm(self, question: str) -> bool:
         return True
 

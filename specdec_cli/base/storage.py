@@ -11,7 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
-SECTIONS = ("models", "kernels", "profiles")
+SECTIONS = ("models", "kernels", "profiles", "drafts")
 _OUR_NAMES = re.compile(r"[0-9a-f]{32}\.entry|specdec-\w+\.part|.+--.+\.v\d+\.gguf")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 

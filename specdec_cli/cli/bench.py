@@ -7,7 +7,7 @@ from pathlib import Path
 from ..api.request import Request
 from ..base.machine import readable_size
 from ..loading.fitting import Setup
-from ..loading.pair import find_files
+from ..loading.pair import find_drafts
 from ..measure.bench import DEFAULTS, Benchmark
 from ..measure.bench_report import BenchReport
 from ..measure.prompts import SUITE, read_cases
@@ -32,8 +32,10 @@ def bench(
     defaults = {name: value for name, value in vars(DEFAULTS).items() if getattr(request, name) is None}
     request = replace(request, **defaults)
     with reporting(machine.verbose) as reporter:
-        files = find_files(target, drafts, reporter)
-        benchmark = Benchmark(*files, Setup(**machine.setup()), request, reporter, plain)
+        file, found = find_drafts(target, drafts, reporter, speculate=not plain)
+        benchmark = Benchmark(
+            file, [each.file for each in found], Setup(**machine.setup()), request, reporter, plain
+        )
         report = benchmark.run(cases, timed=not prompts)
     if as_json:
         print_json(report)

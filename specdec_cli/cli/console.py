@@ -63,6 +63,10 @@ class ConsoleReporter(Reporter):
         self.clear()
         say(message, "yellow")
 
+    def remark(self, message: str) -> None:
+        self.clear()
+        say(message)
+
     def confirm(self, question: str) -> bool:
         if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
             return True

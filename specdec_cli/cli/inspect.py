@@ -12,25 +12,24 @@ from .tables import Table, cost_table, print_table
 
 def inspect(target: str | None, draft: str | None, remeasure: bool, machine: Machine, as_json: bool) -> None:
     with reporting(machine.verbose) as reporter:
-        target_file, draft_file = find_pair(target, draft, reporter)
-        report = inspect_pair(
-            target_file, draft_file, Setup(**machine.setup(), remeasure=remeasure), reporter
-        )
+        target_file, found = find_pair(target, draft, reporter)
+        report = inspect_pair(target_file, found, Setup(**machine.setup(), remeasure=remeasure), reporter)
     if as_json:
         print_json(report)
     else:
         curves = {"target": report.cost_ms, "draft": report.draft_cost_ms}
         print_table(Table("", ["", ""], [[*fact] for fact in _facts(report).items()]))
         print_table(cost_table({name: curve for name, curve in curves.items() if curve}))
-    if draft_file:
-        check_draft(draft_file, target_file)
+    if found:
+        check_draft(found.file, target_file)
 
 
 def _facts(report: Inspection) -> dict[str, str]:
     facts = {"target": _file_line(report.target)}
     if report.draft:
         facts["draft"], problem = _file_line(report.draft), report.problem
-        facts["pair"] = f"does not work: {problem}" if problem else "works: the tokenizers match"
+        works = "works: the tokenizers match" if report.same_tokenizer else "works: tokens are translated"
+        facts["pair"] = f"does not work: {problem}" if problem else works
     if report.draft_agreement is not None:
         facts["guesses"] = f"about {report.draft_agreement:.0%} right, by a short sample"
     needed, free = readable_size(report.memory_needed_bytes), readable_size(report.memory_free_bytes)

@@ -9,10 +9,12 @@ from .tables import print_line
 
 
 def list_models(target: str | None, as_json: bool) -> None:
-    found = find_models()
     if target:
         with reporting() as reporter:
-            found = rank_drafts(found, find_files(target, [], reporter)[0])
+            file = find_files(target, [], reporter)[0]
+        found = rank_drafts(find_models(file.path.parent), file)
+    else:
+        found = find_models()
     cache = {
         section: sum(path.stat().st_size for path in storage.cached_files() if path.parent.name == section)
         for section in storage.SECTIONS

@@ -66,7 +66,12 @@ Target = Annotated[
 ]
 Draft = Annotated[
     str | None,
-    _model("The model that guesses. Without one, the target drafts for itself.", "--draft", "-md", "-hfd"),
+    _model(
+        "The model that guesses, or none. Default: the likeliest one on this machine.",
+        "--draft",
+        "-md",
+        "-hfd",
+    ),
 ]
 Drafts = Annotated[
     list[str] | None, _model("A model that guesses. Repeat it to rank several.", "--draft", "-md", "-hfd")
@@ -87,7 +92,9 @@ Trace = Annotated[Path | None, file("Write a JSON line for each round.")]
 class Machine:
     kernels: Annotated[Kernels, typer.Option(help="stock runs llama.cpp's kernels only.")] = Kernels.AUTO
     ctx: Annotated[int | None, number("Most tokens of context. Default: as needed.", "--ctx", "-c")] = None
-    threads: Annotated[int | None, number("Default: the usable cores.", "--threads", "-t")] = None
+    threads: Annotated[
+        int | None, number("Default: the cores that other programs leave free.", "--threads", "-t")
+    ] = None
     gpu_layers: Annotated[
         int | None, number("Layers on the GPU. Default: all that fit.", "--gpu-layers", "-ngl")
     ] = None

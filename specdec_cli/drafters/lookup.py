@@ -3,10 +3,10 @@
 from ..engine.drafter import Drafter
 from ..engine.sequence import Sequence
 from ..engine.tree import Node, Probabilities
+from ..engine.tuning import TUNING
 
-# For each length of match, longest first, how many sightings it takes to make it an even bet.
-DOUBT = {12: 0.12, 7: 0.22, 4: 0.35, 3: 0.8, 2: 1.2, 1: 5.0}
-_LONGEST = max(DOUBT)
+_LENGTHS = (24, 12, 7, 4, 3, 2, 1)  # of the matches that are looked for
+_LONGEST = max(_LENGTHS)
 _FOLLOWERS = 6  # kept for each context, so that a lookup costs the same however long the text is
 
 
@@ -18,6 +18,7 @@ class LookupDrafter(Drafter):
         self._followers: dict[int, dict[int, float]] = {}  # a context's hash to the count of each token
         self._sightings: dict[int, float] = {}
         self._indexed = 1
+        self._doubts = {length: getattr(TUNING, f"doubt_{length}") for length in _LENGTHS}
 
     def propose(self, node: Node) -> Probabilities:
         self._index(self.sequence.tokens)
@@ -27,7 +28,7 @@ class LookupDrafter(Drafter):
         """Each match takes its share of the probability that longer ones left over."""
         probabilities: Probabilities = {}
         left, explained = 1.0, 0.0
-        for length, doubt in DOUBT.items():
+        for length, doubt in self._doubts.items():
             key = hash(context[-length:])
             sightings = self._sightings.get(key, 0.0)
             if sightings > explained:  # otherwise these are the longer match's sightings again
@@ -40,7 +41,7 @@ class LookupDrafter(Drafter):
     def _index(self, text: list[int]) -> None:
         for position in range(self._indexed, len(text)):
             context = tuple(text[max(position - _LONGEST, 0) : position])
-            for length in DOUBT:
+            for length in _LENGTHS:
                 if length <= position:
                     self._record(context[-length:], text[position])
         self._indexed = len(text)

@@ -12,10 +12,9 @@ from ..engine.protocols import Logits
 from ..engine.sampling import top_tokens
 from ..engine.sequence import Sequence
 from ..engine.tree import Node, Probabilities
+from ..engine.tuning import TUNING
 
 _KEPT = 6
-_TEMPERATURE = 1.6  # the favourites come from another context, so their order says less
-_SAME_TOKEN, _SAME_PLACE, _COMMON = 0.55, 0.2, 0.2  # how often each kind includes the next token
 _RECENT = 200
 _MOST_ROWS = 10  # scanning logits is most of what Python does in a wide round
 
@@ -39,12 +38,16 @@ class RecycledDrafter(Drafter):
         self._at_position, siblings = {}, Counter(node.depth for node in nodes)
         for node, row in zip(nodes[:_MOST_ROWS], logits):
             tokens = top_tokens(row, _KEPT)
-            favourites = softmax(tokens.tolist(), row[tokens].tolist(), _TEMPERATURE, _SAME_TOKEN)
+            favourites = softmax(
+                tokens.tolist(), row[tokens].tolist(), TUNING.recycled_temperature, TUNING.after_same_token
+            )
             self._after_token[node.token] = favourites
             place = self._at_position.setdefault(len(self.sequence.tokens) + node.depth, {})
-            _add(place, favourites, _SAME_PLACE / _SAME_TOKEN / siblings[node.depth])
+            _add(place, favourites, TUNING.at_same_place / TUNING.after_same_token / siblings[node.depth])
             self._recent += favourites
-        self._common = {token: _COMMON / _KEPT for token, _ in Counter(self._recent).most_common(_KEPT)}
+        self._common = {
+            token: TUNING.among_common / _KEPT for token, _ in Counter(self._recent).most_common(_KEPT)
+        }
 
 
 def _add(total: Probabilities, part: Probabilities, weight: float) -> None:

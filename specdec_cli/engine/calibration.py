@@ -4,13 +4,9 @@ import math
 from collections import defaultdict
 
 from .tree import Node, Probabilities
+from .tuning import TUNING
 
 _BANDS = 4  # probabilities are calibrated separately by size
-_PRIOR = 6.0  # the weight, in hits, of taking a drafter at its word
-_MEMORY = 0.98  # the weight that the past keeps after each token
-_CERTAIN = 0.99
-_AGREEMENT_POWER = 0.2
-_AGREEMENT_SCALE = 4.0
 _RECOVERY = 0.002  # a round
 
 
@@ -24,22 +20,19 @@ class _History:
 
     def calibrated(self, proposal: Probabilities) -> Probabilities:
         scaled = {token: each * self._factors[_band(each)] for token, each in proposal.items()}
-        total = sum(scaled.values())
-        return (
-            scaled
-            if total <= _CERTAIN
-            else {token: each * _CERTAIN / total for token, each in scaled.items()}
-        )
+        total, most = sum(scaled.values()), 1 - TUNING.least_doubt
+        return scaled if total <= most else {token: each * most / total for token, each in scaled.items()}
 
     def update(self, proposal: Probabilities, picked: int) -> None:
-        self._hits = [each * _MEMORY for each in self._hits]
-        self._expected = [each * _MEMORY for each in self._expected]
+        kept, prior = 1 - TUNING.calibration_forgetting, TUNING.prior_hits
+        self._hits = [each * kept for each in self._hits]
+        self._expected = [each * kept for each in self._expected]
         for token, probability in proposal.items():
             self._expected[_band(probability)] += probability
             self._hits[_band(probability)] += token == picked
-        overall = (sum(self._hits) + _PRIOR) / (sum(self._expected) + _PRIOR)
+        overall = (sum(self._hits) + prior) / (sum(self._expected) + prior)
         self._factors = [
-            (hits + _PRIOR * overall) / (expected + _PRIOR)
+            (hits + prior * overall) / (expected + prior)
             for hits, expected in zip(self._hits, self._expected)
         ]
         right = max(proposal, key=proposal.__getitem__, default=None) == picked
@@ -93,7 +86,7 @@ def _combined(new: Probabilities, old: Probabilities) -> Probabilities:
     undecided = 1 - sum(new.values())
     weights = dict(new)
     for token, probability in old.items():
-        support = (1 + _AGREEMENT_SCALE * probability / (1 - probability)) ** _AGREEMENT_POWER
+        support = (1 + TUNING.agreement_scale * probability / (1 - probability)) ** TUNING.agreement_power
         weights[token] = weights.get(token, 0.0) * support + undecided * probability
-    total = (sum(weights.values()) + undecided * (1 - sum(old.values()))) / _CERTAIN
+    total = (sum(weights.values()) + undecided * (1 - sum(old.values()))) / (1 - TUNING.least_doubt)
     return {token: weight / total for token, weight in weights.items()}

@@ -17,10 +17,7 @@ from .rounds import Round
 from .scheduler import Plan
 from .sequence import Sequence
 from .tree import Probabilities, depth_first
-
-_LEAST_PROBABILITY = 0.01
-_HORIZON = 128  # tokens over which a draft must earn back its catching up
-_MEMORY = 0.9  # the weight that past steps keep in the rate after each new one
+from .tuning import TUNING
 
 
 class _Guessing(NamedTuple):
@@ -76,8 +73,9 @@ class Policy:
         if decoding:
             tokens = sum(node.path_probability for plan in decoding for node in plan.nodes)
             rows = sum(len(plan.text) + len(plan.nodes) for plan in decoding)  # prompts pay for themselves
-            self._plain_seconds = self._plain_seconds * _MEMORY + tokens * self._plain_token_seconds
-            self._seconds = self._seconds * _MEMORY + self._costs.seconds(rows) + self._drafting_seconds
+            kept = 1 - TUNING.rate_forgetting
+            self._plain_seconds = self._plain_seconds * kept + tokens * self._plain_token_seconds
+            self._seconds = self._seconds * kept + self._costs.seconds(rows) + self._drafting_seconds
 
     def commit(self, sequence: Sequence, round_: Round) -> None:
         nodes = [round_.root, *(pick.guess for pick in round_.picks if pick.guess)]
@@ -149,7 +147,9 @@ class Policy:
 
         def expand(place: Place) -> None:
             for token, probability in self._next_tokens(place).items():
-                if (path_probability := place.node.path_probability * probability) >= _LEAST_PROBABILITY:
+                if (
+                    path_probability := place.node.path_probability * probability
+                ) >= TUNING.least_probability:
                     heapq.heappush(candidates, (-path_probability, next(order), place, token))
 
         for root in roots:
@@ -212,7 +212,7 @@ class Policy:
         gain, values = 0.0, [0.0]
         for size, (sequence, node) in enumerate(places, 1):
             # Only a guess that is all but sure leaves the draft nothing to add.
-            unknown = 1 - max(node.probabilities.values(), default=0.0) ** 4
+            unknown = 1 - max(node.probabilities.values(), default=0.0) ** TUNING.sureness_power
             gain += max(self._yield(draft, sequence) * node.path_probability - price, 0.0) * unknown
             values.append(gain - self._rate * draft.step_seconds(size))
         return places[: values.index(max(values))]
@@ -221,13 +221,13 @@ class Policy:
         among, seconds = self._decoding, self._costs.seconds
         cost_a_round = (draft.step_seconds(among) + seconds(2 * among) - seconds(among)) / among
         saved_a_round = self._yield(draft, sequence) / self._rate - cost_a_round
-        saved = saved_a_round * (min(sequence.wanted, _HORIZON) - 1) / 2  # at about two tokens a round
+        saved = saved_a_round * (min(sequence.wanted, TUNING.horizon) - 1) / 2  # at about two tokens a round
         return saved > 0 and saved > draft.catch_up_seconds(sequence)
 
     def _yield(self, draft: CostlyDrafter, sequence: Sequence) -> float:
         """Tokens gained by asking about a node that is sure to be reached."""
         rate = self._of(sequence).calibration.acceptance_rate(draft.source)
-        return min(rate * (1 + rate / 2), 1.0)  # a right guess also opens the way to further steps
+        return min(rate * (1 + rate * TUNING.draft_follow_on), TUNING.draft_most_yield)
 
 
 def _row_price(prices: list[float], guesses: int) -> float:

@@ -16,6 +16,7 @@ class Sequence:
     ends_reply: Callable[[int], bool]
     max_length: int
     open_ended: bool = False  # `max_length` is only the context's, and no hint of how long the reply will be
+    draft_prompt: Callable[[], list[int]] | None = None  # for a draft with another vocabulary
     slot: int = -1  # in the target's cache, while it runs
     reused: int = 0  # prompt tokens that were cached already
 

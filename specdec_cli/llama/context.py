@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..base.cores import governor
 from ..base.errors import SpecdecError
 from ..base.signals import Hold
 from ..engine.protocols import MAX_WIDTH, Logits
@@ -82,7 +83,11 @@ class Context:
         if hidden is not None:
             batch = api.llama_batch.from_buffer_copy(batch)
             batch.embd = hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        with native_call() as hold:
+        placement = self._model.placement
+        threads = governor.threads(placement.threads) if placement.yields_cores else contextlib.nullcontext(0)
+        with native_call() as hold, threads as count:
+            if count and count != api.llama_n_threads(self.handle):
+                api.llama_set_n_threads(self.handle, count, count)
             if len(rows) > _LONG_BATCH:
                 status = self._decode_abortably(hold, batch)
             else:

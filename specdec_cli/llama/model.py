@@ -24,6 +24,7 @@ class Placement:
     threads: int
     gpu_layers: int = 0
     kernels: str = STOCK  # or the name of an instruction set
+    yields_cores: bool = False  # `threads` is then the most, and fewer run while other programs are busy
     flash_attention: bool = True  # where the back end has it
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ..base.cores import Crowding, usable_cores
 from ..base.errors import OutOfMemory, SpecdecError
-from ..base.machine import Crowding
 from ..engine.prefill import logits_of
 from ..engine.protocols import MAX_WIDTH, Feed, Logits
 from ..engine.tree import Node, chain, depth_first
@@ -60,7 +60,7 @@ def measure(probe: Probe) -> Profile:
     with _cached(model, rollback) as cache:
         seconds, checkpoint_seconds = _time_passes(cache, tokens), _time_checkpoint(cache)
         repeated = min(_time_pass(cache, tokens[:1], tokens[1:2]) for _ in range(4))
-    disturbed, head_seconds = crowding.exceeds(probe.threads), []
+    disturbed, head_seconds = crowding.free_cpus()[0] < min(probe.threads, usable_cores()), []
     if probe.head_shards and HEAD not in probe.failed and rollback is not NONE:
         _enter(HEAD)
         shards = [Path(each) for each in probe.head_shards]
@@ -76,10 +76,20 @@ def measure(probe: Probe) -> Profile:
         checkpoint_seconds=checkpoint_seconds,
         rebuild_seconds=max(dict(seconds)[2] - repeated, 0.0),
         disturbed=disturbed,
-        predictions=together.argmax(axis=1).tolist(),
+        predictions=_predictions(model, tokens, together),
         head_seconds=head_seconds,
         failed=probe.failed,
     )
+
+
+def _predictions(model: Model, tokens: list[int], logits: Logits) -> dict[str, str]:
+    """The likeliest token after each start of the text, which its length without blanks stands for."""
+    pieces = [model.tokenizer.piece(token) for token in tokens]
+    starts = (b"".join(pieces[: _PROMPT + row]).replace(b" ", b"") for row in range(len(logits)))
+    return {
+        str(len(start)): model.tokenizer.piece(int(row.argmax())).decode("latin-1")
+        for start, row in zip(starts, logits)
+    }
 
 
 def _check_kernels(model: Model, tokens: list[int]) -> None:

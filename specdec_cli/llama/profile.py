@@ -9,11 +9,10 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
-from operator import eq
 from pathlib import Path
 from typing import Any
 
-from ..base import machine, storage
+from ..base import cores, machine, storage
 from ..base.errors import OutOfMemory, SpecdecError
 from ..engine.costs import Costs
 from ..kernels.ggml import KernelsUnavailable
@@ -41,11 +40,17 @@ class Probe:
     threads: int
     gpu_layers: int
     kernels: str
+    yields_cores: bool
     failed: dict[str, str] = field(default_factory=dict)  # features to leave out, and why
 
     @property
     def placement(self) -> Placement:
-        return Placement(self.threads, self.gpu_layers, STOCK if KERNELS in self.failed else self.kernels)
+        return Placement(
+            self.threads,
+            self.gpu_layers,
+            STOCK if KERNELS in self.failed else self.kernels,
+            self.yields_cores,
+        )
 
 
 @dataclass
@@ -69,7 +74,7 @@ class Profile:
     checkpoint_seconds: float
     rebuild_seconds: float  # what a change of width costs; on a GPU, much of a pass
     disturbed: bool  # other programs were busy during the timing, so it is repeated at a quiet moment
-    predictions: list[int]  # on a built-in text; a draft that shares none with the target is useless
+    predictions: dict[str, str]  # after each start of a built-in text; a draft that shares none is useless
     head_seconds: list[tuple[int, float]]
     failed: dict[str, str]
 
@@ -87,20 +92,29 @@ class Profile:
 
     def agreement(self, draft: "Profile") -> float:
         """A first estimate of how often a draft is right. A short text cannot rule a real draft out."""
-        same = sum(map(eq, self.predictions, draft.predictions)) / len(self.predictions)
+        pairs = [
+            sorted((ours, draft.predictions[at]))
+            for at, ours in self.predictions.items()
+            if at in draft.predictions
+        ]
+        # With other vocabularies, one's token may be just the start of the other's.
+        same = sum(longer.startswith(shorter) and bool(shorter.strip()) for shorter, longer in pairs) / max(
+            len(pairs), 1
+        )
         return min(2 * same, (same + _USUAL_AGREEMENT) / 2)
 
 
 def load_profile(
     shards: Sequence[Path],
     head_shards: Sequence[Path],
-    threads: int,
+    threads: int | None,
     gpu_layers: int,
     use_kernels: bool,
     announce: Callable[[str], None],
     remeasure: bool = False,
 ) -> Profile:
-    probe = Probe([*map(str, shards)], [*map(str, head_shards)], threads, gpu_layers, STOCK)
+    yields_cores, threads = threads is None, threads or cores.usable_cores()
+    probe = Probe([*map(str, shards)], [*map(str, head_shards)], threads, gpu_layers, STOCK, yields_cores)
     machine_code = ""
     if use_kernels and not gpu_layers:
         try:
@@ -123,9 +137,9 @@ def load_profile(
 
 
 def _is_quiet_now(threads: int) -> bool:
-    crowding = machine.Crowding()
+    crowding = cores.Crowding()
     time.sleep(0.1)
-    return not crowding.exceeds(threads)
+    return crowding.free_cpus()[0] >= min(threads, cores.usable_cores())
 
 
 def _measure(probe: Probe, announce: Callable[[str], None]) -> bytes:

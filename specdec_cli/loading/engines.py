@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..base.limits import LIMITS
 from ..drafters import free_drafters
 from ..drafters.model import DRAFT, HEAD, ModelDrafter
+from ..drafters.translation import SameVocabulary, Translation
 from ..engine.costs import Costs
 from ..engine.drafter import Drafter
 from ..engine.engine import Engine
@@ -15,6 +16,7 @@ from ..engine.sequence import Sequence
 from ..llama.cache import ModelCache
 from ..llama.heads import Head, HeadedCache
 from ..llama.rollback import CHAIN, CHECKPOINT, NONE, TREE, Rollback
+from ..models.pairing import same_tokenizer
 from .pair import Loaded
 
 Tester = Callable[[Sequence], Drafter]  # one more drafter, whose guesses are verified whether they pay or not
@@ -29,6 +31,9 @@ class Engines:
     def __init__(self, target: Loaded, draft: Loaded | None, plain: bool) -> None:
         self._target, self._draft, self._plain = target, draft, plain
         self.cache, self._draft_cache = self._new_caches(1)
+        self._vocabulary = SameVocabulary(target.model.tokenizer.size)
+        if draft and not same_tokenizer(draft.file, target.file):
+            self._vocabulary = Translation(target.model.tokenizer, draft.model.tokenizer)
 
     def paying_slots(self) -> int:
         """The fewest sequences in a pass that make a row about as cheap as it gets."""
@@ -77,7 +82,7 @@ class Engines:
         else:
             source, rate = HEAD, _HEAD_ACCEPTANCE_RATE
             costs = Costs(dict(profile.head_seconds), adaptive=adaptive)
-        return ModelDrafter(source, cache, costs, rate, self._target.model.tokenizer.size, progress)
+        return ModelDrafter(source, cache, costs, rate, self._vocabulary, progress)
 
     def _new_caches(self, slots: int) -> tuple[ModelCache, ModelCache | None]:
         """The target's, and that of the model or head that drafts."""

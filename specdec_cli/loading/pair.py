@@ -7,18 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..base import machine
+from ..base.cores import usable_cores
 from ..base.errors import OutOfMemory, SpecdecError
 from ..base.reporting import SILENT, Reporter
 from ..llama.cache import Sizing
 from ..llama.model import Model, Placement
 from ..llama.profile import HEAD, KERNELS, Profile, load_profile
+from ..models.choice import choose_draft, is_worth_a_draft, never_choose
 from ..models.file import ModelFile
 from ..models.pairing import unfit_as_draft, unfit_as_target
 from ..models.reference import DEFAULT_DRAFT, DEFAULT_TARGET, confirm_downloads, resolve
 from .fitting import Setup, affordable_tokens, draft_within_memory, fitting_gpu_layers
 
 Reference = str | os.PathLike[str]
+NO_DRAFT = "none"
 
 
 @dataclass
@@ -53,6 +55,11 @@ class _Plan(NamedTuple):
     head: ModelFile | None
 
 
+class Draft(NamedTuple):
+    file: ModelFile
+    chosen: bool = False  # by us, so that its failure is no error
+
+
 def find_files(
     target: Reference | None, drafts: Sequence[Reference], reporter: Reporter, speculate: bool = True
 ) -> tuple[ModelFile, list[ModelFile]]:
@@ -60,19 +67,37 @@ def find_files(
     for reference in (target, *drafts):
         if not isinstance(reference, str | os.PathLike | None):
             raise SpecdecError(f"a model is named by a path or a Hub repo, not by {reference!r:.40}")
+    named = [str(draft) for draft in drafts if draft != NO_DRAFT]
     if target is None:
-        target, drafts = DEFAULT_TARGET, drafts or [DEFAULT_DRAFT] * speculate
-        confirm_downloads([target, *map(str, drafts)], reporter)
+        target, named = DEFAULT_TARGET, named if drafts else [DEFAULT_DRAFT] * speculate
+        confirm_downloads([target, *named], reporter)
     target_file = resolve(str(target), reporter)
     if problem := unfit_as_target(target_file):
         raise SpecdecError(f"{target_file.path} cannot be the target: {problem}")
-    return target_file, [resolve(str(draft), reporter) for draft in drafts]
+    return target_file, [resolve(draft, reporter) for draft in named]
+
+
+def find_drafts(
+    target: Reference | None, drafts: Sequence[Reference], reporter: Reporter, speculate: bool = True
+) -> tuple[ModelFile, list[Draft]]:
+    """With none named, and no head of the target's own, the likeliest draft on this machine."""
+    target_file, files = find_files(target, drafts, reporter, speculate)
+    if files or drafts or not speculate or target_file.has_head:
+        return target_file, [Draft(file) for file in files]
+    if file := choose_draft(target_file):
+        reporter.remark(f"Drafting with {file.path}; --draft none does without.")
+        return target_file, [Draft(file, chosen=True)]
+    if is_worth_a_draft(target_file):
+        reporter.remark(
+            f"No draft model is on this machine. For more speed, fetch one with --draft {DEFAULT_DRAFT}"
+        )
+    return target_file, []
 
 
 def find_pair(
     target: Reference | None, draft: Reference | None, reporter: Reporter, speculate: bool = True
-) -> tuple[ModelFile, ModelFile | None]:
-    target_file, drafts = find_files(target, [draft] if draft else [], reporter, speculate)
+) -> tuple[ModelFile, Draft | None]:
+    target_file, drafts = find_drafts(target, [] if draft is None else [draft], reporter, speculate)
     return target_file, drafts[0] if drafts else None
 
 
@@ -83,14 +108,15 @@ def check_draft(draft: ModelFile, target: ModelFile) -> None:
 
 @contextlib.contextmanager
 def load_pair(
-    target: ModelFile, draft: ModelFile | None, setup: Setup, reporter: Reporter, speculate: bool = True
+    target: ModelFile, draft: Draft | None, setup: Setup, reporter: Reporter, speculate: bool = True
 ) -> Iterator[tuple[Loaded, Loaded | None]]:
     if draft:
-        check_draft(draft, target)
-    draft = draft_within_memory(target, draft if speculate else None, setup, reporter)
-    head = target if speculate and target.has_head and not draft else None
-    if draft and draft.is_head_only:
-        head, draft = draft, None
+        check_draft(draft.file, target)
+    if not draft_within_memory(target, draft.file if draft and speculate else None, setup, reporter):
+        draft = None
+    head = target if speculate and target.has_head else None
+    if draft and draft.file.is_head_only:
+        head, draft = draft.file, None
     plan = _plan(target, setup, reporter, head)
     if reason := plan.profile.failed.get(KERNELS):
         reporter.notice(f"Running on llama.cpp's kernels instead of ours: {reason}.")
@@ -101,7 +127,8 @@ def load_pair(
         loaded = stack.enter_context(_load(plan, reporter)) if plan.placement.gpu_layers else None
         draft_plan = _plan_draft(draft, plan, reporter) if draft else None
         drafter = pool.submit(stack.enter_context, _load(draft_plan, SILENT)) if draft_plan else None
-        yield loaded or stack.enter_context(_load(plan, reporter)), drafter.result() if drafter else None
+        loaded = loaded or stack.enter_context(_load(plan._replace(head=None) if drafter else plan, reporter))
+        yield loaded, drafter.result() if drafter else None
 
 
 def load(file: ModelFile, setup: Setup, reporter: Reporter) -> contextlib.AbstractContextManager[Loaded]:
@@ -114,12 +141,18 @@ def draft_setup(draft: ModelFile, setup: Setup) -> Setup:
 
 
 def _plan(file: ModelFile, setup: Setup, reporter: Reporter, head: ModelFile | None = None) -> _Plan:
-    threads, gpu_layers = setup.threads or machine.usable_cores(), fitting_gpu_layers(file, setup)
+    gpu_layers = fitting_gpu_layers(file, setup)
     head_shards, use_kernels = head.shards if head else [], setup.kernels == "auto"
     while True:
         try:
             profile = load_profile(
-                file.shards, head_shards, threads, gpu_layers, use_kernels, reporter.progress, setup.remeasure
+                file.shards,
+                head_shards,
+                setup.threads,
+                gpu_layers,
+                use_kernels,
+                reporter.progress,
+                setup.remeasure,
             )
         except OutOfMemory:
             if not gpu_layers or setup.gpu_layers is not None:
@@ -127,12 +160,21 @@ def _plan(file: ModelFile, setup: Setup, reporter: Reporter, head: ModelFile | N
             gpu_layers = gpu_layers * 3 // 4
             reporter.notice(f"The GPU is short of memory; trying {gpu_layers} layers on it.")
         else:
-            placement = Placement(threads, gpu_layers, profile.kernels)
+            placement = Placement(
+                setup.threads or usable_cores(), gpu_layers, profile.kernels, not setup.threads
+            )
             return _Plan(file, setup, profile, placement, head if profile.head_seconds else None)
 
 
-def _plan_draft(draft: ModelFile, target: _Plan, reporter: Reporter) -> _Plan | None:
-    plan = _plan(draft, draft_setup(draft, target.setup), reporter)
+def _plan_draft(draft: Draft, target: _Plan, reporter: Reporter) -> _Plan | None:
+    try:
+        plan = _plan(draft.file, draft_setup(draft.file, target.setup), reporter)
+    except SpecdecError as error:
+        if not draft.chosen:
+            raise
+        never_choose(draft.file)
+        reporter.notice(f"The draft is left out, and will not be chosen again: {error}.")
+        return None
     if not plan.profile.is_too_slow_for(target.profile):
         return plan
     reporter.notice(

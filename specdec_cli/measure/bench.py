@@ -12,7 +12,7 @@ from ..base.errors import SpecdecError
 from ..base.reporting import Reporter
 from ..llama.model import STOCK
 from ..loading.fitting import Setup
-from ..loading.pair import check_draft, draft_setup, load, load_pair
+from ..loading.pair import Draft, check_draft, draft_setup, load, load_pair
 from ..models.file import ModelFile
 from .bench_report import BenchReport, Contender, Models, Relaxed, Results, Settings, fastest_first, figures
 from .environment import cost_ms, describe_machine
@@ -74,10 +74,10 @@ class Benchmark:
         target, _ = stack.enter_context(load_pair(self.target, None, setup, self.reporter))
         if self.plain_only:
             return [Way("plain again", target, plain=True, options=("--plain",))]
-        ways = [Way(NO_DRAFT, target)]
+        ways = [Way(NO_DRAFT, target, options=("--draft", "none"))]
         for number, draft in enumerate(self.drafts, 1):
             if draft.is_head_only:
-                pair = stack.enter_context(load_pair(self.target, draft, setup, self.reporter))
+                pair = stack.enter_context(load_pair(self.target, Draft(draft), setup, self.reporter))
             else:
                 pair = target, stack.enter_context(load(draft, draft_setup(draft, setup), self.reporter))
             repeated = [each.path.name for each in self.drafts].count(draft.path.name) > 1

@@ -6,9 +6,9 @@ from ..base import machine
 from ..base.reporting import Reporter
 from ..llama.profile import KERNELS
 from ..loading.fitting import WORKING_BYTES, Setup, memory_needed
-from ..loading.pair import load_pair
+from ..loading.pair import Draft, load_pair
 from ..models.file import ModelFile
-from ..models.pairing import unfit_as_draft
+from ..models.pairing import same_tokenizer, unfit_as_draft
 from .environment import Curve, backend_name, cost_ms
 
 
@@ -28,6 +28,7 @@ class FileFacts:
 class Inspection:
     compatible: bool
     problem: str | None
+    same_tokenizer: bool | None
     target: FileFacts
     draft: FileFacts | None
     memory_needed_bytes: int
@@ -48,18 +49,19 @@ class Inspection:
     draft_agreement: float | None
 
 
-def inspect_pair(target: ModelFile, draft: ModelFile | None, setup: Setup, reporter: Reporter) -> Inspection:
-    problem = unfit_as_draft(draft, target) if draft else None
+def inspect_pair(target: ModelFile, draft: Draft | None, setup: Setup, reporter: Reporter) -> Inspection:
+    problem = unfit_as_draft(draft.file, target) if draft else None
     usable, free = None if problem else draft, machine.available_memory()
     with load_pair(target, usable, setup, reporter) as (loaded, drafter):
         profile = loaded.profile
         return Inspection(
             compatible=not problem,
             problem=problem,
+            same_tokenizer=same_tokenizer(draft.file, target) if draft else None,
             target=FileFacts.of(target),
-            draft=FileFacts.of(draft) if draft else None,
+            draft=FileFacts.of(draft.file) if draft else None,
             memory_needed_bytes=WORKING_BYTES
-            + sum(memory_needed(each, setup) for each in (target, usable) if each),
+            + sum(memory_needed(each, setup) for each in (target, usable and usable.file) if each),
             memory_free_bytes=free,
             context=loaded.limit,
             backend=backend_name(loaded),

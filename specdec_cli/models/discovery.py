@@ -3,21 +3,31 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import platformdirs
 
-from ..base import machine, storage
+from ..base import cores, storage
 from ..base.errors import BadFile
 from . import hub
 from .file import ModelFile, read_model_file, shard_names
-from .pairing import unfit_as_draft
+from .pairing import same_tokenizer, unfit_as_draft
 
 _BEST_SIZE_RATIO = 15  # target to draft: smaller drafts guess worse, and larger ones cost too much
-_LARGEST_SHARE = 0.5
+LARGEST_SHARE = 0.5
+_OTHER_TOKENIZER = (
+    12  # each of these counts as much against a draft as being that many times off the best size
+)
+_OTHER_TRAINING = 3  # it has a chat template and the target none, or the reverse
+
+
+class Place(NamedTuple):
+    store: str
+    name: str
+    path: Path
 
 
 class Found(NamedTuple):
@@ -28,10 +38,19 @@ class Found(NamedTuple):
     problem: str | None  # why it cannot be used
 
 
-def find_models() -> list[Found]:
-    places = {path.resolve(): (store, name, path) for store, name, path in _candidates()}
-    with ThreadPoolExecutor(machine.usable_cores()) as pool:
-        return list(pool.map(lambda place: _examine(*place), places.values()))
+def places(*folders: Path) -> list[Place]:
+    """Where there may be a model: in the known stores, and directly in these folders."""
+    beside = (
+        Place("the target's folder", path.name, path)
+        for each in folders
+        for path in _first_shards(each.glob("*"))
+    )
+    return list({each.path.resolve(): each for each in (*beside, *map(Place._make, _candidates()))}.values())
+
+
+def find_models(*folders: Path) -> list[Found]:
+    with ThreadPoolExecutor(cores.usable_cores()) as pool:
+        return list(pool.map(examine, places(*folders)))
 
 
 def rank_drafts(found: list[Found], target: ModelFile) -> list[Found]:
@@ -39,7 +58,7 @@ def rank_drafts(found: list[Found], target: ModelFile) -> list[Found]:
 
     def judged(each: Found) -> Found:
         problem = each.problem or (each.file and unfit_as_draft(each.file, target))
-        if not problem and each.file and each.file.size > _LARGEST_SHARE * target.size:
+        if not problem and each.file and each.file.size > LARGEST_SHARE * target.size:
             problem = f"it is {each.file.size / target.size:.0%} of the target's size, too slow to help"
         return each._replace(problem=problem or None)
 
@@ -47,13 +66,18 @@ def rank_drafts(found: list[Found], target: ModelFile) -> list[Found]:
         if each.problem or not each.file:
             return float("inf")
         ratio = each.file.size * _BEST_SIZE_RATIO / target.size
-        return 0.0 if each.file.is_head_only else max(ratio, 1 / ratio)
+        chats = {"tokenizer.chat_template" in file.header.metadata for file in (each.file, target)}
+        unlike = (1 if same_tokenizer(each.file, target) else _OTHER_TOKENIZER) * _OTHER_TRAINING ** (
+            len(chats) - 1
+        )
+        return 0.0 if each.file.is_head_only else float(max(ratio, 1 / ratio) * unlike)
 
     others = [each for each in found if each.path.resolve() != target.path.resolve()]
     return sorted(map(judged, others), key=distance)
 
 
-def _examine(store: str, name: str, path: Path) -> Found:
+def examine(place: Place) -> Found:
+    store, name, path = place
     try:
         file = read_model_file(path)
     except BadFile as error:
@@ -75,14 +99,24 @@ def _candidates() -> Iterator[tuple[str, str, Path]]:
         ("LM Studio", home / ".cache/lm-studio/models"),
     ]
     for store, folder in folders:
-        paths = {path.with_name(shard_names(path.name)[0]) for path in _files_under(folder)}
-        yield from ((store, path.name, path) for path in sorted(paths) if path.suffix.lower() == ".gguf")
+        yield from ((store, path.name, path) for path in _first_shards(_files_under(folder)))
     yield from _ollama_models(Path(setting("OLLAMA_MODELS") or home / ".ollama/models"))
     yield from _ollama_models(Path("/usr/share/ollama/.ollama/models"))
 
 
-def _files_under(folder: Path) -> list[Path]:
-    return sorted(Path(root, name) for root, _, names in os.walk(folder) for name in names)
+def _first_shards(paths: Iterable[Path]) -> list[Path]:
+    return sorted(
+        {path.with_name(shard_names(path.name)[0]) for path in paths if path.suffix.lower() == ".gguf"}
+    )
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    for root, folders, names in os.walk(folder):
+        # Hugging Face's blobs have no names, and its data sets can have very many files.
+        folders[:] = sorted(
+            each for each in folders if not each.startswith(("blobs", "datasets--", ".locks"))
+        )
+        yield from (Path(root, name) for name in sorted(names))
 
 
 def _ollama_models(folder: Path) -> Iterator[tuple[str, str, Path]]:

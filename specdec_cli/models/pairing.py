@@ -16,20 +16,13 @@ def unfit_as_draft(draft: ModelFile, target: ModelFile) -> str | None:
     if kind := draft.other_kind():
         return f"it is {kind}"
     shapes = {(each.architecture, each.number("embedding_length")) for each in (draft, target)}
-    if draft.is_head_only and len(shapes) > 1:
+    if draft.is_head_only and (len(shapes) > 1 or not same_tokenizer(draft, target)):
         return "it is the multi-token head of another model"
-    return tokenizer_difference(draft, target)
+    return None if draft.header.vocabulary_size else "it has no tokenizer"
 
 
-def tokenizer_difference(draft: ModelFile, target: ModelFile) -> str | None:
+def same_tokenizer(draft: ModelFile, target: ModelFile) -> bool:
     ours, theirs = draft.header, target.header
-    shared = sorted(ours.token_sample.keys() & theirs.token_sample.keys())
-    different = [token for token in shared if ours.token_sample[token] != theirs.token_sample[token]]
-    sizes = f"{ours.vocabulary_size:,} tokens against the target's {theirs.vocabulary_size:,}"
-    if len(different) > (1 - _SAME_TOKENS) * len(shared):
-        token = different[len(different) // 2]
-        mine, other = (each.token_sample[token].decode(errors="replace") for each in (ours, theirs))
-        return f"its tokenizer differs ({sizes}; token {token} is {mine!r}, not {other!r})"
-    if ours.vocabulary_size < theirs.vocabulary_size / 2 or not shared:
-        return f"its tokenizer differs ({sizes})"
-    return None
+    shared = ours.token_sample.keys() & theirs.token_sample.keys()
+    same = sum(ours.token_sample[token] == theirs.token_sample[token] for token in shared)
+    return same >= _SAME_TOKENS * len(shared) > 0 and ours.vocabulary_size >= theirs.vocabulary_size / 2
