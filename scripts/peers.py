@@ -34,7 +34,9 @@ SERVER_SETTINGS = {
     "draft": DRAFTING,
     "draft-tuned": f"{DRAFTING} --spec-draft-n-max 7 --spec-draft-p-min 0.75 -fa off",
     "ngram-mod": "--spec-default",
-    "ngram-simple": "--spec-type ngram-simple -fa off --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7",
+    "ngram-simple": (
+        "--spec-type ngram-simple -fa off --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7"
+    ),
     "ik-plain": "",
     "ik-repacked": "-rtr",
     "ik-draft": "-rtr -md DRAFT --spec-type draft:n_max=3,p_min=0.4",

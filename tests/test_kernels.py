@@ -18,6 +18,7 @@ from specdec_cli.kernels.compiler import entry_address, runnable_instruction_set
 from specdec_cli.kernels.formats import FORMATS, FloatFormat
 from specdec_cli.kernels.isa import Avx2, Avx512Vnni
 from specdec_cli.kernels.matmul import Matmul
+from specdec_cli.kernels.schedule import SCHEDULES
 
 
 class WideOnAvx2(Avx512Vnni):
@@ -72,11 +73,11 @@ def random_weights(random, name, shape, length):
     return guarded(blocks), gguf.dequantize(blocks, kind).astype("f8")
 
 
-def multiply(isa, name, blocks, inputs, threads=1, ids=None):
+def multiply(isa, name, blocks, inputs, threads=1, ids=None, schedule=SCHEDULES[0]):
     shape = (*(inputs.shape[:-1] if ids is None else ids.shape), blocks.shape[-2])
     sources = [weight_tensor(blocks, FORMATS[name]), tensor(guarded(inputs)), ids is not None and tensor(ids)]
     node = tensor(guarded(np.zeros(shape, "f4")), *sources)
-    return run(Matmul.serving(node, routed=ids is not None), isa, node, threads)
+    return run(Matmul.serving(node, ids is not None, schedule), isa, node, threads)
 
 
 def exact_inputs(random, *shape):
@@ -108,6 +109,18 @@ def test_product_matches_numpy_and_ignores_width(isa, name, seed, rows, width, t
     inputs = random.normal(0, 1, (width, 512)).astype("f4")
     together = multiply(isa, name, blocks, inputs, threads)
     assert np.array_equal(multiply(isa, name, blocks, inputs[-1:]), together[-1:])
+
+
+@every_set
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_K", "Q6_K", "F16"])
+@quick
+@given(seed=seeds, rows=st.integers(1, 700), width=st.integers(1, 140), threads=st.sampled_from([1, 3]))
+def test_every_schedule_gives_the_same_bits(isa, name, seed, rows, width, threads):
+    random = np.random.default_rng(seed)
+    blocks, _ = random_weights(random, name, (rows,), 512)
+    inputs = random.normal(0, 1, (width, 512)).astype("f4")
+    first, *others = (multiply(isa, name, blocks, inputs, threads, schedule=each) for each in SCHEDULES)
+    assert others and all(np.array_equal(first, each) for each in others)
     assert np.linalg.norm(together - inputs @ weights.T) < 0.02 * np.linalg.norm(weights) * width**0.5
 
 

@@ -7,9 +7,10 @@ from .code import F32, Value, Variable, vector
 from .formats import FloatFormat
 from .isa import InstructionSet
 from .panel import interleaved
-from .tile import AHEAD, CACHE_LINE, STRANDS, Call, Tile
+from .tile import AHEAD, CACHE_LINE, Call, Tile
 
 SIDE = 4  # vectors that each token multiplies in one turn of a loop
+_ROWS = 8
 _LONGEST_BLOCK = 512  # so that the rows' block stays in the L1 cache while the tokens take turns
 _FOLLOWED = 2048  # bytes in a stretch of a row that the CPU fetches better by itself
 
@@ -19,8 +20,8 @@ class FloatTile(Tile):
         self._lanes = math.gcd(isa.lanes, length)  # narrower vectors, where whole ones do not fill a row
         sizes = range(self._lanes, _LONGEST_BLOCK + 1, self._lanes)
         self.format, self.block_weights = format_, max(size for size in sizes if length % size == 0)
-        self.rows, self.input_block_bytes = STRANDS, 4 * self.block_weights
-        super().__init__(isa, length)
+        self.rows, self.input_block_bytes = _ROWS, 4 * self.block_weights
+        super().__init__(isa, length, strands=_ROWS)
 
     def _store_block(self, values: Value, input_block: Value) -> None:
         values.code.copy(input_block, values, values.code.value(self.input_block_bytes), 4 * self._lanes)

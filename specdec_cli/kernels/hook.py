@@ -15,6 +15,7 @@ from .compiler import entry_address
 from .ggml import ALL_THREADS, CustomOp, Ops, Tensor
 from .isa import InstructionSet
 from .matmul import Matmul
+from .schedule import Schedule
 from .workspace import Workspace
 
 Kernel = Matmul | Attention
@@ -82,9 +83,14 @@ class Hook:
     """Pass `callback` and `user_data` to one context as its `cb_eval`, and keep this object alive."""
 
     def __init__(
-        self, isa: InstructionSet, ops: Ops, threads: int, is_weight: Callable[[Tensor], bool]
+        self,
+        isa: InstructionSet,
+        schedule: Schedule,
+        ops: Ops,
+        threads: int,
+        is_weight: Callable[[Tensor], bool],
     ) -> None:
-        self.isa, self.ops, self._is_weight = isa, ops, is_weight
+        self.isa, self._schedule, self.ops, self._is_weight = isa, schedule, ops, is_weight
         self.declined = False  # whether a matmul or attention was left to llama.cpp
         self.error: Exception | None = None  # raised inside the callback, where it could not propagate
         self._workspace = Workspace(threads)
@@ -96,7 +102,7 @@ class Hook:
         if node.op == self.ops.attention:
             return Attention.serving(node)
         if node.op in (self.ops.matmul, self.ops.expert_matmul) and self._reads_weights(node):
-            return Matmul.serving(node, routed=node.op == self.ops.expert_matmul)
+            return Matmul.serving(node, node.op == self.ops.expert_matmul, self._schedule)
         return None
 
     def run_alone(self, kernel: Kernel, node: Tensor) -> None:

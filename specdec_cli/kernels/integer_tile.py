@@ -35,11 +35,11 @@ class IntegerTile(Tile):
     layout: type[_BlockInput | _SuperBlockInput]
     steps = 1  # loops over the tokens for each block
 
-    def __init__(self, isa: InstructionSet, format_: Format, length: int) -> None:
+    def __init__(self, isa: InstructionSet, format_: Format, length: int, strands: int) -> None:
         self.format, self.rows, self.block_weights = format_, isa.lanes * isa.panels, format_.block_weights
         self._floats = vector(F32, isa.lanes)
         self.input_block_bytes = ctypes.sizeof(self.layout)
-        super().__init__(isa, length)
+        super().__init__(isa, length, strands)
 
     def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:
         code, block_bytes = block.code, self.format.block_bytes

@@ -14,13 +14,13 @@ from .formats import FORMATS, BlockFormat, FloatFormat
 from .ggml import F32_TYPE, I32_TYPE, Tensor
 from .integer_tile import BlockTile, SuperBlockTile
 from .isa import InstructionSet
+from .schedule import SCHEDULES, Schedule
 from .strands import TASK_ROWS, scatter, tasks
 from .team import Team
 from .tensor import TensorValue
 from .tile import Tile
 from .workspace import Scratch
 
-GROUP_SLOTS = 48  # enough to hide the unpacking, few enough that a group's inputs stay in the L2 cache
 _FORMAT_NAMES = {each.ggml_type: each.name for each in FORMATS.values()}
 
 
@@ -37,9 +37,10 @@ class Matmul:
     format: str
     length: int
     routed: bool = False  # whether a tensor of ids names each slot's matrix
+    schedule: Schedule = SCHEDULES[0]
 
     @staticmethod
-    def serving(node: Tensor, routed: bool) -> "Matmul | None":
+    def serving(node: Tensor, routed: bool, schedule: Schedule = SCHEDULES[0]) -> "Matmul | None":
         """The kernel for this node, if all of it is understood. The batch's width plays no part."""
         weights, inputs, ids, *others = node.sources()
         if not weights or not inputs or any(others) or weights.type not in _FORMAT_NAMES:
@@ -54,7 +55,7 @@ class Matmul:
             and ((ids.type, ids.nb[0]) == (I32_TYPE, 4) if ids else not routed)
             and not any(node.op_params[1:])  # the first only asks for 32-bit sums; the rest are hints
         )
-        return Matmul(format_.name, length, routed) if understood else None
+        return Matmul(format_.name, length, routed, schedule) if understood else None
 
     def scratch(self, isa: InstructionSet, node: Tensor) -> Scratch:
         slots, tile = node.ne[1] * node.ne[2], self._tile(isa)
@@ -70,7 +71,7 @@ class Matmul:
         multiply = tile.emit(module, row_bytes)
         team = Team(module)
         code, node = team.code, team.node
-        sums, padded = team.private, team.private + _sums_bytes(tile)
+        sums, padded = team.private, team.private + self._sums_bytes(tile)
         slot_count = node.size(1) * node.size(2)
         slots = Records(team.private + self._tables_offset(tile), _Slot)
         groups = Records(slots[slot_count], _Group)
@@ -115,7 +116,7 @@ class Matmul:
         weights, inputs = node.source(0), node.source(1)
         slot_count, group_count = Variable(code.value(0)), Variable(code.value(0))
         # Groups are of equal size, since a small last one would stream all the weights for little work.
-        group_slots = node.size(1).ceil_div(node.size(1).ceil_div(GROUP_SLOTS))
+        group_slots = node.size(1).ceil_div(node.size(1).ceil_div(self.schedule.group_slots))
         with code.loop(weights.size(2)) as matrix:
             filled = Variable(code.value(0))
             with (
@@ -123,7 +124,10 @@ class Matmul:
                 code.loop(node.size(1)) as inner,
                 code.when(self._matrix_of(node, inner, outer).equals(matrix)),
             ):
-                slot, place = slot_count.get(), filled.get() % (GROUP_SLOTS if self.routed else group_slots)
+                slot, place = (
+                    slot_count.get(),
+                    filled.get() % (self.schedule.group_slots if self.routed else group_slots),
+                )
                 group = place.equals(0).choose(group_count.get(), group_count.get() - 1)
                 slots[slot].field(_Slot.input).store(inputs.row(inner % inputs.size(1), outer))
                 slots[slot].field(_Slot.output).store(node.row(inner, outer))
@@ -156,11 +160,11 @@ class Matmul:
         format_ = FORMATS[self.format]
         if isinstance(format_, FloatFormat):
             return FloatTile(isa, format_, self.length)
-        return (BlockTile if isinstance(format_, BlockFormat) else SuperBlockTile)(isa, format_, self.length)
+        kind = BlockTile if isinstance(format_, BlockFormat) else SuperBlockTile
+        return kind(isa, format_, self.length, self.schedule.strands)
 
     def _tables_offset(self, tile: Tile) -> int:
-        return _sums_bytes(tile) + tile.rows * FORMATS[self.format].row_bytes(self.length)
+        return self._sums_bytes(tile) + tile.rows * FORMATS[self.format].row_bytes(self.length)
 
-
-def _sums_bytes(tile: Tile) -> int:
-    return TASK_ROWS // tile.rows * GROUP_SLOTS * tile.sum_bytes
+    def _sums_bytes(self, tile: Tile) -> int:
+        return TASK_ROWS // tile.rows * self.schedule.group_slots * tile.sum_bytes

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .code import F32, Value, vector
 from .panel import joined
 from .team import Team
-from .tile import STRANDS, Tile
+from .tile import Tile
 
 TASK_ROWS = 128  # at most
 
@@ -47,6 +47,6 @@ def scatter(tile: Tile, task: Task, sums: Value, tile_bytes: Value, output: Valu
     for group in sums.code.groups(task.tiles, 4):  # wider stores, as they wait for another core's cache
         vectors = [(sums + index * tile_bytes).load(vector(F32, tile.rows)) for index in group]
         together = joined((vectors * 4)[:4])
-        for strand in range(STRANDS):
+        for strand in range(tile.strands):
             lanes = [at * tile.rows + strand * size + row for at in range(len(group)) for row in range(size)]
             (output + (task.gap * strand + group[0] * size) * 4).store(together.shuffle(lanes))

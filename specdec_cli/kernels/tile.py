@@ -3,7 +3,7 @@
 Activations (the inputs) are first converted and stored as [block of the row][token], as a tile reads them.
 
 A tile's rows come from several strands of the matrix that lie far apart, and the next tile takes up each
-strand where this one left it. A core reads several long streams much faster than one.
+strand where this one left it. A core may read several long streams much faster than one.
 """
 
 from abc import ABC, abstractmethod
@@ -13,7 +13,6 @@ from .code import F32, I64, POINTER, Code, Value
 from .isa import InstructionSet
 
 CACHE_LINE = 64
-STRANDS = 8
 AHEAD = 768  # bytes of a row to fetch ahead; left to itself, a CPU gives up on so many streams at times
 
 
@@ -33,14 +32,14 @@ class Tile(ABC):
     input_block_bytes: int
     sum_vectors = 1  # for each token; the first holds the results
 
-    def __init__(self, isa: InstructionSet, length: int) -> None:
-        self.isa, self.blocks = isa, length // self.block_weights
+    def __init__(self, isa: InstructionSet, length: int, strands: int) -> None:
+        self.isa, self.strands, self.blocks = isa, strands, length // self.block_weights
         self.token_bytes = self.blocks * self.input_block_bytes
         self.sum_bytes = 4 * self.rows * self.sum_vectors
 
     @property
     def strand_rows(self) -> int:
-        return self.rows // STRANDS
+        return self.rows // self.strands
 
     def store_input(self, source: Value, activations: Value, token: Value, tokens: Value) -> None:
         """Write one token's row of floats into its place among the activations of `tokens` tokens."""

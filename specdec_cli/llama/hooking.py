@@ -31,7 +31,9 @@ def new_hook(placement: Placement) -> "Hook":
     from ..kernels.hook import Hook
     from ..kernels.isa import INSTRUCTION_SETS
 
-    return Hook(INSTRUCTION_SETS[placement.kernels], _ops(), placement.threads, _is_weight)
+    return Hook(
+        INSTRUCTION_SETS[placement.kernels], placement.schedule, _ops(), placement.threads, _is_weight
+    )
 
 
 @cache

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..base.errors import SpecdecError
 from ..base.signals import call_held
+from ..kernels.schedule import SCHEDULES, Schedule
 from .library import api, log, native_call
 from .tokenizer import Tokenizer
 
@@ -25,6 +26,7 @@ class Placement:
     gpu_layers: int = 0
     kernels: str = STOCK  # or the name of an instruction set
     yields_cores: bool = False  # `threads` is then the most, and fewer run while other programs are busy
+    schedule: Schedule = SCHEDULES[0]
     flash_attention: bool = True  # where the back end has it
 
 
@@ -53,10 +55,10 @@ class Model:
         self.window: int = api.llama_model_n_swa(self.handle)
         self.hidden_size: int = api.llama_model_n_embd_out(self.handle)
 
-    def without_flash_attention(self) -> "Model":
-        """A view of the same weights, which stay this model's to close."""
+    def placed(self, **changes: Any) -> "Model":
+        """The same weights, which stay this model's to close, with changes to how they run."""
         view = copy.copy(self)
-        view.placement = replace(self.placement, flash_attention=False)
+        view.placement = replace(self.placement, **changes)
         return view
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import sys
 import time
@@ -17,6 +18,7 @@ from ..engine.prefill import logits_of
 from ..engine.protocols import MAX_WIDTH, Feed, Logits
 from ..engine.tree import Node, chain, depth_first
 from ..kernels.ggml import KernelsUnavailable
+from ..kernels.schedule import SCHEDULES
 from .audit import audit_kernels
 from .cache import ModelCache, Sizing
 from .heads import Head, HeadedCache
@@ -31,6 +33,7 @@ _TEXT = (
 _PROMPT, _COMPARED = 4, 12  # tokens before those whose logits are compared, and how many are
 _MOST_ROUNDING = 0.3  # of the logits' spread
 _TIMING_SECONDS = 2.5
+_WORTH_SCHEDULING = 50_000_000  # bytes; a smaller model stays in the CPU's caches
 
 
 def measure(probe: Probe) -> Profile:
@@ -39,6 +42,8 @@ def measure(probe: Probe) -> Profile:
     tokens = _sample_tokens(model)
     if model.placement.kernels != STOCK:
         _enter(KERNELS)
+        if sum(Path(each).stat().st_size for each in probe.shards) >= _WORTH_SCHEDULING:
+            model = _with_fastest_schedule(model, tokens)
         _check_kernels(model, tokens[:8])
     _enter(MODEL)
     with _cached(model, NONE) as plain:
@@ -68,6 +73,7 @@ def measure(probe: Probe) -> Profile:
         head_seconds = _time_head(model, head_model, rollback, tokens)
     return Profile(
         kernels=model.placement.kernels,
+        schedule=model.placement.schedule,
         rollback=rollback,
         width_invariant=width_invariant,
         cell_invariant=cell_invariant,
@@ -90,6 +96,18 @@ def _predictions(model: Model, tokens: list[int], logits: Logits) -> dict[str, s
         str(len(start)): model.tokenizer.piece(int(row.argmax())).decode("latin-1")
         for start, row in zip(starts, logits)
     }
+
+
+def _with_fastest_schedule(model: Model, tokens: list[int]) -> Model:
+    """They take turns, since the speed of memory drifts. The first turn compiles, and does not count."""
+    with contextlib.ExitStack() as stack:
+        caches = [stack.enter_context(_cached(model.placed(schedule=each), CHAIN)) for each in SCHEDULES]
+        turns, deadline = list[list[float]](), math.inf
+        while len(turns) < 4 or (len(turns) < 12 and time.perf_counter() < deadline):
+            turns.append([_time_pass(cache, tokens[:1], []) for cache in caches])
+            deadline = min(deadline, time.perf_counter() + _TIMING_SECONDS / 2)
+    seconds = np.array(turns[1:])
+    return caches[int(np.median(seconds / seconds[:, :1], axis=0).argmin())].model
 
 
 def _check_kernels(model: Model, tokens: list[int]) -> None:

@@ -16,6 +16,7 @@ from ..base import cores, machine, storage
 from ..base.errors import OutOfMemory, SpecdecError
 from ..engine.costs import Costs
 from ..kernels.ggml import KernelsUnavailable
+from ..kernels.schedule import Schedule
 from . import hooking, library
 from .model import STOCK, Placement
 from .rollback import CHECKPOINT, ROLLBACKS, Rollback
@@ -66,6 +67,7 @@ class ProbeReport:
 @dataclass
 class Profile:
     kernels: str
+    schedule: Schedule
     rollback: Rollback
     width_invariant: bool
     cell_invariant: bool  # logits do not depend on which cells a sequence got, or on its neighbours
@@ -133,6 +135,7 @@ def load_profile(
         storage.write_entry("profiles", key, stored)
     profile = Profile(**json.loads(stored))
     profile.rollback = ROLLBACKS[json.loads(stored)["rollback"]["name"]]
+    profile.schedule = Schedule(*profile.schedule)
     return profile
 
 

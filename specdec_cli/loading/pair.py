@@ -161,7 +161,7 @@ def _plan(file: ModelFile, setup: Setup, reporter: Reporter, head: ModelFile | N
             reporter.notice(f"The GPU is short of memory; trying {gpu_layers} layers on it.")
         else:
             placement = Placement(
-                setup.threads or usable_cores(), gpu_layers, profile.kernels, not setup.threads
+                setup.threads or usable_cores(), gpu_layers, profile.kernels, not setup.threads, profile.schedule
             )
             return _Plan(file, setup, profile, placement, head if profile.head_seconds else None)
 

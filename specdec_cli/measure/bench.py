@@ -103,7 +103,7 @@ class Benchmark:
     def _measure(self, results: Results, cases: list[Case], timed: bool) -> bool:
         started, groups = perf_counter(), {case.group for case in cases}
         baseline = results.baseline
-        model = baseline.target.model.without_flash_attention()
+        model = baseline.target.model.placed(flash_attention=False)
         unfused = replace(baseline, target=replace(baseline.target, model=model))
         try:
             for index, case in enumerate(cases):
