@@ -28,6 +28,11 @@ SMALL_REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["SPECDEC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    for name in [each for each in os.environ if each.startswith("SPECDEC_")]:
+        if name not in ("SPECDEC_CACHE", "SPECDEC_ISA"):
+            del os.environ[name]
+    (settings_file := tmp_path_factory.mktemp("settings") / "config.toml").touch()
+    os.environ["SPECDEC_CONFIG"] = str(settings_file)
     for isa in runnable_instruction_sets()[:1]:
         os.environ.setdefault("SPECDEC_ISA", isa.name)
 

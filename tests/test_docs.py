@@ -1,7 +1,10 @@
 """The docs against the product."""
 
+import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -12,6 +15,23 @@ def test_the_command_reference_equals_help():
     assert script["PAGE"].read_text(encoding="utf-8") == script["reference"](), (
         "run scripts/write_reference.py"
     )
+
+
+def test_the_commit_recipe_asks_the_model_only_about_a_real_diff(counter, tmp_path):
+    page = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
+    recipe = re.search(r"^git diff.*git commit.*$", page, re.M)[0].replace(
+        "specdec", f"{sys.executable} -m specdec_cli"
+    )
+    people = {f"GIT_{role}_{key}": "test" for role in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")}
+    environment = os.environ | people | {"SPECDEC_TARGET": counter, "SPECDEC_MAX_TOKENS": "2"}
+
+    def shell(command):
+        return subprocess.run(
+            command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+
+    assert shell(f"git init -q; echo a > a; {recipe}").stderr == ""
+    assert shell(f"git add a; {recipe}; git log --format=%s").stdout.endswith('\n!"\n')
 
 
 def test_the_python_example_runs(counter, capsys):

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pexpect
 import pytest
-from mock_hub import serve
+from mock_hub import COMMIT, serve
 from processes import COMMAND, finish, run, start, wait_for
 from tiny_models import CHATML, CONTROLS, CYCLE, byte_tokens, write_model
 
@@ -75,6 +75,12 @@ def hub(tiny, tmp_path, monkeypatch):
             "m-UD-Q2_K_XL.gguf": b"",
             **shards,
         },
+        "some/Dynamic": {
+            "m-UD-Q4_K_M.gguf": small,
+            "m-Q8_0.gguf": large,
+            "m-UD-Q4_K_XL.gguf": large,
+            **dict.fromkeys(("dspark-Q4_K_M.gguf", "m-mtp-Q4_K_M.gguf", "a-eagle3-Q4_K_XL.gguf"), b""),
+        },
         "some/gated": {"m-Q8_0.gguf": small},
         "some/llama": safetensors_repo(),
         "some/qwen": safetensors_repo(architectures=["Qwen3ForCausalLM"]),
@@ -97,6 +103,23 @@ def test_a_quant_is_fetched_once_and_then_needs_no_network(hub, quant, text):
     assert run("run", "-m", f"some/many{quant}", "Go").out == text + "\n"
     hub.requests.clear()
     assert run("run", "-m", f"some/many{quant}", "Go").out == text + "\n"
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("reference", "text"),
+    [
+        ("some/Dynamic", "four"),
+        ("hf.co/some/Dynamic:q4_k_xl", "eight"),
+        ("https://huggingface.co/some/Dynamic/blob/main/m-Q8_0.gguf", "eight"),
+        ("https://huggingface.co/some/Dynamic/resolve/main/m-UD-Q4_K_M.gguf?download=true", "four"),
+        (f"https://huggingface.co/some/many/resolve/{COMMIT}/Q6_K/m-Q6_K-00002-of-00003.gguf", "split"),
+    ],
+)
+def test_urls_and_tags_name_the_model_and_then_any_case_does_offline(hub, reference, text):
+    assert run("run", "-m", reference, "Go").out == text + "\n"
+    hub.requests.clear()
+    assert run("run", "-m", reference.swapcase(), "Go").out == text + "\n"
     assert hub.requests == []
 
 

@@ -109,6 +109,7 @@ def test_product_matches_numpy_and_ignores_width(isa, name, seed, rows, width, t
     inputs = random.normal(0, 1, (width, 512)).astype("f4")
     together = multiply(isa, name, blocks, inputs, threads)
     assert np.array_equal(multiply(isa, name, blocks, inputs[-1:]), together[-1:])
+    assert np.linalg.norm(together - inputs @ weights.T) < 0.02 * np.linalg.norm(weights) * width**0.5
 
 
 @every_set
@@ -121,7 +122,6 @@ def test_every_schedule_gives_the_same_bits(isa, name, seed, rows, width, thread
     inputs = random.normal(0, 1, (width, 512)).astype("f4")
     first, *others = (multiply(isa, name, blocks, inputs, threads, schedule=each) for each in SCHEDULES)
     assert others and all(np.array_equal(first, each) for each in others)
-    assert np.linalg.norm(together - inputs @ weights.T) < 0.02 * np.linalg.norm(weights) * width**0.5
 
 
 @every_set

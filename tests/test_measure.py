@@ -1,6 +1,7 @@
 """bench, verify and inspect."""
 
 import re
+import shlex
 
 import numpy as np
 import pytest
@@ -227,7 +228,34 @@ def test_inspect_describes_a_pair(specdec, tiny):
     arguments = ("inspect", "-m", tiny("mamba"), "-md", tiny())
     report = specdec(*arguments, "--json").json
     assert (report["compatible"], report["width_invariant"], report["rollback"]) == (True, True, "checkpoint")
-    assert report["cost_ms"]["1"] > 0 and "checkpoint and a replay" in specdec(*arguments).out
+    assert report["cost_ms"]["1"] > 0 and "checkpoint and a replay" in specdec(*arguments, "--details").out
+
+
+@pytest.mark.parametrize(
+    ("command", "verdict"),
+    [
+        ("bench", "specdec decodes at"),
+        ("verify", "Speculation changed no token."),
+        ("inspect", "This pair works"),
+    ],
+)
+def test_a_report_opens_with_its_verdict_and_fits_80_columns(specdec, tiny, prompts, eager, command, verdict):
+    arguments = (
+        command,
+        "-m",
+        tiny(),
+        "-md",
+        tiny(blur=0.1),
+        *("--prompts", prompts) * (command != "inspect"),
+    )
+    brief, detailed = specdec(*arguments).out, specdec(*arguments, "--details").out
+    assert brief.startswith(verdict) and len(brief) < len(detailed)
+    assert [line for line in (brief + detailed).splitlines() if len(line) > 80 and "tiny-" not in line] == []
+    if command == "verify":
+        assert brief.endswith("\nPassed.\n") and "chi-square" in detailed and "chi-square" not in brief
+    else:
+        typed = shlex.split(re.search(r"specdec run(.*\\\n)*.*", brief)[0].replace("\\\n", ""))
+        assert specdec(*typed[1:], "-n", 2, "Go").status == 0
 
 
 def test_a_gpu_build_ranks_the_cpu_too(specdec, tiny, prompts, monkeypatch, eager, virtual_clock):

@@ -130,6 +130,29 @@ def test_models_lists_every_store_and_what_it_lists_runs(specdec, stores):
     assert specdec("run", "-m", listed["count:latest"]["path"], "Go", "-n", 3).out == '!"#\n'
 
 
+def test_every_listed_name_runs_in_any_case(specdec, stores, tiny):
+    for folder, word in (("one", b"one"), ("two", b"two")):
+        (stores / ".lmstudio/models" / folder).mkdir()
+        shutil.copy(tiny(says=word), stores / ".lmstudio/models" / folder / "model.gguf")
+    usable = [each for each in specdec("models", "--json").json["models"] if not each["problem"]]
+    for each in usable:
+        assert (
+            specdec("inspect", "-m", each["name"], "-md", "none", "--json").json["target"]["path"]
+            == each["path"]
+        )
+    assert len(usable) > 4 and specdec("run", "-m", "COUNT", "-n", 2, "Go").out == '!"\n'
+    assert specdec("run", "-m", "model.gguf", "Go").fails_with("several files")
+    assert specdec("run", "-m", "cuont:latest", "Go").fails_with("did you mean count:latest?")
+    assert specdec("run", "count", "Go").fails_with("put -m before it", status=2)
+
+
+def test_an_architecture_that_llama_cpp_lacks_is_listed_as_such(specdec, stores):
+    write_model(path := stores / ".lmstudio/models/future.gguf")
+    path.write_bytes(path.read_bytes().replace(b"llama", b"llomo"))
+    problems = {each["name"]: each["problem"] for each in specdec("models", "--json").json["models"]}
+    assert problems["future.gguf"] == "this llama.cpp lacks its architecture, llomo"
+
+
 def test_models_ranks_drafts_and_says_why_others_do_not_fit(specdec, stores, tiny):
     (stores / "own").mkdir()
     ranked = specdec("models", "--for", shutil.copy(tiny("experts"), stores / "own"), "--json").json["models"]

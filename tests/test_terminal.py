@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 
 import pexpect
 import pyte
 import pytest
-from processes import COMMAND
+from processes import COMMAND, run
 from tiny_models import CHATML, CYCLE
 
 COUNT = CYCLE.decode()
@@ -67,6 +68,47 @@ def test_an_answer_longer_than_a_narrow_screen_appears_once_and_whole(specdec, c
     assert (b"\x1b" in terminal.raw) == (environment != {"TERM": "dumb"})
 
 
+def test_a_resize_repeats_nothing_and_a_long_line_gets_no_newline(tiny):
+    arguments = (
+        "run",
+        "-m",
+        tiny(context=200_000),
+        "--grammar",
+        "root ::= [a-z]+",
+        "--seed",
+        1,
+        "-n",
+        4000,
+        "Go",
+    )
+    terminal = Terminal(*arguments, columns=80)
+    for columns in (60, 120):
+        terminal.child.expect("tokens/s")
+        terminal.child.setwinsize(30, columns)
+    assert terminal.finish() == 0
+    shown = re.sub(rb"\x1b7.*?\x1b8|\x1b\[[\d;]*[a-zA-Z]|\x1bD", b"", terminal.raw).decode()
+    assert run(*arguments).out.replace("\n", "\r\n") in shown
+
+
+def test_quiet_leaves_only_the_answer(specdec, tiny):
+    thinker = tiny(says=(259, *b"hm", 260, *b"OK"), **{"tokenizer.chat_template": CHATML + "<think>"})
+    assert specdec("run", "-m", thinker, "-q", "Go", stdin=b"piped") == (0, "OK\n", "")
+    terminal = Terminal("run", "-m", thinker, "--quiet", "--view", "plain", "Go")
+    assert terminal.finish() == 0 and terminal.raw == b"OK\r\n"
+
+
+def test_chat_renders_markdown_and_switches_thinking(tiny):
+    template = CHATML + "{% if enable_thinking %}<think>{% endif %}"
+    terminal = Terminal("chat", "-m", tiny(says=b"# Title", **{"tokenizer.chat_template": template}))
+    terminal.type("/think off", "Thinking is off")
+    terminal.type("Go", "seed")
+    assert (
+        "Title" in terminal.lines and "Thinking:" not in terminal.lines and b"\x1b[1;4mTitle" in terminal.raw
+    )
+    terminal.type("/think on", "Thinking is on")
+    terminal.type("Go", "Thinking:")
+
+
 def test_output_cannot_drive_the_terminal(tiny):
     terminal = Terminal("run", "-m", tiny(says=b"\x1b[2Jbold]\x07" + "東".encode()), "Go")
     assert terminal.finish() == 0
@@ -91,8 +133,12 @@ def test_chat_commands(tiny, tmp_path):
     terminal.type("/set max-tokens 3", "max_tokens 3")
     terminal.type("More", "3 tokens")
     assert len(conversation()) == 4
+    terminal.type("/claer", "Unknown command /claer. Did you mean /clear?")
+    (kept := tmp_path / "kept.json").write_bytes(saved.read_bytes())
     terminal.type("/clear", "cleared")
     assert conversation() == []
+    terminal.type(f"/load {kept}", "Loaded 4 messages")
+    assert conversation() == [message["content"] for message in json.loads(kept.read_text())]
     terminal.type("/exit", "/exit")
     assert terminal.finish() == 0
 
@@ -104,7 +150,7 @@ def test_chat_reads_only_what_is_new_though_thinking_is_stripped(tiny, kind):
     terminal.type("x" * 300, "seed")
     terminal.type("y", "seed")
     terminal.type("/stats", r"Read [23]\d new of 34\d prompt tokens")
-    assert "hm" in terminal.lines and "OK" in terminal.lines
+    assert ["Thinking:", "hm", "OK"] in [terminal.lines[at : at + 3] for at in range(len(terminal.lines))]
 
 
 def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(tiny, tmp_path):

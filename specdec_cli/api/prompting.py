@@ -1,9 +1,12 @@
 """From a request to its prompt, for one model. It needs the model's tokenizer, but not its weights."""
 
+import contextlib
+from dataclasses import replace
 from functools import lru_cache
 
 from ..base.errors import SpecdecError
 from ..base.limits import MAX_BYTES_PER_TOKEN
+from ..engine.prefill import common_length
 from ..llama.tokenizer import Tokenizer
 from ..models.file import ModelFile
 from ..text.messages import text_of
@@ -33,6 +36,16 @@ class Prompter:
         if len(prompt.tokens) >= self._limit:
             raise self._too_long(f"{len(prompt.tokens):,}")
         return prompt
+
+    def documents_end(self, request: Request) -> int:
+        """How many tokens come before the last paragraph, which is where a question usually stands."""
+        *earlier, last = request.messages
+        other = text_of(last).rstrip().rpartition("\n\n")[0] + "\n\n\u2020"
+        prompt = other if request.raw else [*earlier, {**last, "content": other.lstrip("\n")}]
+        with contextlib.suppress(SpecdecError):  # it may be a little longer than the context
+            tokens = self.encode(replace(request, prompt=prompt, system=None)).tokens
+            return max(common_length(tokens, self.encode(request).tokens) - 1, 0)
+        return 0
 
     def _template(self, request: Request) -> str:
         if request.chat_template is not None:

@@ -70,6 +70,15 @@ class Reply:
         return _joined(self._spans, thinking=False)
 
     @property
+    def cached_tokens(self) -> int:
+        """Those of the prompt that did not have to be evaluated."""
+        return max(self.sequence.reused, 0)
+
+    @property
+    def constrained(self) -> bool:
+        return self._language is not None
+
+    @property
     def has_text(self) -> bool:
         return bool(self._spans) and not self._spans[-1].thinking
 

@@ -1,6 +1,7 @@
 """What is asked of a model. The commands and the Python API all build this, and it is checked only here."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,6 +30,7 @@ class Request:
     schema: Any = None
     grammar: str | None = None
     relaxed: float | None = None
+    prompt_cache: str | os.PathLike[str] | None = None
     temp: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -46,6 +48,8 @@ class Request:
         for name in ("raw", "think"):
             if (value := getattr(self, name)) not in (None, True, False):
                 raise SpecdecError(f"{name} must be True or False, not {value!r:.40}")
+        if not isinstance(self.prompt_cache, str | os.PathLike | None):
+            raise SpecdecError(f"prompt_cache must be a path, not {self.prompt_cache!r:.40}")
         vars(self)["stop"] = _checked_stops(self.stop)
         if not isinstance(self.prompt, str):
             vars(self)["prompt"] = checked_messages(self.prompt)

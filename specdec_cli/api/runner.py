@@ -1,5 +1,6 @@
 """Running replies on an engine."""
 
+from collections.abc import Callable
 from time import perf_counter
 
 from ..base.errors import SpecdecError
@@ -12,8 +13,11 @@ class Runner:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.replies: dict[Sequence, Reply] = {}  # those that have not ended
+        self._preparations: list[Callable[[], None]] = []
 
-    def add(self, reply: Reply) -> None:
+    def add(self, reply: Reply, prepare: Callable[[], None] | None = None) -> None:
+        """`prepare` runs before the next step, in the reply's own time."""
+        self._preparations += [prepare] if prepare else []
         self.replies[reply.sequence] = reply
         self.engine.add(reply.sequence)
 
@@ -24,6 +28,8 @@ class Runner:
             if not reply.started_at or reply.sequence.slot < 0:  # waiting for a slot is not its own time
                 reply.started_at = now
         try:
+            while self._preparations:
+                self._preparations.pop()()
             for sequence, round_ in self.engine.step().items():
                 advanced.append(reply := self.replies[sequence])
                 reply.take(round_)
@@ -38,4 +44,4 @@ class Runner:
         for sequence, reply in self.replies.items():
             reply.failure = SpecdecError(f"this reply cannot go on, because {because}")
             self.engine.remove(sequence)
-        self.replies = {}
+        self.replies, self._preparations = {}, []

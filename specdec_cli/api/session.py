@@ -4,7 +4,9 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from ..base.errors import SpecdecError
@@ -76,7 +78,7 @@ class Session:
     def submit(self, request: Request, tester: Tester | None = None) -> Reply:
         with self._exclusively():
             reply = self._replier.new_reply(request, self._step_alone)
-            self._restart(1, request, tester).add(reply)
+            self._restart(1, request, tester).add(reply, self._preparation(request, reply))
             return reply
 
     def submit_many(
@@ -101,13 +103,14 @@ class Session:
                 return prompt
             with self._exclusively(runner):
                 try:
-                    reply = self._replier.new_reply(replace(options, prompt=prompt), self._step_alone)
+                    request = replace(options, prompt=prompt)
+                    reply = self._replier.new_reply(request, self._step_alone)
                 except SpecdecError as error:
                     return error
                 if not sharing:  # what is left of the last reply could change this one
                     runner = self._restart(1, options, fresh=True)
                 reply.number = number
-                runner.add(reply)
+                runner.add(reply, self._preparation(request, reply) if number == 1 or not sharing else None)
             return reply
 
         def step() -> None:
@@ -146,6 +149,17 @@ class Session:
         progress = self._report_prefill if slots == 1 else None
         self._runner = Runner(self.engines.new(slots, request.relaxed is not None, progress, tester, fresh))
         return self._runner
+
+    def _preparation(self, request: Request, reply: Reply) -> Callable[[], None] | None:
+        if request.prompt_cache is None:
+            return None
+        from ..llama.state_file import check_replaceable
+        from .prompt_cache import PromptCache
+
+        check_replaceable(path := Path(request.prompt_cache))
+        cache = PromptCache(path, self.target, self.engines.cache, self._reporter)
+        documents_end = partial(self._replier.prompter.documents_end, request)
+        return partial(cache.prepare, reply.sequence, documents_end, self._report_prefill)
 
     def _step_alone(self) -> None:
         with self._exclusively():

@@ -21,7 +21,7 @@ from ..text.messages import Message, text_of
 from ..text.prompt_list import Entry, read_entries
 from ..text.reading import joined, read_argument, read_file
 from . import stdin
-from .console import ConsoleReporter, err, is_live, reporting, say
+from .console import ConsoleReporter, err, is_live, remark, reporting
 from .options import Machine
 from .summary import plural, reply_record
 from .trace import Trace, open_trace
@@ -84,7 +84,7 @@ class _Progress:
             self._reporter.progress(str(self))
         elif perf_counter() - self._logged > _LOGGED_EVERY:
             self._logged = perf_counter()
-            say(str(self))
+            remark(str(self))
 
     def __str__(self) -> str:
         failed = f", {self.failed:,} failed" * bool(self.failed)
@@ -134,7 +134,7 @@ def batch(
             raise source.failure
         if not progress.answered + progress.failed:
             raise SpecdecError("there are no prompts in the input; give one a line")
-        say(str(progress))
+        remark(str(progress))
     if progress.failed:
         raise SpecdecError(f'{plural(progress.failed, "line")} failed; see the records with an "error"')
 

@@ -27,6 +27,7 @@ def bench(
     machine: Machine,
     as_json: bool,
     markdown: bool,
+    details: bool,
 ) -> None:
     cases = read_cases(*prompts or [SUITE])
     defaults = {name: value for name, value in vars(DEFAULTS).items() if getattr(request, name) is None}
@@ -40,31 +41,37 @@ def bench(
     if as_json:
         print_json(report)
     elif markdown:
-        print(_markdown(report))
+        print(_markdown(report, details))
     else:
-        _print_report(report)
+        _print_report(report, details)
     if report.interrupted:
         raise KeyboardInterrupt
 
 
-def _markdown(report: BenchReport) -> str:
+def _markdown(report: BenchReport, details: bool) -> str:
     blocks = [
-        *map(tables.markdown_text, _heading(report)),
-        *map(tables.markdown_table, _tables(report)),
-        *map(tables.markdown_text, _verdict(report)),
+        tables.markdown_text(_verdict(report)),
         textwrap.indent(one_line(report.command), "    "),
+        *map(tables.markdown_table, _tables(report, details)),
+        *map(tables.markdown_text, (*_findings(report), *_heading(report))),
     ]
     return "\n\n".join(blocks)
 
 
-def _print_report(report: BenchReport) -> None:
+def _print_report(report: BenchReport, details: bool) -> None:
+    tables.print_line(_verdict(report))
+    tables.print_command(report.command)
+    for table in _tables(report, details):
+        tables.print_table(table)
+    for line in ("", *_findings(report)):
+        tables.print_line(line)
     for line in _heading(report):
         tables.print_line(line, "dim")
-    for table in _tables(report):
-        tables.print_table(table)
-    for line in ("", *_verdict(report)):
-        tables.print_line(line)
-    tables.print_line(report.command, "bold")
+
+
+def _verdict(report: BenchReport) -> str:
+    speed = f"{report.tokens_per_second['speculative']:.0f} tokens/s"
+    return f"specdec decodes at {speed} here, {report.speedup:.1f}x llama.cpp's plain decoding."
 
 
 def _heading(report: BenchReport) -> list[str]:
@@ -79,7 +86,7 @@ def _heading(report: BenchReport) -> list[str]:
     ]
 
 
-def _tables(report: BenchReport) -> list[Table]:
+def _tables(report: BenchReport, details: bool) -> list[Table]:
     groups = [*report.groups.items(), ("all", report)]
     largest = max(each.speedup for _, each in groups)
     speeds = [
@@ -97,11 +104,17 @@ def _tables(report: BenchReport) -> list[Table]:
             " / ".join(f"{each.first_token_seconds[way]:.2f}" for way in ("llama.cpp", "speculative")),
             f"{each.mean_accepted_length:.2f}",
             " / ".join(f"{milliseconds:.1f}" for milliseconds in each.round_ms.values()),
+            "yes" if each.identical else "no",
+        ]
+        for name, each in groups
+    ]
+    acceptance = [
+        [
+            name,
             " ".join(f"{share:.0%}" for share in each.acceptance_by_depth[:4]),
             ", ".join(
                 f"{source} {share:.0%}" for source, share in sorted(each.acceptance_by_drafter.items())
             ),
-            "yes" if each.identical else "no",
         ]
         for name, each in groups
     ]
@@ -119,19 +132,22 @@ def _tables(report: BenchReport) -> list[Table]:
         "first token s llama.cpp/ours",
         "tokens a round",
         "ms to draft / verify / pick",
-        "accepted by depth",
-        "by drafter",
         "same text",
     ]
-    return [
-        Table("Tokens a second", ["", "llama.cpp", "plain", "speculative", "speedup (95%)", ""], speeds),
+    main = [Table("Tokens a second", ["", "llama.cpp", "plain", "speculative", "speedup (95%)", ""], speeds)]
+    if len(ranking) > 1:
+        main.append(
+            Table("Drafts, the fastest first", ["", "tokens/s", "over llama.cpp", "over plain"], ranking)
+        )
+    specialist = [
         Table("Rounds", round_columns, rounds),
+        Table("Guesses accepted", ["", "by depth", "by drafter"], acceptance),
         tables.cost_table(report.cost_ms),
-        Table("Drafts, the fastest first", ["", "tokens/s", "over llama.cpp", "over plain"], ranking),
     ]
+    return main + specialist * details
 
 
-def _verdict(report: BenchReport) -> list[str]:
+def _findings(report: BenchReport) -> list[str]:
     kernels = _ratio(report.kernel_speedup, report.kernel_speedup_interval)
     speculation = _ratio(report.speculation_speedup, report.speculation_speedup_interval)
     overall = _ratio(report.speedup, report.speedup_interval)
@@ -151,7 +167,7 @@ def _verdict(report: BenchReport) -> list[str]:
         )
         gain = _ratio(relaxed.speedup, relaxed.speedup_interval)
         lines.append(f"--relaxed {relaxed.ratio:g} gives {gain}; it {cost}.")
-    return [*lines, "The fastest:"]
+    return lines
 
 
 def _ratio(value: float, interval: list[float]) -> str:

@@ -1,16 +1,11 @@
 """`specdec chat`."""
 
-import json
+import difflib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import WordCompleter
-from prompt_toolkit.key_binding import KeyBindings
-from prompt_toolkit.output import create_output
 
 from ..api.reply import Reply
 from ..api.request import Request
@@ -18,168 +13,196 @@ from ..api.session import Session, open_session
 from ..base.errors import SpecdecError
 from ..engine.noise import seed_or_random
 from ..engine.sampling import Sampling
+from ..models.discovery import name_of
 from ..models.file import typed_path
-from ..text.reading import read_stream
-from . import stdin
-from .console import ConsoleReporter, reporting, say
+from ..text.conversation_file import read_conversation, save_new
+from . import editor
+from .console import ConsoleReporter, remark, reporting, say
+from .conversation import Conversation
 from .live import show_reply
-from .options import Machine, Watching
-from .summary import print_summary
+from .options import Machine, View, Watching
+from .summary import plural, print_summary, summary_line
 from .trace import Trace, open_trace
 
 _HELP = {
     "/clear": "start again",
     "/regen": "answer the last message anew",
-    "/set": "NAME VALUE changes an option, such as temp or system; alone, it lists them",
+    "/think": "on or off, for a reasoning model",
+    "/set": "NAME VALUE changes an option, such as temp; alone, it lists them",
     "/stats": "show the last answer's figures and how full the context is",
     "/save": "FILE writes the conversation as JSON",
-    "/exit": "leave, as Ctrl-D does. Ctrl-C stops an answer, and Alt-Enter starts a new line",
+    "/load": "FILE goes on with a saved conversation",
+    "/exit": "leave, as Ctrl-D does",
 }
+_KEYS = "Ctrl-C stops an answer, and Alt-Enter starts a new line."
 _SETTINGS: dict[str, Callable[[str], Any]] = {name: type(value) for name, value in vars(Sampling()).items()}
 _SETTINGS |= {"seed": int, "max_tokens": int, "relaxed": float, "system": str}
+_SWITCH = {"on": True, "true": True, "off": False, "false": False, "default": None}
 
 
 def chat(
-    target: str | None,
-    draft: str | None,
+    models: tuple[str | None, str | None],
     plain: bool,
     request: Request,
+    session_path: Path | None,
     watching: Watching,
     machine: Machine,
 ) -> None:
+    conversation = Conversation(session_path)
     with (
         reporting(machine.verbose) as reporter,
-        open_session(target, draft, plain=plain, reporter=reporter, **machine.setup()) as session,
+        open_session(*models, plain=plain, reporter=reporter, **machine.setup()) as session,
     ):
         session.submit(replace(request, prompt="Hello"))  # bad options fail now, not after the first message
         with open_trace(watching.trace) as trace:
-            reporter.clear()
-            say(f"{session.target.file.path.name} · /help lists the commands")
-            Conversation(session, request, reporter, watching.explain, trace).hold()
+            reporter.remark(f"{name_of(session.target.file.path)} · /help lists the commands")
+            if messages := conversation.messages(None):
+                remark(f"Going on with {session_path}, which has {plural(len(messages), 'message')}.")
+            Chat(session, conversation, request, reporter, watching, trace).hold()
 
 
-class Conversation:
+class Chat:
     def __init__(
         self,
         session: Session,
-        request: Request,
+        conversation: Conversation,
+        options: Request,
         reporter: ConsoleReporter,
-        explain: bool,
+        watching: Watching,
         trace: Trace | None,
     ) -> None:
-        self._session, self._reporter, self._explain, self._trace = session, reporter, explain, trace
-        self._request = replace(request, seed=seed_or_random(request.seed))
-        self._messages: list[dict[str, str]] = []
-        self._asked: list[dict[str, str]] = []  # the conversation up to the last message sent
-        self._replies = 0  # regenerated and cleared ones too, so that none repeats another's noise
-        self._last: tuple[Reply, int] | None = None  # with the number of tokens that it had to read
+        self._session, self._conversation, self._reporter, self._trace = (
+            session,
+            conversation,
+            reporter,
+            trace,
+        )
+        self._watching = replace(watching, view=watching.view or View.MARKDOWN)
+        self._options = replace(options, seed=seed_or_random(options.seed))
+        self._asked, self._answered = "", False  # the last message sent, and whether it got an answer
+        self._last: Reply | None = None
 
     def hold(self) -> None:
-        for line in _lines():
+        for line in editor.lines(list(_HELP)):
             name, _, argument = line.strip().partition(" ")
             try:
-                if name in ("/exit", "/quit"):
-                    return
-                if name.startswith("/") and name[1:].isalpha() and "\n" not in line.strip():
+                if name in ("/exit", "/quit", "/bye"):
+                    break
+                if name.startswith("/") and (name[1:].isalpha() or name == "/?") and "\n" not in line.strip():
                     self._command(name, argument.strip())
                 elif name:
-                    self._answer([*self._messages, {"role": "user", "content": line}])
+                    self._answer(line)
             except SpecdecError as error:
                 say(str(error), "red")
             except KeyboardInterrupt:
                 if not sys.stdin.isatty():
                     raise
-                say("Stopped.")
+                remark("Stopped.")
+        if self._conversation.unsaved:
+            raise SpecdecError(
+                "the last turns could not be added to the session's file; the earlier are there"
+            )
 
     def _command(self, name: str, argument: str) -> None:
         match name:
             case "/clear":
-                self._messages, self._asked, self._last = [], [], None
-                say("The conversation is cleared.")
+                self._turn_to(Conversation(None), "The conversation is cleared.")
             case "/regen" if self._asked:
-                self._answer(self._asked)
+                self._answer(self._asked, again=self._answered)
             case "/stats" if self._last:
-                reply, read = self._last
-                print_summary(self._session, reply)
-                used = reply.prompt_tokens + len(reply.token_ids)
-                say(
-                    f"Read {read} new of {reply.prompt_tokens} prompt tokens · "
-                    f"context {used:,} of {self._session.target.limit:,}"
-                )
+                self._print_statistics(self._last)
             case "/regen" | "/stats":
                 raise SpecdecError("Nothing has been answered yet.")
+            case "/set" if argument in ("think", "nothink"):  # as in Ollama
+                self._think("on" if argument == "think" else "off")
             case "/set":
                 self._set(*argument.partition(" ")[::2])
-            case "/save" if argument:
+            case "/think":
+                self._think(argument or "on")
+            case "/nothink":
+                self._think("off")
+            case "/save" | "/load" if not argument:
+                raise SpecdecError(f"Type {name} FILE.")
+            case "/save":
                 self._save(typed_path(argument.strip("'\"")))
+            case "/load":
+                messages = read_conversation(typed_path(argument.strip("'\"")))
+                if any(each["role"] == "system" for each in messages[:1]):
+                    self._options = replace(self._options, system=None)
+                self._turn_to(Conversation.of(messages), f"Loaded {plural(len(messages), 'message')}.")
+            case "/help" | "/?":
+                for line in (*(f"{command:7} {meaning}" for command, meaning in _HELP.items()), _KEYS):
+                    say(line)
             case _:
-                for command, meaning in _HELP.items():
-                    say(f"{command:7} {meaning}")
+                similar = "".join(
+                    f"Did you mean {each}? " for each in difflib.get_close_matches(name, _HELP, 1)
+                )
+                raise SpecdecError(f"Unknown command {name}. {similar}/help lists the commands.")
 
-    def _answer(self, messages: list[dict[str, str]]) -> None:
-        session = self._session
+    def _answer(self, text: str, again: bool = False) -> None:
+        session, conversation = self._session, self._conversation
         try:
-            reply = session.submit(replace(self._request, prompt=messages, reply_number=self._replies))
+            request = conversation.request(self._options, text, again)
+            self._last = reply = session.submit(request)
         except SpecdecError as error:
             raise SpecdecError(f"Not sent: {error}. The conversation is kept; /save it, or /clear.") from None
-        self._replies, self._asked = self._replies + 1, messages
+        # Regenerated and cleared replies count too, so that none repeats another's noise.
+        self._options = replace(self._options, reply_number=request.reply_number + 1)
         try:
-            show_reply(session, reply, self._reporter, self._explain, self._trace)
+            show_reply(session, reply, self._reporter, self._watching, self._trace)
             print_summary(session, reply)
             if reply.problem:
                 say(f"Not valid: {reply.problem}.", "yellow")
         finally:
-            self._last = reply, reply.prompt_tokens - reply.sequence.reused
+            self._asked, self._answered = text, again or bool(reply.text)
             if reply.text:  # an answer that was stopped stays as far as it got
-                self._messages = [*messages, {"role": "assistant", "content": reply.text}]
+                conversation.add(text, reply.text, self._options.system, again)
             else:
                 say("With no answer, the message is not added to the conversation; /regen sends it again.")
 
+    def _turn_to(self, conversation: Conversation, news: str) -> None:
+        if file := self._conversation.file:
+            news += f" {file.path} stays as it is, and gets no more turns."
+        self._conversation, self._asked, self._last = conversation, "", None
+        say(news)
+
+    def _print_statistics(self, reply: Reply) -> None:
+        used = reply.prompt_tokens + len(reply.token_ids)
+        say(summary_line(reply).plain)
+        say(
+            f"Read {reply.prompt_tokens - reply.cached_tokens} new of {reply.prompt_tokens} prompt tokens · "
+            f"context {used:,} of {self._session.target.limit:,}"
+        )
+
+    def _think(self, switch: str) -> None:
+        if switch.lower() not in _SWITCH:
+            raise SpecdecError("Type /think on, or /think off.")
+        self._options = replace(self._options, think=_SWITCH[switch.lower()])
+        say(
+            {True: "Thinking is on.", False: "Thinking is off.", None: "The model decides."}[
+                self._options.think
+            ]
+        )
+
     def _set(self, name: str, text: str) -> None:
-        name = name.lstrip("-").replace("-", "_")
+        name = name.lstrip("-").replace("-", "_").replace("temperature", "temp")
+        if name == "think":
+            return self._think(text)
         if name in _SETTINGS and text:
             try:
                 value = None if text == "default" and name != "seed" else _SETTINGS[name](text)
             except ValueError:
                 raise SpecdecError(f"{name} takes a number, not {text}.") from None
-            self._request = replace(self._request, **{name: value})  # type: ignore[arg-type]
+            value = "" if name == "system" and value is None else value  # None would keep a file's
+            self._options = replace(self._options, **{name: value})  # type: ignore[arg-type]
         elif name:
             raise SpecdecError(f"Type /set NAME VALUE, with one of: {', '.join(_SETTINGS)}.")
-        values = vars(self._request) | vars(self._session.sampling(self._request))
-        say(" · ".join(f"{each} {values[each]}" for each in _SETTINGS if each == name or not name))
+        values = vars(self._options) | vars(self._session.sampling(self._options))
+        return say(" · ".join(f"{each} {values[each]}" for each in _SETTINGS if each == name or not name))
 
     def _save(self, path: Path) -> None:
-        messages = replace(self._request, prompt=self._messages).messages
         try:
-            with path.open("x", encoding="utf-8") as file:
-                json.dump(messages, file, ensure_ascii=False, indent=2)
-        except OSError as error:
-            raise SpecdecError(f"Not saved: {path}: {error.strerror}. Name another file.") from None
+            save_new(path, self._conversation.messages(self._options.system))
+        except SpecdecError as error:
+            raise SpecdecError(f"Not saved: {error}. Name another file.") from None
         say(f"Saved to {path}.")
-
-
-def _lines() -> Iterator[str]:
-    if sys.stdin is None:
-        raise SpecdecError("stdin is closed, so there are no messages to read")
-    if stdin.is_piped():
-        with stdin.announcing_a_wait("Waiting for stdin to end; chat takes each piped line as a message."):
-            text = read_stream(sys.stdin.buffer, "the piped input")
-        yield from text.split("\n")
-        return
-    keys = KeyBindings()
-    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    completer = WordCompleter(list(_HELP), sentence=True)
-    editor: PromptSession[str] = PromptSession(
-        "> ",
-        key_bindings=keys,
-        completer=completer,
-        complete_while_typing=False,
-        output=create_output(sys.stderr),
-    )
-    while True:
-        try:
-            yield editor.prompt()
-        except KeyboardInterrupt:
-            continue
-        except EOFError:
-            return

@@ -1,12 +1,11 @@
 """The commands and their help. Each imports its work when it runs, which keeps `--help` quick."""
 
-from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
 from . import options
+from .command import Command
 from .options import (
     AsJson,
     Draft,
@@ -20,7 +19,7 @@ from .options import (
     flag,
     with_groups,
 )
-from .trace import check_trace_path
+from .trace import check_outputs
 
 app = typer.Typer(
     help="Faster text from local GGUF models, by speculative decoding that changes no token.",
@@ -29,14 +28,6 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-
-
-class _Command(TyperCommand):
-    def make_parser(self, ctx: Any) -> Any:
-        """Take `-h` only as a whole word, or a mistyped `-hfr` would print the help and succeed."""
-        parser = super().make_parser(ctx)
-        parser._long_opt["-h"] = parser._short_opt.pop("-h")
-        return parser
 
 
 def _show_version(asked: bool) -> None:
@@ -56,17 +47,20 @@ def _common(
     pass
 
 
-@app.command(cls=_Command)
+@app.command(cls=Command)
 @with_groups
 def run(
-    prompt: Annotated[str | None, typer.Argument(help="Comes after any piped input or file.")] = None,
+    words: options.Words = None,
     *,
+    prompt: options.PromptOption = None,
     target: Target = None,
     draft: Draft = None,
     plain: Plain = False,
     files: options.Files = None,
     no_stdin: Annotated[bool, flag("--no-stdin", "Do not read piped input.")] = False,
     raw: Raw = False,
+    session: options.Session = None,
+    prompt_cache: options.PromptCache = None,
     show_prompt: Annotated[
         bool, flag("--show-prompt", "Print the text that the model would be given, and stop.")
     ] = False,
@@ -82,21 +76,29 @@ def run(
     git diff | specdec run "Write a commit message"
     """
     from . import run
+    from .conversation import Conversation
 
-    check_trace_path(watching.trace, [*(files or ()), *generation.files])
-    request = generation.request(raw)
-    text, piped_lines = run.gather_prompt(prompt, files or [], no_stdin, raw)
+    check_outputs(watching.trace, [session, prompt_cache], [*(files or ()), *generation.files])
+    if raw and session:
+        raise typer.BadParameter("a raw prompt has no roles, so it cannot join a --session")
+    if words and len(words) > 1 and run.is_a_model(words[0]):
+        raise typer.BadParameter(f"{words[0]} is a model; put -m before it, or quote the whole prompt")
+    request, conversation = generation.request(raw, prompt_cache), Conversation(session)
+    text, piped_lines = run.gather_prompt(options.typed_prompt(words, prompt), files or [], no_stdin, raw)
     if show_prompt:
-        run.show_prompt(target, replace(request, prompt=text), machine, as_json)
+        run.show_prompt(target, run.asking(request, text, conversation), machine, as_json)
     else:
-        run.run(replace(request, prompt=text), piped_lines, target, draft, plain, watching, machine, as_json)
+        run.run(request, text, piped_lines, conversation, (target, draft), plain, watching, machine, as_json)
 
 
-@app.command(cls=_Command)
+@app.command(cls=Command)
 @with_groups
 def batch(
-    prompt: Annotated[str | None, typer.Argument(help="Comes after each line's own prompt.")] = None,
+    words: Annotated[
+        list[str] | None, typer.Argument(help="Comes after each line's own prompt.", metavar="PROMPT")
+    ] = None,
     *,
+    prompt: options.PromptOption = None,
     target: Target = None,
     draft: Draft = None,
     plain: Plain = False,
@@ -106,6 +108,7 @@ def batch(
     ] = None,
     files: options.Files = None,
     raw: Raw = False,
+    prompt_cache: options.PromptCache = None,
     generation: Generation,
     trace: options.Trace = None,
     machine: Machine,
@@ -121,18 +124,20 @@ def batch(
     """
     from .batch import batch
 
-    check_trace_path(trace, [*(prompts or ()), *(files or ()), *generation.files])
-    request = generation.request(raw)
+    check_outputs(trace, [prompt_cache], [*(prompts or ()), *(files or ()), *generation.files])
+    request, prompt = generation.request(raw, prompt_cache), options.typed_prompt(words, prompt)
     batch(prompt, prompts or [], files or [], request, parallel, (target, draft), plain, trace, machine)
 
 
-@app.command(cls=_Command)
+@app.command(cls=Command)
 @with_groups
 def chat(
     *,
     target: Target = None,
     draft: Draft = None,
     plain: Plain = False,
+    session: options.Session = None,
+    prompt_cache: options.PromptCache = None,
     generation: Generation,
     watching: Watching,
     machine: Machine,
@@ -140,11 +145,11 @@ def chat(
     """Hold a conversation. Type /help in it for its commands."""
     from .chat import chat
 
-    check_trace_path(watching.trace, generation.files)
-    chat(target, draft, plain, generation.request(), watching, machine)
+    check_outputs(watching.trace, [session, prompt_cache], generation.files)
+    chat((target, draft), plain, generation.request(prompt_cache=prompt_cache), session, watching, machine)
 
 
-@app.command(cls=_Command)
+@app.command(cls=Command)
 @with_groups
 def bench(
     *,
@@ -157,6 +162,7 @@ def bench(
     machine: Machine,
     as_json: AsJson = False,
     markdown: Annotated[bool, flag("--markdown", "Print the report as Markdown.")] = False,
+    details: options.Details = False,
 ) -> None:
     """Measure how much faster a pair is on this machine.
 
@@ -167,10 +173,10 @@ def bench(
     """
     from .bench import bench
 
-    bench(target, draft or [], plain, prompts, generation.request(raw), machine, as_json, markdown)
+    bench(target, draft or [], plain, prompts, generation.request(raw), machine, as_json, markdown, details)
 
 
-@app.command(cls=_Command)
+@app.command(cls=Command)
 @with_groups
 def verify(
     *,
@@ -184,6 +190,7 @@ def verify(
     generation: Generation,
     machine: Machine,
     as_json: AsJson = False,
+    details: options.Details = False,
 ) -> None:
     """Check that speculation leaves the target's output as it is.
 
@@ -191,10 +198,10 @@ def verify(
     """
     from .verify import verify
 
-    verify(target, draft, prompts, seeds, generation.request(raw), machine, as_json)
+    verify(target, draft, prompts, seeds, generation.request(raw), machine, as_json, details)
 
 
-@app.command(cls=_Command)
+@app.command(cls=Command)
 @with_groups
 def inspect(
     *,
@@ -205,14 +212,15 @@ def inspect(
     ] = False,
     machine: Machine,
     as_json: AsJson = False,
+    details: options.Details = False,
 ) -> None:
-    """Say whether a pair will work here. It exits 1 if the draft does not fit the target."""
+    """Say whether a pair will work here, and how fast. It exits 1 if the draft does not fit the target."""
     from .inspect import inspect
 
-    inspect(target, draft, remeasure, machine, as_json)
+    inspect(target, draft, remeasure, machine, as_json, details)
 
 
-@app.command(cls=_Command)
+@app.command(cls=Command)
 def models(
     *,
     target: options.ForTarget = None,
@@ -221,7 +229,7 @@ def models(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the GGUF files already on this machine."""
+    """List the models already on this machine, by names that --target takes."""
     from . import models
 
     if clear_cache:

@@ -21,6 +21,16 @@ out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 _ANNOUNCED_IN_LOGS = ("Downloading", "Converting", "Compiling", "Timing")
+_quiet = False
+
+
+def set_quiet(quiet: bool) -> None:
+    global _quiet
+    _quiet = quiet
+
+
+def is_quiet() -> bool:
+    return _quiet
 
 
 def is_live(console: Console) -> bool:
@@ -29,7 +39,14 @@ def is_live(console: Console) -> bool:
 
 
 def say(message: str, style: str = "dim") -> None:
+    """An error, a warning, or something that was asked for."""
     err.print(one_line(message), style=style, soft_wrap=True)
+
+
+def remark(message: str, style: str = "dim") -> None:
+    """What --quiet leaves out."""
+    if not _quiet:
+        say(message, style)
 
 
 def print_json(record: object) -> None:
@@ -46,9 +63,9 @@ class ConsoleReporter(Reporter):
 
     def progress(self, activity: str, done: float = 0, total: float = 0) -> None:
         changed, self._activity = activity != self._activity, activity
-        if not is_live(err):
+        if _quiet or not is_live(err):
             if changed and activity.startswith(_ANNOUNCED_IN_LOGS):
-                say(activity)
+                remark(activity)
             return
         if not self._bar:
             self._bar = _new_bar()
@@ -65,7 +82,7 @@ class ConsoleReporter(Reporter):
 
     def remark(self, message: str) -> None:
         self.clear()
-        say(message)
+        remark(message)
 
     def confirm(self, question: str) -> bool:
         if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):

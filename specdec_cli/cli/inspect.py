@@ -1,30 +1,50 @@
 """`specdec inspect`."""
 
+from pathlib import Path
+
 from ..base.machine import readable_size
 from ..llama.rollback import ROLLBACKS
 from ..loading.fitting import Setup
 from ..loading.pair import check_draft, find_pair
 from ..measure.inspection import FileFacts, Inspection, inspect_pair
+from ..models.discovery import name_of
 from .console import print_json, reporting
 from .options import Machine
-from .tables import Table, cost_table, print_table
+from .tables import Table, cost_table, print_command, print_line, print_table
 
 
-def inspect(target: str | None, draft: str | None, remeasure: bool, machine: Machine, as_json: bool) -> None:
+def inspect(
+    target: str | None, draft: str | None, remeasure: bool, machine: Machine, as_json: bool, details: bool
+) -> None:
     with reporting(machine.verbose) as reporter:
         target_file, found = find_pair(target, draft, reporter)
         report = inspect_pair(target_file, found, Setup(**machine.setup(), remeasure=remeasure), reporter)
     if as_json:
         print_json(report)
     else:
-        curves = {"target": report.cost_ms, "draft": report.draft_cost_ms}
-        print_table(Table("", ["", ""], [[*fact] for fact in _facts(report).items()]))
-        print_table(cost_table({name: curve for name, curve in curves.items() if curve}))
+        _print_report(report, details)
     if found:
         check_draft(found.file, target_file)
 
 
-def _facts(report: Inspection) -> dict[str, str]:
+def _print_report(report: Inspection, details: bool) -> None:
+    speeds = (
+        f"expect about {report.expected_tokens_per_second:.0f} tokens/s, "
+        f"against {report.plain_tokens_per_second:.0f} with --plain"
+    )
+    if report.problem:
+        print_line(f"This draft does not work: {report.problem}.", "red")
+    else:
+        print_line(f"{'This pair' if report.draft else 'It'} works: {speeds}.")
+    print_command(report.command)
+    print_line("")
+    print_table(Table("", ["", ""], [[*fact] for fact in _facts(report, details).items()]))
+    if details:
+        curves = {"target": report.cost_ms, "draft": report.draft_cost_ms}
+        print_table(cost_table({name: curve for name, curve in curves.items() if curve}))
+
+
+def _facts(report: Inspection, details: bool) -> dict[str, str]:
     facts = {"target": _file_line(report.target)}
     if report.draft:
         facts["draft"], problem = _file_line(report.draft), report.problem
@@ -35,18 +55,20 @@ def _facts(report: Inspection) -> dict[str, str]:
     needed, free = readable_size(report.memory_needed_bytes), readable_size(report.memory_free_bytes)
     declined = f" (not ours: {report.kernels_declined})" if report.kernels_declined else ""
     rounding = f"no; they moved by up to {report.rounding:.2g}" if report.rounding else "not certain"
-    return facts | {
-        "multi-token head": "in use" if report.head else "none in use",
+    facts |= {"multi-token head": "in use"} if report.head else {}
+    facts |= {
         "memory": f"{needed} needed, {free} free",
         "context": f"up to {report.context:,} tokens",
         "back end": f"{report.backend}, {report.threads} threads",
         "kernels": report.kernels + declined,
-        "rollback": ROLLBACKS[report.rollback].description,
-        "same logits at every width": "yes" if report.width_invariant else rounding,
         "batch": "many prompts share a pass" if report.shares_passes else "one prompt at a time",
     }
+    if details:
+        facts["rollback"] = ROLLBACKS[report.rollback].description
+        facts["same logits at every width"] = "yes" if report.width_invariant else rounding
+    return facts
 
 
 def _file_line(file: FileFacts) -> str:
     size = readable_size(file.bytes)
-    return f"{file.path} ({file.architecture}, {size}, {file.vocabulary:,} tokens)"
+    return f"{name_of(Path(file.path))} ({file.architecture}, {size}, {file.vocabulary:,} tokens)"

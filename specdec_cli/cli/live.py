@@ -8,23 +8,30 @@ from ..api.session import Session
 from ..drafters import COLOURS
 from ..engine.rounds import Round
 from ..llama.tokenizer import Tokenizer
-from .console import ConsoleReporter, err, out
+from .console import ConsoleReporter, err, is_quiet, out
+from .markdown import MarkdownView
+from .options import View, Watching
 from .screen import REJECTED, Screen
 from .trace import Trace
+from .views import ColouredView, PlainView, WrappedView
+
+_THINKING = "Thinking:\n"
 
 
 def show_reply(
     session: Session,
     reply: Reply,
     reporter: ConsoleReporter,
-    explain: bool,
+    watching: Watching,
     trace: Trace | None,
     answer: bool = True,
 ) -> None:
     """The answer goes to stdout, if it is wanted; thinking and explanations go to stderr."""
-    on_screen = answer and sys.stdout.isatty()
-    aside = Screen(err, with_status=False)
-    main = Screen(out, with_status=sys.stderr.isatty()) if on_screen else aside
+    on_screen, explain = answer and sys.stdout.isatty(), watching.explain
+    aside = _view(Screen(err, with_status=False), Watching(), constrained=False)
+    screen = Screen(out, with_status=sys.stderr.isatty() and not is_quiet())
+    main = _view(screen, watching, reply.constrained) if on_screen else aside
+    was_thinking = False
     try:
         for step in reply.rounds():
             reporter.clear()
@@ -32,27 +39,42 @@ def show_reply(
                 trace.write(step.round, reply.statistics.rounds, session.tokenizer)
             for text, style, thinking in _pieces(step, session.tokenizer, explain, not reply.has_text):
                 if thinking:
-                    aside.write(text, style)
+                    if not is_quiet() and (was_thinking or text.strip()):
+                        aside.write(_THINKING * (not was_thinking), "dim bold")
+                        aside.write(text if was_thinking else text.lstrip(), style)
+                        was_thinking = True
                     continue
-                if on_screen or not explain:
-                    aside.end_line()
+                if was_thinking:
+                    aside.finish()
+                    aside.write("\n" * on_screen)
+                    was_thinking = False
                 if on_screen or explain:
                     main.write(text, style)
                 if answer and not on_screen and style != REJECTED:
                     sys.stdout.write(text)
-            aside.flush()
+            aside.screen.flush()
             if not on_screen:
                 sys.stdout.flush()
             elif reply.has_text:
-                main.flush(_status(reply))
+                screen.flush(_status(reply))
     finally:
         reporter.clear()
-        for screen in (aside, main):
-            screen.end_line()
-            screen.flush()
+        for view in (aside, main):
+            view.finish()
+            view.screen.flush()
         piped = answer and not on_screen and (reply.has_text or reply.finish_reason)
         if piped and not reply.text.endswith("\n"):
             print(flush=True)
+
+
+def _view(screen: Screen, watching: Watching, constrained: bool) -> PlainView:
+    """An answer to a schema or a grammar is data, which must not be reshaped."""
+    view = View.GUESSES if watching.explain else watching.view or View.GUESSES
+    if view == View.PLAIN or (view == View.MARKDOWN and (constrained or not screen.is_live)):
+        return PlainView(screen)
+    if view == View.MARKDOWN:
+        return MarkdownView(screen)
+    return WrappedView(screen) if screen.is_live and not constrained else ColouredView(screen)
 
 
 def _pieces(

@@ -19,9 +19,17 @@ if TYPE_CHECKING:
     from ..api.request import Request
 
 _ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t"}
+_LLAMA_CPP_DEFAULTS = {
+    "max_tokens": (-1, -2),
+    "seed": (-1,),
+    "threads": (-1,),
+    "ctx": (0,),
+}  # its ways to say so
 
 
 def _in_range(parameter: typer.CallbackParam, value: float | None) -> float | None:
+    if value in _LLAMA_CPP_DEFAULTS.get(parameter.name or "", ()):
+        return None
     try:
         LIMITS[parameter.name or ""].check("it", value)
     except SpecdecError as error:
@@ -33,8 +41,8 @@ def number(text: str, *names: str, metavar: str = "N") -> Any:
     return typer.Option(*names, help=text, metavar=metavar, callback=_in_range, show_default=False)
 
 
-def flag(name: str, text: str) -> Any:
-    return typer.Option(name, help=text)
+def flag(name: str, text: str, *aliases: str) -> Any:
+    return typer.Option(name, *aliases, help=text)
 
 
 def file(text: str, *names: str) -> Any:
@@ -43,12 +51,12 @@ def file(text: str, *names: str) -> Any:
 
 def _model(text: str, *names: str) -> Any:
     def complete(incomplete: str) -> list[str]:
+        from ..models.discovery import places
+
         typed = Path(incomplete + "*")
-        return [
-            str(path) + "/" * path.is_dir()
-            for path in typed.parent.glob(typed.name)
-            if path.is_dir() or path.suffix == ".gguf"
-        ]
+        paths = (path for path in typed.parent.glob(typed.name) if path.is_dir() or path.suffix == ".gguf")
+        names = [each.name for each in places() if each.name.startswith(incomplete)]
+        return [str(path) + "/" * path.is_dir() for path in paths] + names
 
     return typer.Option(*names, help=text, metavar="MODEL", autocompletion=complete)
 
@@ -58,23 +66,26 @@ class Kernels(StrEnum):
     STOCK = "stock"
 
 
+class View(StrEnum):
+    GUESSES = "guesses"
+    MARKDOWN = "markdown"
+    PLAIN = "plain"
+
+
+_DRAFT_NAMES = ("--draft", "-md", "--model-draft", "-hfd")
 Target = Annotated[
     str | None,
     _model(
-        "A GGUF path, or owner/repo[:QUANT] on the Hub. Default: the default pair.", "--target", "-m", "-hf"
+        "A path, a name from `specdec models`, or owner/repo[:QUANT] on the Hub. Default: the default pair.",
+        *("--target", "-m", "--model", "-hf"),
     ),
 ]
 Draft = Annotated[
     str | None,
-    _model(
-        "The model that guesses, or none. Default: the likeliest one on this machine.",
-        "--draft",
-        "-md",
-        "-hfd",
-    ),
+    _model("The model that guesses, or none. Default: the likeliest on this machine.", *_DRAFT_NAMES),
 ]
 Drafts = Annotated[
-    list[str] | None, _model("A model that guesses. Repeat it to rank several.", "--draft", "-md", "-hfd")
+    list[str] | None, _model("A model that guesses. Repeat it to rank several.", *_DRAFT_NAMES)
 ]
 ForTarget = Annotated[str | None, _model("Rank the files as drafts for this target.", "--for")]
 Plain = Annotated[bool, flag("--plain", "No speculation.")]
@@ -85,37 +96,58 @@ Prompts = Annotated[
     file("A prompt a line, or JSON Lines with prompt or messages. Repeatable.", "--prompts"),
 ]
 Files = Annotated[list[Path] | None, file("Text to put before the prompt. Repeatable.", "--file", "-f")]
+Words = Annotated[
+    list[str] | None, typer.Argument(help="Comes after any piped input or file.", metavar="PROMPT")
+]
+PromptOption = Annotated[str | None, typer.Option("--prompt", "-p", hidden=True)]
+Session = Annotated[Path | None, file("Go on with the conversation in FILE, and keep it there.", "--session")]
+PromptCache = Annotated[
+    Path | None, file("Keep the model's state in FILE, so that later prompts skip the start that they share.")
+]
+Details = Annotated[bool, flag("--details", "Add the tables for specialists.")]
 Trace = Annotated[Path | None, file("Write a JSON line for each round.")]
 
 
 @dataclass
 class Machine:
     kernels: Annotated[Kernels, typer.Option(help="stock runs llama.cpp's kernels only.")] = Kernels.AUTO
-    ctx: Annotated[int | None, number("Most tokens of context. Default: as needed.", "--ctx", "-c")] = None
+    ctx: Annotated[
+        int | None, number("Most tokens of context. Default: as needed.", "--ctx", "-c", "--ctx-size")
+    ] = None
     threads: Annotated[
         int | None, number("Default: the cores that other programs leave free.", "--threads", "-t")
     ] = None
     gpu_layers: Annotated[
-        int | None, number("Layers on the GPU. Default: all that fit.", "--gpu-layers", "-ngl")
+        int | None,
+        number("Layers on the GPU. Default: all that fit.", "--gpu-layers", "-ngl", "--n-gpu-layers"),
     ] = None
     verbose: Annotated[bool, flag("--verbose", "Show llama.cpp's log.")] = False
+    quiet: Annotated[bool, flag("--quiet", "Nothing on stderr but errors and warnings.", "-q")] = False
 
     def setup(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "verbose"}
+        return {name: value for name, value in vars(self).items() if name not in ("verbose", "quiet")}
 
 
 @dataclass
 class Generation:
-    system: Annotated[str | None, typer.Option(help="A system message.", metavar="TEXT")] = None
+    system: Annotated[
+        str | None,
+        typer.Option("--system", "-sys", "--system-prompt", help="A system message.", metavar="TEXT"),
+    ] = None
     chat_template: Annotated[Path | None, file("A Jinja template in place of the GGUF's.")] = None
-    max_tokens: Annotated[int | None, number("Most tokens in an answer.", "--max-tokens", "-n")] = None
+    max_tokens: Annotated[
+        int | None, number("Most tokens in an answer.", "--max-tokens", "-n", "--n-predict")
+    ] = None
     stop: Annotated[
         list[str] | None,
         typer.Option(help="End before this text; \\n also matches a newline. Repeatable.", metavar="TEXT"),
     ] = None
     seed: Annotated[int | None, number("Default: random, and reported.")] = None
     temp: Annotated[
-        float | None, number("Temperature; 0 is greedy. Default: the GGUF's, or 0.8.", metavar="X")
+        float | None,
+        number(
+            "Temperature; 0 is greedy. Default: the GGUF's, or 0.8.", "--temp", "--temperature", metavar="X"
+        ),
     ] = None
     top_k: Annotated[int | None, number("0 is off. Default: the GGUF's, or 40.")] = None
     top_p: Annotated[float | None, number("1 is off. Default: the GGUF's, or 0.95.", metavar="X")] = None
@@ -126,10 +158,22 @@ class Generation:
     presence_penalty: Annotated[float | None, number("Default: 0.", metavar="X")] = None
     frequency_penalty: Annotated[float | None, number("Default: 0.", metavar="X")] = None
     schema: Annotated[
-        str | None, typer.Option(help="Answer in JSON that fits this JSON Schema.", metavar="FILE|JSON")
+        str | None,
+        typer.Option(
+            "--schema",
+            "--json-schema",
+            help="Answer in JSON that fits this JSON Schema.",
+            metavar="FILE|JSON",
+        ),
     ] = None
     grammar: Annotated[
-        str | None, typer.Option(help="Answer in the language of this GBNF grammar.", metavar="FILE|GBNF")
+        str | None,
+        typer.Option(
+            "--grammar",
+            "--grammar-file",
+            help="Answer in the language of this GBNF grammar.",
+            metavar="FILE|GBNF",
+        ),
     ] = None
     think: Annotated[bool, flag("--think", "With a schema or grammar, think first.")] = False
     no_think: Annotated[bool, flag("--no-think", "Turn a reasoning model's thinking off.")] = False
@@ -145,7 +189,7 @@ class Generation:
             _file_unless(self.grammar, "(?s).*::="),
         ]
 
-    def request(self, raw: bool = False) -> "Request":
+    def request(self, raw: bool = False, prompt_cache: Path | None = None) -> "Request":
         """With the files read, and no prompt yet."""
         from ..api.request import Request
         from ..text.reading import read_argument, read_file
@@ -164,7 +208,13 @@ class Generation:
         values["stop"] = list(dict.fromkeys(typed + unescaped))
         values["system"] = self.system and read_argument(self.system, "--system")
         values["think"] = self.think or (False if self.no_think else None)
-        return Request(raw=raw, **values)
+        return Request(raw=raw, prompt_cache=prompt_cache, **values)
+
+
+def typed_prompt(words: list[str] | None, option: str | None) -> str:
+    if words and option is not None:
+        raise typer.BadParameter("give the prompt once: as an argument, or after -p in quotes")
+    return " ".join(words or ()) or option or ""
 
 
 def _file_unless(argument: str | None, inline: str) -> Path | None:
@@ -174,6 +224,9 @@ def _file_unless(argument: str | None, inline: str) -> Path | None:
 
 @dataclass
 class Watching:
+    view: Annotated[
+        View | None, typer.Option(help="On a terminal. Default: guesses for run, markdown for chat.")
+    ] = None
     explain: Annotated[bool, flag("--explain", "Show rejected guesses, struck through.")] = False
     trace: Trace = None
 

@@ -1,6 +1,7 @@
 """`specdec run`."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
@@ -11,10 +12,12 @@ from ..api.session import open_session
 from ..base.errors import SpecdecError
 from ..llama.model import open_tokenizer
 from ..loading.pair import find_files
+from ..models.discovery import places_named
 from ..text.prompt import EMPTY_PROMPT
 from ..text.reading import joined, read_argument, read_file, read_stream
 from . import stdin
 from .console import print_json, reporting
+from .conversation import Conversation
 from .live import show_reply
 from .options import Machine, Watching
 from .safe import printable
@@ -27,9 +30,18 @@ class Gathered(NamedTuple):
     piped_lines: int
 
 
-def gather_prompt(prompt: str | None, files: list[Path], no_stdin: bool, raw: bool) -> Gathered:
+def is_a_model(word: str) -> bool:
+    """Hands that know Ollama put the model first, which would make its name a part of the prompt."""
+    return bool(places_named(word)) or (word.lower().endswith(".gguf") and Path(word).is_file())
+
+
+def asking(options: Request, text: str, conversation: Conversation) -> Request:
+    return conversation.request(options, text) if conversation.file else replace(options, prompt=text)
+
+
+def gather_prompt(prompt: str, files: list[Path], no_stdin: bool, raw: bool) -> Gathered:
     parts, piped = (
-        [*(read_file(file, raw) for file in files), read_argument(prompt or "", "the prompt", raw)],
+        [*(read_file(file, raw) for file in files), read_argument(prompt, "the prompt", raw)],
         "",
     )
     if not no_stdin and stdin.is_piped():
@@ -56,10 +68,11 @@ def show_prompt(target: str | None, request: Request, machine: Machine, as_json:
 
 
 def run(
-    request: Request,
+    options: Request,
+    text: str,
     piped_lines: int,
-    target: str | None,
-    draft: str | None,
+    conversation: Conversation,
+    models: tuple[str | None, str | None],
     plain: bool,
     watching: Watching,
     machine: Machine,
@@ -68,16 +81,18 @@ def run(
     started = perf_counter()
     with (
         reporting(machine.verbose) as reporter,
-        open_session(target, draft, plain=plain, reporter=reporter, **machine.setup()) as session,
+        open_session(*models, plain=plain, reporter=reporter, **machine.setup()) as session,
     ):
-        reply = session.submit(request)
+        reply = session.submit(asking(options, text, conversation))
         load_seconds = perf_counter() - started
         with open_trace(watching.trace) as trace:
-            show_reply(session, reply, reporter, watching.explain, trace, answer=not as_json)
-            if as_json:
-                print_json(reply_record(session, reply, load_seconds))
-                print_warnings(session, reply, piped_lines)
-            else:
-                print_summary(session, reply, piped_lines)
+            try:
+                show_reply(session, reply, reporter, watching, trace, answer=not as_json)
+                if as_json:
+                    print_json(reply_record(session, reply, load_seconds))
+            finally:
+                if conversation.file and reply.text:  # an answer that was stopped stays as far as it got
+                    conversation.add(text, reply.text, options.system)
+            (print_warnings if as_json else print_summary)(session, reply, piped_lines)
         if reply.problem:
             raise SpecdecError(reply.problem)

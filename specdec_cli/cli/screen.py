@@ -1,70 +1,75 @@
 """Styled text that scrolls above a status line.
 
-Rich's `Live` redraws its whole region and crops it to the screen. Here only the last row is ever redrawn,
-so an answer may be of any length, and the terminal does the wrapping, so it copies as it was written.
+Text is written once and never redrawn. So a resize cannot repeat it, and a line that the terminal has wrapped
+copies out whole. Only the status line comes and goes, below the cursor.
 """
 
-from rich.cells import get_character_cell_size, set_cell_size
+import re
+
+from rich.cells import cell_len, set_cell_size
 from rich.console import COLOR_SYSTEMS, Console
 from rich.style import Style
 
 from .console import is_live
 from .safe import printable
 
-_ERASE_BELOW, _UP = "\r\x1b[J", "\x1b[A"
+_ERASE_BELOW, _SAVE, _RESTORE = "\x1b[J", "\x1b7", "\x1b8"
+_DOWN, _UP = "\x1bD", "\x1b[A"  # they keep the column, and going down scrolls if it must
+_EDGE = 2  # cells; terminals disagree about the width of some characters
 REJECTED = "red strike"
 
 
 class Screen:
     def __init__(self, console: Console, with_status: bool) -> None:
-        self._console = console
-        self._live = with_status and is_live(console)
+        self._console, self._with_status, self.is_live = console, with_status, is_live(console)
         self._colours = COLOR_SYSTEMS.get(console.color_system or "")
         self._pending: list[tuple[str, str]] = []  # text and its style
-        self._row: list[tuple[str, str]] = []  # the characters on the last row
-        self._status_shown, self._at_line_start = False, True
+        self._status_shown = self._resized = False  # the latter within this line, so the column is not known
+        self.width, self.column, self.at_line_start = console.width, 0, True
 
     def write(self, text: str, style: str = "") -> None:
         if style == REJECTED and not self._colours:
             text = f"~~{text}~~"
-        if text:
-            self._pending.append((printable(text.replace("\r", "")), style))
-            self._at_line_start = text.endswith("\n")
+        if not (text := printable(text.replace("\r", ""))):
+            return
+        if self._pending and self._pending[-1][1] == style:
+            self._pending[-1] = self._pending[-1][0] + text, style
+        else:
+            self._pending.append((text, style))
+        self.at_line_start = text.endswith("\n")
+        self._follow(text)
 
     def end_line(self) -> None:
-        if not self._at_line_start:
+        if not self.at_line_start:
             self.write("\n")
 
     def flush(self, status: str = "") -> None:
-        spans, self._pending, output = self._pending, [], ""
-        if self._live:
-            width = self._console.width
-            output = _UP * self._status_shown + _ERASE_BELOW
-            spans = self._lay_out(self._row + spans, width)
-        output += "".join(self._styled(*span) for span in spans)
-        self._status_shown = self._live and bool(status)
+        if (width := self._console.width) != self.width:
+            self.width, self._resized = width, not self.at_line_start
+        output = _ERASE_BELOW * self._status_shown + "".join(self._styled(*span) for span in self._pending)
+        # At the edge, the cursor waits on the last character, which moving it or erasing would lose.
+        at_edge = self._resized or self.column >= width - _EDGE
+        self._status_shown = self._with_status and self.is_live and bool(status) and not at_edge
         if self._status_shown:
-            output += "\n" + self._styled(set_cell_size(status, min(len(status), width - 1)), "dim")
+            line = self._styled(set_cell_size(status, min(len(status), width - 1)), "dim")
+            output += f"{_DOWN}{_UP}{_SAVE}{_DOWN}\r{line}{_RESTORE}"
+        self._pending = []
         self._console.file.write(output)
         self._console.file.flush()
 
-    def _lay_out(self, spans: list[tuple[str, str]], width: int) -> list[tuple[str, str]]:
-        """Follow the terminal's wrapping, to know what its last row holds. Tabs become spaces for that."""
-        laid, column = [], 0
-        self._row = []
-        for text, style in spans:
-            shown = row = ""
-            for typed in text:
-                for character in " " * (8 - column % 8) if typed == "\t" else typed:
-                    size = get_character_cell_size(character)
-                    if character == "\n" or column + size > width:
-                        self._row, row, column = [], "", 0
-                    if character != "\n":
-                        row, column = row + character, column + size
-                    shown += character
-            laid.append((shown, style))
-            self._row.append((row, style))
-        return laid
+    def _follow(self, text: str) -> None:
+        """Keep track of the cursor's column as the terminal wraps."""
+        _, newline, text = text.rpartition("\n")
+        if newline:
+            self.column, self._resized = 0, False
+        for part in re.findall(r"[ -~]+|.", text):
+            if part == "\t":
+                self.column = max(min(self.column + 8 - self.column % 8, self.width - 1), self.column)
+            elif part.isascii():
+                self.column = (self.column + len(part) - 1) % self.width + 1
+            else:
+                size = cell_len(part)
+                self.column = size + (self.column if self.column + size <= self.width else 0)
 
     def _styled(self, text: str, name: str) -> str:
         style = Style.parse(name or "none")

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from .console import say
+from .console import remark
 
 _PATIENCE = 1.0  # seconds
 
@@ -23,7 +23,7 @@ def detached() -> io.BufferedReader:
 
 @contextlib.contextmanager
 def announcing_a_wait(message: str) -> Iterator[None]:
-    timer = threading.Timer(_PATIENCE, say, [message])
+    timer = threading.Timer(_PATIENCE, remark, [message])
     timer.daemon = True
     timer.start()
     try:

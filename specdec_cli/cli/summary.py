@@ -9,7 +9,7 @@ from ..api.session import Session
 from ..drafters import COLOURS
 from ..drafters.model import DRAFT
 from ..engine.rounds import TARGET
-from .console import err, say
+from .console import err, is_quiet, remark, say
 from .live import pace
 
 _ENOUGH_TO_JUDGE = 8  # tokens
@@ -25,6 +25,7 @@ class ReplyRecord:
     finish_reason: str | None
     seed: int
     prompt_tokens: int
+    cached_tokens: int
     load_seconds: float
     prefill_seconds: float
     decode_seconds: float
@@ -45,6 +46,12 @@ def plural(count: int, noun: str) -> str:
 
 
 def print_summary(session: Session, reply: Reply, piped_lines: int = 0) -> None:
+    if not is_quiet():
+        err.print(summary_line(reply), soft_wrap=not err.is_terminal)
+    print_warnings(session, reply, piped_lines)
+
+
+def summary_line(reply: Reply) -> Text:
     statistics, tokens = reply.statistics, len(reply.token_ids)
     line = Text(plural(tokens, "token"), style="dim")
     if statistics.accepted:
@@ -52,26 +59,25 @@ def print_summary(session: Session, reply: Reply, piped_lines: int = 0) -> None:
         parts = (Text(f"{count} {source}", COLOURS[source]) for source, count in counts.items())
         line += Text.assemble(" (", Text(", ").join(parts), ")")
     facts = [*pace(reply), f"prompt {reply.prefill_seconds:.2f} s", f"seed {reply.seed}"]
-    err.print(line.append("".join(f" · {fact}" for fact in facts)), soft_wrap=True)
-    print_warnings(session, reply, piped_lines)
+    return line.append("".join(f" · {fact}" for fact in facts))
 
 
 def print_warnings(session: Session, reply: Reply, piped_lines: int = 0) -> None:
     if piped_lines:
         lines = plural(piped_lines, "line")
-        say(f"The prompt includes {lines} piped to stdin; --no-stdin leaves stdin alone.")
+        remark(f"The prompt includes {lines} piped to stdin; --no-stdin leaves stdin alone.")
     if reply.rule.relaxed is not None:
         say(
             f"Lossy: {reply.statistics.changed} tokens are not those that plain decoding would have picked.",
             "yellow",
         )
     elif reply.statistics.drafted and not session.target.profile.width_invariant:
-        say(
+        remark(
             "This back end rounds differently by batch width, "
             "so a near-tie may fall otherwise than with --plain."
         )
     if _draft_helped(session, reply) is False:
-        say("The draft did not help here; `specdec bench` compares it with no draft.", "yellow")
+        remark("The draft did not help here; `specdec bench` compares it with no draft.", "yellow")
     if reply.ended_in_thought:
         cause = CUT_BY.get(reply.finish_reason or "", "the model")
         say(
@@ -93,6 +99,7 @@ def reply_record(session: Session, reply: Reply, load_seconds: float) -> ReplyRe
         finish_reason=reply.finish_reason,
         seed=reply.seed,
         prompt_tokens=reply.prompt_tokens,
+        cached_tokens=reply.cached_tokens,
         load_seconds=load_seconds,
         prefill_seconds=reply.prefill_seconds,
         decode_seconds=reply.decode_seconds,

@@ -1,6 +1,9 @@
 """Reports as tables, for a terminal or as Markdown."""
 
+import os
 import re
+import shlex
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,7 +14,8 @@ from ..measure.environment import Environment
 from .console import out
 from .safe import one_line
 
-_BAR_CELLS = 24
+_BAR_CELLS = 16
+_COLUMNS = 80
 
 
 class Table(NamedTuple):
@@ -45,7 +49,30 @@ def machine_line(machine: Environment) -> str:
 
 
 def print_line(text: str, style: str = "") -> None:
-    out.print(one_line(text), style=style or None, soft_wrap=True)
+    """Wrapped between words. A long name stays in one piece, so that it can be copied."""
+    indent = text[: len(text) - len(text.lstrip(" "))]
+    lines = textwrap.wrap(
+        one_line(text), _width(), subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+    out.print("\n".join(lines), style=style or None, soft_wrap=True)
+
+
+def print_command(command: str) -> None:
+    """A long one is continued as a POSIX shell would take it, an option and its value at a time."""
+    parts = [""]
+    for word in shlex.split(command):
+        parts += [""] * word.startswith("--")
+        parts[-1] += " " + shlex.quote(word)
+    lines = [" "]
+    for part in parts:
+        if len(lines[-1] + part) > _width() - 2 and os.name == "posix":
+            lines[-1:] = lines[-1] + " \\", "   "
+        lines[-1] += part
+    out.print("\n".join(map(one_line, lines)), style="bold", soft_wrap=True)
+
+
+def _width() -> int:
+    return min(out.width, _COLUMNS) if out.is_terminal else _COLUMNS
 
 
 def print_table(table: Table) -> None:
@@ -62,9 +89,7 @@ def print_table(table: Table) -> None:
         drawn.add_row(*map(one_line, row))
     if table.title:
         out.print(f"\n{table.title}", style="bold")
-    if not out.is_terminal:
-        out.width = 200  # a file or a pipe has no edge to fold at
-    out.print(drawn)
+    out.print(drawn, width=_width())
 
 
 def markdown_text(text: str) -> str:

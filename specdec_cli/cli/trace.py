@@ -21,7 +21,15 @@ _LINE_START = b'{"round": '
 _LONGEST_LINE = 1 << 20
 
 
-def check_trace_path(path: Path | None, inputs: Iterable[Path | None] = ()) -> None:
+def check_outputs(trace: Path | None, others: list[Path | None], inputs: Iterable[Path | None]) -> None:
+    """Before any work, refuse files that would be written over each other."""
+    written = [each.resolve() for each in (trace, *others) if each]
+    if len(set(written)) < len(written):
+        raise typer.BadParameter("--session, --prompt-cache and --trace each need a file of their own")
+    _check_trace_path(trace, inputs)
+
+
+def _check_trace_path(path: Path | None, inputs: Iterable[Path | None] = ()) -> None:
     """A trace replaces only an earlier trace, and not even that if it is being read."""
     if not path or not path.is_file() or _standard_stream(path):
         return
@@ -60,7 +68,7 @@ def open_trace(path: Path | None) -> Iterator[Trace | None]:
     if not path:
         yield None
         return
-    check_trace_path(path)  # again, since it may name a model that was fetched in the meantime
+    _check_trace_path(path)  # again, since it may name a model that was fetched in the meantime
     shared = _standard_stream(path)  # opening /dev/stderr anew would empty the log that it goes to
     with os.fdopen(os.dup(shared), "wb") if shared else path.open("wb") as file:
         yield (trace := Trace(file.fileno()))

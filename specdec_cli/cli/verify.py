@@ -22,6 +22,7 @@ def verify(
     request: Request,
     machine: Machine,
     as_json: bool,
+    details: bool,
 ) -> None:
     cases = read_cases(*prompts) if prompts else read_cases(SUITE)[: verification.SUITE_PROMPTS]
     request = replace(request, max_tokens=request.max_tokens or verification.DEFAULT_TOKENS)
@@ -33,19 +34,37 @@ def verify(
     if as_json:
         print_json(report)
     else:
-        _print_report(report)
+        _print_report(report, details)
     if report.interrupted:
         raise KeyboardInterrupt
     if not report.promise_kept:
         raise SpecdecError(
             "the output is not the target's, which is a fault in specdec; use --plain, and report it"
         )
-    if report.speculates and not report.accepted + report.rejected:
+    if _is_inconclusive(report):
         raise SpecdecError("no guess could be made, so nothing was verified; raise -n, or use other prompts")
 
 
-def _print_report(report: verification.Verification) -> None:
-    print_line(machine_line(report.machine), "dim")
+def _is_inconclusive(report: verification.Verification) -> bool:
+    return report.speculates and not report.accepted + report.rejected
+
+
+def _verdict(report: verification.Verification) -> str:
+    if not report.promise_kept:
+        return "The output is not the target's, which is a fault in specdec."
+    if not report.speculates:
+        return "This model cannot speculate, so it always decodes as with --plain."
+    if _is_inconclusive(report):
+        return "No guess could be made, so nothing was verified."
+    if report.identical:
+        return "Speculation changed no token."
+    runs = f"{len(report.divergences)} of {report.runs} runs"
+    return f"Every token was the target's pick, but rounding changed {runs}."
+
+
+def _print_report(report: verification.Verification, details: bool) -> None:
+    passed = report.promise_kept and not _is_inconclusive(report)
+    print_line(_verdict(report), "" if passed else "red")
     for each in report.divergences:
         print_line(
             f"{each.prompt}, temperature {each.temp:g}, seed {each.seed}, token {each.index}:",
@@ -63,30 +82,21 @@ def _print_report(report: verification.Verification) -> None:
         f"{report.compared:,} tokens compared in {report.runs} runs{' before Ctrl-C' * report.interrupted}"
     )
     compared += f", with {report.accepted:,} guesses accepted and {report.rejected:,} rejected"
-    if not report.speculates:
-        print_line("This model cannot speculate, so it always decodes as with --plain.")
-    elif report.identical and not report.accepted + report.rejected:
-        print_line(f"Inconclusive: {compared}.", "yellow")
-    elif report.identical:
-        print_line(f"Identical: {compared}.", "green")
-    else:
-        print_line(
-            f"{len(report.divergences)} runs diverged; {compared}.",
-            "yellow" if report.promise_kept else "red",
-        )
+    if report.speculates and not _is_inconclusive(report):
+        print_line(f"Identical: {compared}." if report.identical else f"{compared}.")
     if not report.width_invariant:
         print_line(
             "This back end rounds differently by batch width: "
             "each token is the target's pick, but near-ties may differ."
         )
     if distribution := report.distribution:
-        p_values = ", ".join(f"{each:.3g}" for each in distribution.p_values)
-        verdict = "fit" if distribution.passed else "DO NOT fit"
+        verdict, p_values = "fit" if distribution.passed else "DO NOT fit", ""
+        if details:
+            p_values = f" (chi-square p = {', '.join(f'{each:.3g}' for each in distribution.p_values)})"
         print_line(
-            f"Sampling: {distribution.draws:,} draws a position "
-            f"{verdict} llama.cpp's sampler (chi-square p = {p_values})."
+            f"Sampling: {distribution.draws:,} draws a position {verdict} llama.cpp's sampler{p_values}."
         )
-    if distance := report.kernels_against_stock:
+    if details and (distance := report.kernels_against_stock):
         logits = (
             f"logits differ by up to {distance.largest_logit_difference:.2f}, "
             f"KL divergence {distance.mean_kl_divergence:.4f}"
@@ -101,3 +111,8 @@ def _print_report(report: verification.Verification) -> None:
             f"Relaxed: {relaxed.changed_share:.1%} of tokens changed; "
             f"log-probability of a token {logs['speculative']:.3f}, plain {logs['plain']:.3f}."
         )
+    print_line(machine_line(report.machine), "dim")
+    if not passed:
+        print_line("Failed.", "bold red")
+    else:
+        print_line("Passed, as far as it got." if report.interrupted else "Passed.", "bold green")

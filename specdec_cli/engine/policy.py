@@ -85,10 +85,12 @@ class Policy:
             self._draft.commit(sequence, round_.accepted)
 
     def prefill_draft(self, sequences: list[Sequence]) -> None:
-        """Let the draft evaluate those new prompts that it is likely to earn back."""
-        if self._draft and (
-            worthy := [each for each in sequences if self._worth_catching_up(self._draft, each)]
-        ):
+        """Let the draft evaluate those new prompts that it is likely to earn back.
+
+        One that the target had mostly cached is left for the next step, so that its first token is quick.
+        """
+        new = [each for each in sequences if 2 * each.reused < len(each.tokens)]
+        if self._draft and (worthy := [each for each in new if self._worth_catching_up(self._draft, each)]):
             self._draft.catch_up(worthy, wholly=True)
 
     def forget(self, sequence: Sequence) -> None:

@@ -18,6 +18,7 @@ class Sequence:
     open_ended: bool = False  # `max_length` is only the context's, and no hint of how long the reply will be
     draft_prompt: Callable[[], list[int]] | None = None  # for a draft with another vocabulary
     slot: int = -1  # in the target's cache, while it runs
+    prefilled: int = 0  # prompt tokens that were evaluated for it just before it came
     reused: int = 0  # prompt tokens that were cached already
 
     @property

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from pathlib import Path
 
 from ..engine.protocols import MAX_WIDTH, Feed, Logits
 from .branches import SpareIds
@@ -140,6 +141,16 @@ class ModelCache:
             self.commit(slot, [])
         self._releases += 1
         self._slots[slot].reserved, self._slots[slot].released_at = 0, self._releases
+
+    def rewind(self, slot: int, length: int) -> None:
+        self._slots[slot].rewind(length)
+
+    def save(self, slot: int, path: Path) -> int:
+        return self.context.save_file(slot, path, self._slots[slot].tokens)
+
+    def load(self, slot: int, path: Path, tokens: list[int]) -> bool:
+        """The slot must have reserved room for the tokens."""
+        return self._slots[slot].load(path, tokens)
 
     def forget(self) -> None:
         for slot in self._slots:

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -74,6 +76,7 @@ class Context:
         self._memory = api.llama_get_memory(self.handle)
         if not self._memory:
             raise SpecdecError("the model keeps no state between tokens, so it cannot generate text")
+        self.cells = shape.cells
         self.snapshots: int = api.llama_n_rs_seq(self.handle)
         self._batch = api.llama_batch_init(batch_rows(model), 0, shape.sequences)
 
@@ -145,6 +148,23 @@ class Context:
         if not (restored := bool(api.llama_state_set_data(self.handle, _bytes(state), len(state)))):
             api.llama_memory_clear(self._memory, False)
         return restored
+
+    @native_call()
+    def save_file(self, sequence: int, path: Path, tokens: list[int]) -> int:
+        """The bytes written, or 0."""
+        array = (api.llama_token * len(tokens))(*tokens)
+        return int(
+            api.llama_state_seq_save_file(self.handle, os.fsencode(path), sequence, array, len(tokens))
+        )
+
+    @native_call()
+    def load_file(self, sequence: int, path: Path, tokens: list[int]) -> bool:
+        """Whether it held these tokens."""
+        array, count = (api.llama_token * len(tokens))(), ctypes.c_size_t()
+        size = api.llama_state_seq_load_file(
+            self.handle, os.fsencode(path), sequence, array, len(tokens), ctypes.byref(count)
+        )
+        return bool(size) and array[: count.value] == tokens
 
     @native_call()
     def close(self) -> None:

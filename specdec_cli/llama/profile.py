@@ -79,6 +79,7 @@ class Profile:
     predictions: dict[str, str]  # after each start of a built-in text; a draft that shares none is useless
     head_seconds: list[tuple[int, float]]
     failed: dict[str, str]
+    origin: str = ""  # the files, the CPU and the build: what the logits depend on
 
     @property
     def token_seconds(self) -> float:
@@ -128,14 +129,15 @@ def load_profile(
         for path in (*shards, *head_shards)
     ]
     build = (machine.cpu_name(), library.build_identity(), machine_code, storage.source_version("llama"))
-    key = repr((files, threads, gpu_layers, probe.failed, build))
+    origin = repr((files, gpu_layers, probe.failed, build))
+    key = repr((origin, threads))
     stored = None if remeasure else storage.read_entry("profiles", key)
     if stored is None or (json.loads(stored)["disturbed"] and _is_quiet_now(threads)):
         stored = _measure(probe, announce)
         storage.write_entry("profiles", key, stored)
     profile = Profile(**json.loads(stored))
     profile.rollback = ROLLBACKS[json.loads(stored)["rollback"]["name"]]
-    profile.schedule = Schedule(*profile.schedule)
+    profile.schedule, profile.origin = Schedule(*profile.schedule), origin
     return profile
 
 

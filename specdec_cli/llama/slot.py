@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import count
+from pathlib import Path
 
 from ..engine.prefill import common_length
 from ..engine.tree import Node
@@ -67,6 +68,17 @@ class Slot:
         if length:
             self.context.share(source.id, self.id, 0, length)
             self._extend(source.tokens[:length], source.cells[:length])
+
+    def load(self, path: Path, tokens: list[int]) -> bool:
+        """Start again from a file of llama.cpp's."""
+        self.rewind(0)
+        try:
+            if self.context.load_file(self.id, path, tokens):
+                self._extend(tokens)
+        finally:
+            if not self.tokens:
+                self.context.erase(self.id)
+        return bool(self.tokens)
 
     def move_to(self, context: Context | None, with_tokens: bool) -> None:
         """After the old context is closed. With no new one, the slot waits empty."""

@@ -20,7 +20,7 @@ from ..models.pairing import same_tokenizer
 from .pair import Loaded
 
 Tester = Callable[[Sequence], Drafter]  # one more drafter, whose guesses are verified whether they pay or not
-_HEAD_ACCEPTANCE_RATE = 0.7
+HEAD_ACCEPTANCE_RATE = 0.7
 _NEARLY_FREE = {1: 1.0, MAX_WIDTH: 2.0}  # seconds of a pass, by width
 _GOOD_ENOUGH = 1.05  # times the least cost of a row
 
@@ -80,7 +80,7 @@ class Engines:
             source, rate = DRAFT, profile.agreement(self._draft.profile)
             costs = self._draft.profile.costs(cache.rollback, adaptive)
         else:
-            source, rate = HEAD, _HEAD_ACCEPTANCE_RATE
+            source, rate = HEAD, HEAD_ACCEPTANCE_RATE
             costs = Costs(dict(profile.head_seconds), adaptive=adaptive)
         return ModelDrafter(source, cache, costs, rate, self._vocabulary, progress)
 

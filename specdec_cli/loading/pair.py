@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from ..llama.cache import Sizing
 from ..llama.model import Model, Placement
 from ..llama.profile import HEAD, KERNELS, Profile, load_profile
 from ..models.choice import choose_draft, is_worth_a_draft, never_choose
+from ..models.discovery import name_of
 from ..models.file import ModelFile
 from ..models.pairing import unfit_as_draft, unfit_as_target
 from ..models.reference import DEFAULT_DRAFT, DEFAULT_TARGET, confirm_downloads, resolve
@@ -85,7 +87,7 @@ def find_drafts(
     if files or drafts or not speculate or target_file.has_head:
         return target_file, [Draft(file) for file in files]
     if file := choose_draft(target_file):
-        reporter.remark(f"Drafting with {file.path}; --draft none does without.")
+        reporter.remark(f"Drafting with {name_of(file.path)}; --draft none does without.")
         return target_file, [Draft(file, chosen=True)]
     if is_worth_a_draft(target_file):
         reporter.remark(
@@ -99,6 +101,11 @@ def find_pair(
 ) -> tuple[ModelFile, Draft | None]:
     target_file, drafts = find_drafts(target, [] if draft is None else [draft], reporter, speculate)
     return target_file, drafts[0] if drafts else None
+
+
+def run_command(target: ModelFile, *options: str) -> str:
+    """For a user to copy, and put a prompt after."""
+    return shlex.join(["specdec", "run", "--target", name_of(target.path), *options])
 
 
 def check_draft(draft: ModelFile, target: ModelFile) -> None:
@@ -161,7 +168,11 @@ def _plan(file: ModelFile, setup: Setup, reporter: Reporter, head: ModelFile | N
             reporter.notice(f"The GPU is short of memory; trying {gpu_layers} layers on it.")
         else:
             placement = Placement(
-                setup.threads or usable_cores(), gpu_layers, profile.kernels, not setup.threads, profile.schedule
+                setup.threads or usable_cores(),
+                gpu_layers,
+                profile.kernels,
+                not setup.threads,
+                profile.schedule,
             )
             return _Plan(file, setup, profile, placement, head if profile.head_seconds else None)
 

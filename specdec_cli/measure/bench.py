@@ -1,7 +1,6 @@
 """`specdec bench`: llama.cpp's plain decoding, ours, and each way of speculating, on the same prompts."""
 
 import contextlib
-import shlex
 from dataclasses import dataclass, replace
 from time import perf_counter
 
@@ -12,7 +11,8 @@ from ..base.errors import SpecdecError
 from ..base.reporting import Reporter
 from ..llama.model import STOCK
 from ..loading.fitting import Setup
-from ..loading.pair import Draft, check_draft, draft_setup, load, load_pair
+from ..loading.pair import Draft, check_draft, draft_setup, load, load_pair, run_command
+from ..models.discovery import name_of
 from ..models.file import ModelFile
 from .bench_report import BenchReport, Contender, Models, Relaxed, Results, Settings, fastest_first, figures
 from .environment import cost_ms, describe_machine
@@ -60,7 +60,7 @@ class Benchmark:
             relaxed=Relaxed(**vars(figures(results, relaxed)), ratio=relaxed.relaxed or 1)
             if relaxed
             else None,
-            command=shlex.join(["specdec", "run", "--target", str(self.target.path), *options]),
+            command=run_command(self.target, *options),
             interrupted=interrupted,
             machine=describe_machine(target),
             models=Models(self.target.path.name, [each.path.name for each in self.drafts]),
@@ -82,7 +82,7 @@ class Benchmark:
                 pair = target, stack.enter_context(load(draft, draft_setup(draft, setup), self.reporter))
             repeated = [each.path.name for each in self.drafts].count(draft.path.name) > 1
             name = f"{draft.path.name} ({number})" if repeated else draft.path.name
-            ways.append(Way(name, *pair, options=("--draft", str(draft.path))))
+            ways.append(Way(name, *pair, options=("--draft", name_of(draft.path))))
         return ways
 
     def _with_rivals(self, stack: contextlib.ExitStack, contenders: list[Way]) -> Results:

@@ -1,15 +1,21 @@
 """`specdec inspect`: will this pair work here?"""
 
+import math
 from dataclasses import dataclass
 
 from ..base import machine
 from ..base.reporting import Reporter
+from ..engine.costs import Costs
 from ..llama.profile import KERNELS
+from ..loading.engines import HEAD_ACCEPTANCE_RATE
 from ..loading.fitting import WORKING_BYTES, Setup, memory_needed
-from ..loading.pair import Draft, load_pair
+from ..loading.pair import Draft, Loaded, load_pair, run_command
+from ..models.discovery import name_of
 from ..models.file import ModelFile
 from ..models.pairing import same_tokenizer, unfit_as_draft
 from .environment import Curve, backend_name, cost_ms
+
+_FREE_TOKENS = 0.17  # that lookup and recycling add to a round, for each doubling of their guesses
 
 
 @dataclass
@@ -47,6 +53,9 @@ class Inspection:
     draft_cost_ms: Curve | None
     draft_rollback: str | None
     draft_agreement: float | None
+    plain_tokens_per_second: float
+    expected_tokens_per_second: float
+    command: str
 
 
 def inspect_pair(target: ModelFile, draft: Draft | None, setup: Setup, reporter: Reporter) -> Inspection:
@@ -77,4 +86,28 @@ def inspect_pair(target: ModelFile, draft: Draft | None, setup: Setup, reporter:
             draft_cost_ms=cost_ms(drafter) if drafter else None,
             draft_rollback=drafter.profile.rollback.name if drafter else None,
             draft_agreement=profile.agreement(drafter.profile) if drafter else None,
+            plain_tokens_per_second=1 / profile.token_seconds,
+            expected_tokens_per_second=_expected_speed(loaded, drafter),
+            command=run_command(target, *(("--draft", name_of(usable.file.path)) if usable else ())),
         )
+
+
+def _expected_speed(target: Loaded, draft: Loaded | None) -> float:
+    """For ordinary prose: that of the best tree of a regular shape, by the measured cost of a pass."""
+    profile = target.profile
+    costs, steps, rate = profile.costs(profile.rollback, adaptive=False), None, HEAD_ACCEPTANCE_RATE
+    if draft:
+        steps, rate = Costs(dict(draft.profile.seconds)), profile.agreement(draft.profile)
+    elif target.head:
+        steps = Costs(dict(profile.head_seconds))
+
+    def speed(guesses: int, depth: int) -> float:
+        breadth = guesses / depth if depth and profile.rollback.takes_trees else 1
+        hit = 1 - (1 - rate) / math.sqrt(breadth)
+        tokens = sum(hit**level for level in range(depth + 1)) + _FREE_TOKENS * math.log2(1 + guesses - depth)
+        return tokens / (costs.seconds(1 + guesses) + (depth * steps.seconds(2) if steps else 0.0))
+
+    most = profile.rollback.most_guesses
+    return max(
+        speed(guesses, depth) for guesses in range(most + 1) for depth in range(guesses + 1 if steps else 1)
+    )

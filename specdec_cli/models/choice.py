@@ -24,7 +24,7 @@ def choose_draft(target: ModelFile) -> ModelFile | None:
         [storage.source_version("models"), *map(_identity, (target.path, *(each.path for each in small)))]
     )
     if (stored := storage.read_entry("drafts", key)) is None:
-        usable = (each for each in rank_drafts([examine(each) for each in small], target) if not each.problem)
+        usable = (each for each in rank_drafts(examine(small), target) if not each.problem)
         stored = next((os.fsencode(each.path.absolute()) for each in usable), b"")
         storage.write_entry("drafts", key, stored)
     with contextlib.suppress(SpecdecError, OSError):

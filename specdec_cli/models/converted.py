@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 from pathlib import Path
 
 from ..base import storage
@@ -11,31 +12,39 @@ from ..base.reporting import Reporter
 from ..llama.quantise import QUANTS, quantise
 from . import hub
 
+STORE = "specdec"
 _VERSION = 1  # raise it when a conversion would come out differently
 _DEFAULT_QUANT = "Q8_0"
 _UNQUANTISED = ("F16", "BF16", "F32")
 
 
-def find(repo: str, quant: str | None) -> Path | None:
-    path = _path(repo, quant)
-    return path if _is_intact(path) else None
+def find(remote: hub.Remote) -> Path | None:
+    wanted = _path(remote)
+    paths = (path for path in wanted.parent.glob("*") if path.name.lower() == wanted.name.lower())
+    return next(filter(_is_intact, paths), None)
 
 
-def create(repo: str, quant: str | None, names: list[str], reporter: Reporter) -> Path:
+def reference_of(path: Path) -> str | None:
+    """The Hub name that a converted file was made for."""
+    found = re.fullmatch(rf"(.+?)--([^@]+)-(\w+)\.v{_VERSION}\.gguf", path.name)
+    return found and "{}/{}:{}".format(*found.groups())
+
+
+def create(remote: hub.Remote, names: list[str], reporter: Reporter) -> Path:
     from filelock import FileLock
 
     from .conversion import Conversion
 
-    path, quant = _path(repo, quant), (quant or _DEFAULT_QUANT).upper()
+    repo, path, quant = remote.repo, _path(remote), (remote.quant or _DEFAULT_QUANT).upper()
     if quant not in (*QUANTS, *_UNQUANTISED):
         raise SpecdecError(
             f"{repo} cannot be converted to {quant}; choose from {', '.join((*QUANTS, *_UNQUANTISED))}"
         )
     # The small files decide whether the large ones are worth fetching.
     weights = [name for name in names if name.endswith(".safetensors")]
-    small_files = hub.download(repo, [name for name in names if name not in weights], reporter)
+    small_files = hub.download(remote, [name for name in names if name not in weights], reporter)
     conversion = Conversion(repo, small_files[0].parent)
-    sources = hub.download(repo, weights, reporter)
+    sources = hub.download(remote, weights, reporter)
     reporter.progress(f"Converting {repo} to {quant}")
     try:
         with FileLock(storage.make_section("models") / "conversion.lock"):
@@ -57,8 +66,9 @@ def create(repo: str, quant: str | None, names: list[str], reporter: Reporter) -
     return path
 
 
-def _path(repo: str, quant: str | None) -> Path:
-    name = f"{repo}-{(quant or _DEFAULT_QUANT).upper()}.v{_VERSION}.gguf"
+def _path(remote: hub.Remote) -> Path:
+    repo = "@".join(filter(None, (remote.repo, remote.revision)))
+    name = f"{repo}-{(remote.quant or _DEFAULT_QUANT).upper()}.v{_VERSION}.gguf"
     return storage.cache_root() / "models" / name.replace("/", "--")
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +14,8 @@ import platformdirs
 
 from ..base import cores, storage
 from ..base.errors import BadFile
-from . import hub
+from ..llama.architectures import is_known
+from . import converted, hub
 from .file import ModelFile, read_model_file, shard_names
 from .pairing import same_tokenizer, unfit_as_draft
 
@@ -26,7 +29,7 @@ _OTHER_TRAINING = 3  # it has a chat template and the target none, or the revers
 
 class Place(NamedTuple):
     store: str
-    name: str
+    name: str  # which `--target` takes
     path: Path
 
 
@@ -40,17 +43,37 @@ class Found(NamedTuple):
 
 def places(*folders: Path) -> list[Place]:
     """Where there may be a model: in the known stores, and directly in these folders."""
-    beside = (
-        Place("the target's folder", path.name, path)
-        for each in folders
-        for path in _first_shards(each.glob("*"))
-    )
-    return list({each.path.resolve(): each for each in (*beside, *map(Place._make, _candidates()))}.values())
+    stored = _stored()
+    uses = Counter(name for name, _ in {(each.name.lower(), each.path.resolve()) for each in stored})
+    named = [each if uses[each.name.lower()] == 1 else each._replace(name=str(each.path)) for each in stored]
+    beside = (path for folder in folders for path in _first_shards(folder.glob("*")))
+    return _distinct([*named, *(Place("the target's folder", str(path), path) for path in beside)])
 
 
-def find_models(*folders: Path) -> list[Found]:
+def places_named(name: str) -> list[Place]:
+    """In any letter case, and with or without `.gguf` or Ollama's `:latest`."""
+    stored, typed = _stored(), name.lower()
+    for wanted in (typed, f"{typed}:latest", f"{typed}.gguf"):
+        if found := [each for each in stored if wanted in (each.name.lower(), each.path.name.lower())]:
+            return _distinct(found)
+    return []
+
+
+def name_of(path: Path) -> str:
+    """The shortest way to name a file in a command."""
+    names = [each.name for each in places() if each.path.resolve() == path.resolve()]
+    return min([str(path), *names], key=len)
+
+
+def examine(candidates: list[Place]) -> list[Found]:
     with ThreadPoolExecutor(cores.usable_cores()) as pool:
-        return list(pool.map(examine, places(*folders)))
+        found = list(pool.map(_examine, candidates))
+    return [
+        each._replace(problem=f"this llama.cpp lacks its architecture, {each.file.architecture}")
+        if each.file and not each.problem and not is_known(each.file.architecture)
+        else each
+        for each in found
+    ]
 
 
 def rank_drafts(found: list[Found], target: ModelFile) -> list[Found]:
@@ -76,7 +99,7 @@ def rank_drafts(found: list[Found], target: ModelFile) -> list[Found]:
     return sorted(map(judged, others), key=distance)
 
 
-def examine(place: Place) -> Found:
+def _examine(place: Place) -> Found:
     store, name, path = place
     try:
         file = read_model_file(path)
@@ -88,20 +111,33 @@ def examine(place: Place) -> Found:
     return Found(store, name, path, file, kind and f"it is {kind}")
 
 
-def _candidates() -> Iterator[tuple[str, str, Path]]:
+def _distinct(candidates: list[Place]) -> list[Place]:
+    first: dict[Path, Place] = {}
+    for each in candidates:
+        first.setdefault(each.path.resolve(), each)
+    return list(first.values())
+
+
+def _stored() -> list[Place]:
     home, setting = Path.home(), os.environ.get
     llama_cpp = setting("LLAMA_CACHE") or platformdirs.user_cache_dir("llama.cpp", False, opinion=False)
     folders = [
-        ("specdec", storage.cache_root() / "models"),
+        (converted.STORE, storage.cache_root() / "models"),
         ("Hugging Face", hub.cache_folder()),
         ("llama.cpp", Path(llama_cpp)),
         ("LM Studio", home / ".lmstudio/models"),
         ("LM Studio", home / ".cache/lm-studio/models"),
     ]
-    for store, folder in folders:
-        yield from ((store, path.name, path) for path in _first_shards(_files_under(folder)))
-    yield from _ollama_models(Path(setting("OLLAMA_MODELS") or home / ".ollama/models"))
-    yield from _ollama_models(Path("/usr/share/ollama/.ollama/models"))
+    files = [
+        Place(store, (store == converted.STORE and converted.reference_of(path)) or path.name, path)
+        for store, folder in folders
+        for path in _first_shards(_files_under(folder))
+    ]
+    ollamas = (
+        Path(setting("OLLAMA_MODELS") or home / ".ollama/models"),
+        Path("/usr/share/ollama/.ollama/models"),
+    )
+    return files + [each for folder in ollamas for each in _ollama_models(folder)]
 
 
 def _first_shards(paths: Iterable[Path]) -> list[Path]:
@@ -119,12 +155,14 @@ def _files_under(folder: Path) -> Iterator[Path]:
         yield from (Path(root, name) for name in sorted(names))
 
 
-def _ollama_models(folder: Path) -> Iterator[tuple[str, str, Path]]:
-    """Blobs are named by their hash; a manifest's path gives the model's name."""
+def _ollama_models(folder: Path) -> Iterator[Place]:
+    """Blobs are named by their hash. A manifest's path gives the name that `ollama list` prints."""
     for manifest in _files_under(folder / "manifests"):
         # Not every file there is a manifest.
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             for layer in json.loads(manifest.read_bytes())["layers"]:
                 if layer["mediaType"] == "application/vnd.ollama.image.model":
                     blob = folder / "blobs" / layer["digest"].replace(":", "-")
-                    yield "Ollama", f"{manifest.parent.name}:{manifest.name}", blob
+                    model = manifest.parent.relative_to(folder / "manifests").as_posix()
+                    model = re.sub(r"^([^/]+/library/|registry\.ollama\.ai/)", "", model)
+                    yield Place("Ollama", f"{model}:{manifest.name}", blob)

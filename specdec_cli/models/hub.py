@@ -6,11 +6,12 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import constants
 
+from ..base import machine
 from ..base.errors import SpecdecError
 from ..base.reporting import Reporter
 from .file import SHARD_NAME, shard_names
@@ -19,33 +20,52 @@ _PREFERRED = ("Q4_K_M", "Q8_0", "Q4_0")
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}\b|_[A-Z0-9]{1,3}(?=_))*|B?FP?16|FP?32|MXFP4)"
 )
-_COMPANION = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3|dflash)-", re.IGNORECASE)
+_SIDECAR = re.compile(r"mmproj|imatrix|(eagle3|dflash|dspark)[-.]", re.IGNORECASE)
+_HEAD = re.compile(r"(?i:^mtp-)|mtp[-.]")  # in capitals, it usually marks a whole model that keeps its head
 _FOR_CONVERSION = re.compile(
     r"(config|tokenizer|tokenizer_config|generation_config)\.json|chat_template\.jinja|model[\w-]*\.safetensors"
 )
+
+
+class Remote(NamedTuple):
+    repo: str
+    quant: str | None = None  # or a file's name
+    revision: str | None = None  # None is the main branch
 
 
 def cache_folder() -> Path:
     return Path(constants.HF_HUB_CACHE)
 
 
-def cached_gguf(repo: str, quant: str | None) -> Path | None:
+def cached_gguf(remote: Remote) -> Path | None:
     """A whole set from an earlier download, by anyone, with no call to the network."""
-    snapshots = (cache_folder() / f"models--{repo.replace('/', '--')}").glob("snapshots/*")
+    snapshots = [
+        each for folder in _repo_folders(remote.repo) for each in _snapshots(folder, remote.revision)
+    ]
     for snapshot in sorted(snapshots, key=lambda each: -each.stat().st_mtime):
         names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
-        if chosen := _choose_gguf([name for name in names if names.issuperset(shard_names(name))], quant):
+        whole = [name for name in names if names.issuperset(shard_names(name))]
+        if chosen := _choose_gguf(whole, remote.quant):
             return snapshot / chosen
     return None
 
 
-def choose_files(repo: str, quant: str | None) -> list[str]:
+def spelt_as_cached(remote: Remote) -> Remote:
+    """The Hub ignores letter case, but its client would fetch a repo again for each spelling."""
+    spellings = (
+        folder.name.removeprefix("models--").replace("--", "/") for folder in _repo_folders(remote.repo)
+    )
+    return remote._replace(repo=next(spellings, remote.repo))
+
+
+def choose_files(remote: Remote) -> list[str]:
     """The shards of a GGUF or, if the repo has none, what a conversion needs."""
+    repo, quant, revision = remote
     with _explained(repo):
-        names = huggingface_hub.list_repo_files(repo)
+        names = huggingface_hub.list_repo_files(repo, revision=revision)
     if chosen := _choose_gguf(names, quant):
         return shard_names(chosen)
-    if offered := sorted({_quant_of(name) for name in _first_shards(names) if not _COMPANION.search(name)}):
+    if offered := sorted({_quant_of(name) for name in _first_shards(names) if not _is_sidecar(name)}):
         raise SpecdecError(f"{repo} has no {quant}; it has {', '.join(offered)}")
     wanted = sorted(filter(_FOR_CONVERSION.fullmatch, names))
     if "config.json" not in wanted or not any(name.endswith(".safetensors") for name in wanted):
@@ -55,20 +75,22 @@ def choose_files(repo: str, quant: str | None) -> list[str]:
     return wanted
 
 
-def download_size(repo: str, names: Iterable[str]) -> int:
+def download_size(remote: Remote, names: Iterable[str]) -> int:
     """Bytes still to fetch."""
-    missing = [
-        name for name in names if not isinstance(huggingface_hub.try_to_load_from_cache(repo, name), str)
+    repo, _, revision = remote
+    urls = [
+        huggingface_hub.hf_hub_url(repo, name, revision=revision)
+        for name in names
+        if not isinstance(huggingface_hub.try_to_load_from_cache(repo, name, revision=revision), str)
     ]
     with _explained(repo):
-        return sum(
-            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repo, name)).size or 0
-            for name in missing
-        )
+        return sum(huggingface_hub.get_hf_file_metadata(url).size or 0 for url in urls)
 
 
-def download(repo: str, names: Iterable[str], reporter: Reporter) -> list[Path]:
+def download(remote: Remote, names: Iterable[str], reporter: Reporter) -> list[Path]:
     from tqdm import tqdm
+
+    repo, _, revision = remote
 
     class Progress(tqdm):  # type: ignore[misc]
         def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -78,19 +100,41 @@ def download(repo: str, names: Iterable[str], reporter: Reporter) -> list[Path]:
             reporter.progress(f"Downloading {repo}", self.n, self.total or 0)
 
     with _explained(repo):
-        return [Path(huggingface_hub.hf_hub_download(repo, name, tqdm_class=Progress)) for name in names]
+        return [
+            Path(huggingface_hub.hf_hub_download(repo, name, revision=revision, tqdm_class=Progress))
+            for name in names
+        ]
+
+
+def _repo_folders(repo: str) -> list[Path]:
+    name = f"models--{repo.replace('/', '--')}".lower()
+    return sorted(folder for folder in cache_folder().glob("models--*") if folder.name.lower() == name)
+
+
+def _snapshots(folder: Path, revision: str | None) -> list[Path]:
+    commit = revision and (machine.read(folder / "refs" / revision) or revision)
+    return [each for each in folder.glob("snapshots/*") if each.name.startswith(commit or "")]
 
 
 def _choose_gguf(names: Iterable[str], quant: str | None) -> str | None:
-    """`quant` may also be a file's name, which is the only way to choose a projector or a head."""
-    files = _first_shards(names)
-    models = [name for name in files if not _COMPANION.search(name)]
-    if quant:
-        named = [name for name in files if quant.lower() in (name.lower(), Path(name).name.lower())]
-        matches = named or [name for name in models if _quant_of(name).upper() == quant.upper()]
-    else:
-        matches = [name for each in _PREFERRED for name in models if _quant_of(name) == each] or models
-    return matches[0] if matches else None
+    """`quant` may also be a file's name, which is the only way to choose a sidecar."""
+    files, file_name = _first_shards(names), shard_names(quant or "")[0].lower()
+    models = [name for name in files if not _is_sidecar(name)]
+    matches = [name for name in files if name.lower() == file_name]
+    matches += (name for name in files if Path(name).name.lower() == file_name)
+    for tag in [quant] if quant else _PREFERRED:
+        matches += (name for name in models if _quant_of(name).upper() == tag.upper())
+        # Like llama.cpp, take any whole word: Q4_K_XL finds UD-Q4_K_XL, and F16 does not find BF16.
+        matches += filter(re.compile(rf"(^|[-./]){re.escape(tag)}[-./]", re.IGNORECASE).search, models)
+    return next(iter(matches if quant else matches + models), None)
+
+
+def _is_sidecar(path: str) -> bool:
+    """A file that goes with a model. Some whole models have imatrix in their name, beside their quant."""
+    name = Path(path).name
+    if _quant_of(name) != name:
+        name = re.sub("(?i)(?<=.)imatrix", "", name)
+    return bool(_SIDECAR.search(name) or _HEAD.search(name))
 
 
 def _first_shards(names: Iterable[str]) -> list[str]:

@@ -1,55 +1,87 @@
-"""What `--target` and `--draft` name: a path, or `owner/repo[:QUANT]` on the Hugging Face Hub."""
+"""What `--target` and `--draft` name: a path, a model on this machine, or one on the Hugging Face Hub."""
 
+import difflib
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 from ..base.errors import SpecdecError
 from ..base.machine import readable_size
 from ..base.reporting import Reporter
 from . import converted, hub
+from .discovery import places, places_named
 from .file import ModelFile, read_model_file, typed_path
+from .hub import Remote
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 
 _ON_HUB = re.compile(
-    r"(?:hf\.co/)?(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<quant>[\w./-]+))?", re.ASCII
+    r"""(?P<site> (https?://)? (www\.)? (hf|huggingface)\.co/ | hf:// )?
+    (?P<repo> (?P<owner> \w[\w.-]* ) / \w[\w.-]* )
+    ( : (?P<quant> [\w./-]+ )
+    | (?(site) ( /(blob|resolve|tree)/ (?P<revision> [^/?\#]+ ) )? ( / (?P<file> [^?\#]* ) )? ([?\#].*)? ) )
+    """,
+    re.ASCII | re.IGNORECASE | re.VERBOSE,
 )
 
 
 def resolve(reference: str, reporter: Reporter) -> ModelFile:
-    path, remote = typed_path(reference), _parse(reference)
-    if not remote:
+    if path := find_locally(reference):
         return read_model_file(path)
-    return read_model_file(_cached(*remote) or _fetch(*remote, reporter))
+    if remote := _parse(reference):
+        return read_model_file(_fetch(remote, reporter))
+    if "/" in reference or reference.lower().endswith(".gguf"):
+        return read_model_file(typed_path(reference))  # to say what is wrong with the path
+    similar = difflib.get_close_matches(reference.lower(), [each.name for each in places()], n=1)
+    remedy = f"did you mean {similar[0]}?" if similar else "`specdec models` lists those that are"
+    raise SpecdecError(f"{reference} does not exist as a file, and is no model on this machine; {remedy}")
+
+
+def find_locally(reference: str) -> Path | None:
+    """It makes no network call."""
+    path, remote = typed_path(reference), _parse(reference)
+    if path.exists():
+        return path
+    if remote and (cached := hub.cached_gguf(remote) or converted.find(remote)):
+        return cached
+    # A converted model has a Hub name, and is not here only if it is damaged and must be made again.
+    named = [each for each in places_named(reference) if not (remote and each.store == converted.STORE)]
+    if len(named) > 1:
+        paths = " and ".join(str(each.path) for each in named[:2])
+        raise SpecdecError(f"{reference} names several files, such as {paths}; give the path")
+    return named[0].path if named else None
 
 
 def confirm_downloads(references: list[str], reporter: Reporter) -> None:
     """Ask before fetching models that the user did not name."""
-    missing = [remote for remote in map(_parse, references) if remote and not _cached(*remote)]
-    sizes = {repo: hub.download_size(repo, hub.choose_files(repo, quant)) for repo, quant in missing}
+    missing = filter(None, (_parse(each) for each in references if not find_locally(each)))
+    sizes = {remote.repo: hub.download_size(remote, hub.choose_files(remote)) for remote in missing}
     if listed := " and ".join(f"{repo} ({readable_size(size)})" for repo, size in sizes.items() if size):
         reporter.notice(f"With no --target, specdec downloads {listed} from Hugging Face, once.")
         if not reporter.confirm("Download?"):
             raise SpecdecError("nothing was downloaded; name a model of your own with --target")
 
 
-def _parse(reference: str) -> tuple[str, str | None] | None:
-    remote = _ON_HUB.fullmatch(reference)
+def _parse(reference: str) -> Remote | None:
+    found = _ON_HUB.fullmatch(reference)
     # A mistyped path must not be sent to the Hub as the name of a repo.
-    if not remote or remote["repo"].lower().endswith(".gguf") or Path(reference).exists():
+    if not found or (found["repo"].lower().endswith(".gguf") and not found["site"]):
         return None
-    if Path(remote["owner"]).is_dir() and not remote["quant"]:
+    if Path(found["owner"]).is_dir() and not (found["quant"] or found["site"]):
         return None
-    return remote["repo"], remote["quant"]
+    wanted = found["quant"] or unquote(found["file"] or "")
+    revision = unquote(found["revision"] or "main")
+    return Remote(
+        found["repo"],
+        None if wanted in ("", "latest") else wanted,
+        None if revision.lower() == "main" else revision,
+    )
 
 
-def _cached(repo: str, quant: str | None) -> Path | None:
-    return hub.cached_gguf(repo, quant) or converted.find(repo, quant)
-
-
-def _fetch(repo: str, quant: str | None, reporter: Reporter) -> Path:
-    names = hub.choose_files(repo, quant)
+def _fetch(remote: Remote, reporter: Reporter) -> Path:
+    remote = hub.spelt_as_cached(remote)
+    names = hub.choose_files(remote)
     if names[0].lower().endswith(".gguf"):
-        return hub.download(repo, names, reporter)[0]
-    return converted.create(repo, quant, names, reporter)
+        return hub.download(remote, names, reporter)[0]
+    return converted.create(remote, names, reporter)

@@ -1,0 +1,124 @@
+"""Conversations that are kept in files."""
+
+import errno
+import json
+import os
+import signal
+
+import pytest
+from processes import finish, start
+
+from specdec_cli.cli.conversation import Conversation
+
+# As release 0.1.1's /save wrote it.
+SAVED = """[
+  {
+    "role": "system",
+    "content": "Sei kurz."
+  },
+  {
+    "role": "user",
+    "content": "Grüße,\\n東京"
+  },
+  {
+    "role": "assistant",
+    "content": "Hallo"
+  }
+]"""
+
+
+def contents(path):
+    return [each["content"] for each in json.loads(path.read_text(encoding="utf-8"))]
+
+
+@pytest.fixture
+def file(tmp_path):
+    (path := tmp_path / "talk.json").write_text(SAVED, encoding="utf-8")
+    return path
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_saved_conversation_goes_on_whole(specdec, counter, file, encoding, monkeypatch):
+    file.write_text(SAVED, encoding=encoding, newline="\r\n")
+    monkeypatch.setenv("SPECDEC_SYSTEM", "A default, which the file's own overrules.")
+    arguments = ("-m", counter, "-n", 2, "--session", file)
+    prompt = specdec("run", *arguments, "--show-prompt", "Next").out
+    assert all(each in prompt for each in ("Sei kurz.", "Grüße,\n東京", "Hallo", "Next"))
+    specdec("run", *arguments, "Next")
+    specdec("chat", *arguments, stdin=b"Last\n")
+    assert contents(file) == ["Sei kurz.", "Grüße,\n東京", "Hallo", "Next", '!"', "Last", '!"']
+
+
+def test_runs_on_a_session_give_the_text_of_one_chat(specdec, tiny, tmp_path):
+    arguments = ("-m", tiny(), "-n", 12, "--seed", 3, "--system", "S", "--session")
+    for text in ("One", "Two"):
+        specdec("run", *arguments, tmp_path / "runs", text)
+    specdec("chat", *arguments, tmp_path / "chat", stdin=b"One\nTwo\n")
+    assert (
+        contents(tmp_path / "runs") == contents(tmp_path / "chat") and len(contents(tmp_path / "chat")) == 5
+    )
+    assert (tmp_path / "chat").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    "text", [b"notes", b"{}", b"[1]", b'[{"role": "user"}]', b"\xff\0\1", SAVED[:50].encode()]
+)
+def test_another_file_is_never_overwritten(specdec, counter, file, text):
+    file.write_bytes(text)
+    for command in (("run", "Go"), ("chat",)):
+        assert specdec(*command, "-m", counter, "--session", file).fails_with("not a conversation")
+    assert "not a conversation" in specdec("chat", "-m", counter, stdin=f"/load {file}".encode()).err
+    assert file.read_bytes() == text
+
+
+def test_regen_replaces_and_clear_spares_the_file(specdec, tiny, file):
+    arguments = ("chat", "-m", tiny(), "-n", 9, "--seed", 1, "--session", file)
+    specdec(*arguments, stdin=b"Go\n/regen\n/regen\n/clear\nForgotten\n")
+    assert contents(file)[:4] == ["Sei kurz.", "Grüße,\n東京", "Hallo", "Go"] and len(contents(file)) == 5
+
+
+def test_commands_side_by_side_lose_nothing(counter, file):
+    commands = [start("run", "-m", counter, "-n", 1, "--session", file, f"Turn {n}") for n in range(4)]
+    assert [finish(each).status for each in commands] == [0] * 4
+    assert (
+        sorted(contents(file)[3::2]) == [f"Turn {n}" for n in range(4)] and contents(file)[4::2] == ["!"] * 4
+    )
+
+
+def test_regen_spares_what_another_command_added(file):
+    ours, theirs = Conversation(file), Conversation(file)
+    ours.add("a", "1", None)
+    theirs.add("b", "2", None)
+    ours.add("a", "3", None, again=True)
+    assert contents(file)[3:] == ["a", "1", "b", "2", "a", "3"]
+
+
+def test_a_full_disk_loses_no_turn(specdec, counter, file, monkeypatch):
+    specdec("inspect", "-m", counter)
+    failures = [OSError(errno.ENOSPC, "No space left on device")] * 2
+
+    def fsync(_):
+        if failures:
+            raise failures.pop()
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    arguments = ("-m", counter, "-n", 1, "--session", file)
+    result = specdec("run", *arguments, "Lost")
+    assert (result.status, result.out, file.read_text(encoding="utf-8")) == (1, "!\n", SAVED)
+    assert "No space" in specdec("chat", *arguments, stdin=b"One\nTwo\n").err
+    assert contents(file)[3:] == ["One", "!", "Two", "!"] and not list(file.parent.glob("*.part"))
+
+
+@pytest.mark.parametrize(("number", "messages"), [(signal.SIGKILL, 3), (signal.SIGINT, 5)])
+def test_a_stopped_run_keeps_the_earlier_turns(tiny, file, number, messages):
+    process = start("run", "-m", tiny(context=200_000), "--session", file, "Go on")
+    process.stdout.read(5)
+    process.send_signal(number)
+    process.communicate()
+    assert contents(file)[2] == "Hallo" and len(contents(file)) == messages
+
+
+def test_files_that_would_meet_are_refused(specdec, counter, tmp_path):
+    result = specdec("run", "-m", counter, "--session", tmp_path / "a", "--trace", tmp_path / "a", "Go")
+    assert result.fails_with("a file of their own", status=2)
+    assert specdec("run", "-m", counter, "--session", tmp_path / "no/a", "Go").fails_with("does not exist")
