@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 from functools import lru_cache
 
-from ..base.errors import SpecdecError
+from ..base.errors import PromptTooLong, SpecdecError
 from ..base.limits import MAX_BYTES_PER_TOKEN
 from ..engine.prefill import common_length
 from ..llama.tokenizer import Tokenizer
@@ -22,7 +22,9 @@ class Prompter:
 
     def encode(self, request: Request) -> Prompt:
         texts = [text_of(message) for message in request.messages]
-        if not request.prompt or not (request.raw or texts[-1].strip()):
+        if not request.prompt or not (
+            request.raw or texts[-1].strip() or request.messages[-1]["role"] == "tool"
+        ):
             raise SpecdecError(EMPTY_PROMPT)
         if (size := sum(map(len, texts))) > self._limit * MAX_BYTES_PER_TOKEN:
             raise self._too_long(f"over {size // MAX_BYTES_PER_TOKEN:,}")
@@ -30,7 +32,9 @@ class Prompter:
             prompt = raw_prompt(self._tokenizer, texts[0])
         else:
             encoder = self._chat_encoder(self._template(request))
-            prompt = encoder.encode(request.messages, request.think, request.constrained)
+            prompt = encoder.encode(
+                request.messages, request.think, request.constrained, request.offered_tools
+            )
         if not prompt.tokens:
             raise SpecdecError("the model's tokenizer has no tokens for this prompt")
         if len(prompt.tokens) >= self._limit:
@@ -59,9 +63,9 @@ class Prompter:
             "the model has no chat template; use `run --raw`, --chat-template, or an instruction-tuned model"
         )
 
-    def _too_long(self, count: str) -> SpecdecError:
+    def _too_long(self, count: str) -> PromptTooLong:
         limit, trained = self._limit, self._file.trained_context
         remedy = "shorten it" + f", or raise --ctx (the model takes {trained:,})" * (limit < trained)
-        return SpecdecError(
+        return PromptTooLong(
             f"the prompt has {count} tokens and the context holds {limit:,}, the answer included; {remedy}"
         )

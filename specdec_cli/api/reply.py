@@ -1,16 +1,20 @@
 """One answer as it is generated: rounds in, text out."""
 
-from collections import deque
+import secrets
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import NamedTuple
 
 from ..base.errors import SpecdecError
-from ..constraints.compiler import Language
+from ..constraints.compiler import Calling, Language
 from ..engine.rounds import Pick, Round, Statistics
 from ..engine.sequence import Sequence
 from ..llama.tokenizer import Tokenizer
+from ..text.calls import ToolCall
+from ..text.messages import Message
 from ..text.stream import Span, TextStream
+from .logprobs import Logprob, logprob_of
 
 CUT_BY = {"length": "--max-tokens", "stop": "--stop", "context": "the context"}
 
@@ -29,6 +33,8 @@ class Reply:
         tokenizer: Tokenizer,
         stream: TextStream,
         language: Language | None,
+        calling: Calling | None,
+        top_logprobs: int | None,
         step: Callable[[], object],
     ) -> None:
         """`step` runs the engine once, which may hand this reply a round."""
@@ -44,6 +50,9 @@ class Reply:
         self.unseen: deque[ReplyRound] = deque()
         self._tokenizer, self._stream, self._language, self._step = tokenizer, stream, language, step
         self._spans: list[Span] = []
+        self._calling, self._call_ids = calling, defaultdict[int, str](lambda: secrets.token_hex(5)[:9])
+        self.logprobs: list[Logprob] = []  # of the answer's tokens, if they were asked for
+        self._top_logprobs, self._held_logprobs = top_logprobs, list[Logprob]()
 
     def __iter__(self) -> Iterator[str]:
         for each in self.rounds():
@@ -68,6 +77,23 @@ class Reply:
     @property
     def text(self) -> str:
         return _joined(self._spans, thinking=False)
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """While it is generated, the last one's arguments grow."""
+        if not (self._calling and self._stream.call_text):
+            return []
+        parsed = self._calling.form.parse(self._stream.call_text, list(self._calling.violations))
+        return [ToolCall(self._call_ids[index], *call) for index, call in enumerate(parsed)]
+
+    @property
+    def message(self) -> Message:
+        """The reply as the next message of its conversation."""
+        calls = [
+            {"id": each.id, "type": "function", "function": {"name": each.name, "arguments": each.arguments}}
+            for each in self.tool_calls
+        ]
+        return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
 
     @property
     def cached_tokens(self) -> int:
@@ -136,15 +162,34 @@ class Reply:
                 self.finish_reason = "stop"
             elif self.prompt_tokens + len(self.token_ids) == self.sequence.max_length:
                 self.finish_reason = "context" if self.sequence.open_ended else "length"
-        return spans + self._stream.finish() if self.finish_reason else spans
+        if self.finish_reason:
+            spans += self._stream.finish()
+        if self._top_logprobs is not None:
+            self._note_logprob(pick, self._top_logprobs, spans)
+        return spans
+
+    def _note_logprob(self, pick: Pick, top: int, spans: list[Span]) -> None:
+        """A token waits with its text, which may turn out to be a marker, a thought or a stop string."""
+        if self.finish_reason != "eos":
+            self._held_logprobs.append(logprob_of(pick.token, pick.raw_logits, top, self._tokenizer))
+        answers = any(not span.thinking for span in spans)
+        if answers or not self._stream.is_holding:
+            self.logprobs += self._held_logprobs * answers
+            self._held_logprobs = []
 
     def _find_problem(self) -> str | None:
-        if not (self._language and self.rule.constraint):
+        calling = self._calling if self._stream.call_text else None
+        if not ((self._language or calling) and self.rule.constraint):
             return None
         cause = CUT_BY.get(self.finish_reason or "")
         if cause and (self.finish_reason == "stop" or not self.rule.constraint.at().complete):
             return f"{cause} cut the output short, so it does not fit the schema or grammar; allow more"
-        violation = self._language.violation(self.text)
+        violation = None
+        if calling:
+            found = (calling.violations[call.name](call.arguments) for call in self.tool_calls)
+            violation = next(filter(None, found), None)
+        elif self._language:
+            violation = self._language.violation(self.text)
         return violation and f"the output does not fit the schema {violation}; try again, or ask for that"
 
 

@@ -10,6 +10,7 @@ from ..base.errors import SpecdecError
 from ..base.limits import check_numbers
 from ..engine.sampling import Sampling
 from ..text.messages import Message, checked_messages
+from ..text.tools import AUTO, NONE, Tool, checked_choice, checked_tools
 
 _GGUF_KEYS = {"repeat_penalty": "penalty_repeat"}  # where a GGUF's name differs from ours
 
@@ -29,6 +30,10 @@ class Request:
     reply_number: int = 0
     schema: Any = None
     grammar: str | None = None
+    tools: Sequence[Tool] = ()
+    tool_choice: str | Tool = AUTO
+    parallel_tool_calls: bool = True
+    logprobs: int | None = None
     relaxed: float | None = None
     prompt_cache: str | os.PathLike[str] | None = None
     temp: float | None = None
@@ -45,12 +50,16 @@ class Request:
         for name in ("system", "chat_template", "grammar"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise SpecdecError(f"{name} must be text, not {type(value).__name__}")
-        for name in ("raw", "think"):
+        for name in ("raw", "think", "parallel_tool_calls"):
             if (value := getattr(self, name)) not in (None, True, False):
                 raise SpecdecError(f"{name} must be True or False, not {value!r:.40}")
         if not isinstance(self.prompt_cache, str | os.PathLike | None):
             raise SpecdecError(f"prompt_cache must be a path, not {self.prompt_cache!r:.40}")
         vars(self)["stop"] = _checked_stops(self.stop)
+        vars(self)["tools"] = tools = checked_tools(self.tools)
+        vars(self)["tool_choice"] = checked_choice(self.tool_choice, tools)
+        if self.raw and tools:
+            raise SpecdecError("a raw prompt goes through no chat template, so it cannot offer tools")
         if not isinstance(self.prompt, str):
             vars(self)["prompt"] = checked_messages(self.prompt)
         if self.schema is not None and self.grammar is not None:
@@ -67,8 +76,21 @@ class Request:
         return [*system, *turns]
 
     @property
-    def constrained(self) -> bool:
+    def offered_tools(self) -> Sequence[Tool]:
+        return () if self.tool_choice == NONE else self.tools
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (AUTO, NONE)
+
+    @property
+    def has_language(self) -> bool:
         return self.schema is not None or self.grammar is not None
+
+    @property
+    def constrained(self) -> bool:
+        """Whether all of the answer has a fixed form."""
+        return self.has_language or self.must_call
 
     def sampling(self, metadata: Mapping[str, Any]) -> Sampling:
         """llama.cpp's defaults, then those in a GGUF's metadata, then what was asked for."""

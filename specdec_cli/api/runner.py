@@ -21,6 +21,10 @@ class Runner:
         self.replies[reply.sequence] = reply
         self.engine.add(reply.sequence)
 
+    def remove(self, reply: Reply) -> None:
+        if self.replies.pop(reply.sequence, None):
+            self.engine.remove(reply.sequence)
+
     def step(self) -> list[Reply]:
         """Return the replies that got a round."""
         now, advanced = perf_counter(), []
@@ -34,7 +38,7 @@ class Runner:
                 advanced.append(reply := self.replies[sequence])
                 reply.take(round_)
                 if reply.finish_reason or reply.failure:
-                    self.engine.remove(self.replies.pop(sequence).sequence)
+                    self.remove(reply)
         except BaseException:
             self.abandon("an exception interrupted it; generate it again")
             raise

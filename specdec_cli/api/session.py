@@ -21,6 +21,7 @@ from ..loading.pair import Loaded, Reference, find_pair, load_pair
 from ..text.messages import Message
 from ..text.prompt import Prompt
 from .batch import Outcome, in_order
+from .pool import Pool
 from .reply import Reply
 from .replying import Replier
 from .request import Request
@@ -90,40 +91,44 @@ class Session:
         watch: Callable[[list[Reply]], None] | None = None,
     ) -> Iterator[Outcome]:
         """`has_input` says whether a prompt can be had without waiting. `watch` sees each step's replies."""
-        parallel = LIMITS["parallel"].check("parallel", parallel)
-        sharing = self.shares_passes(options)
-        slots = (parallel or self.engines.paying_slots()) if sharing else 1
         with self._exclusively():
             self._replier.check(options)
-            runner = self._restart(slots, options)
+        # Without shared passes, logits may depend on how a prompt was cut into batches.
+        pool = self.open_pool(options, parallel, reuse=self.shares_passes(options))
 
         def add(number: int, prompt: str | Sequence[Message] | SpecdecError) -> Outcome:
-            nonlocal runner
             if isinstance(prompt, SpecdecError):
                 return prompt
-            with self._exclusively(runner):
+            with self._exclusively():
                 try:
-                    request = replace(options, prompt=prompt)
-                    reply = self._replier.new_reply(request, self._step_alone)
+                    reply = pool.prepare(request := replace(options, prompt=prompt))
                 except SpecdecError as error:
                     return error
-                if not sharing:  # what is left of the last reply could change this one
-                    runner = self._restart(1, options, fresh=True)
-                reply.number = number
-                runner.add(reply, self._preparation(request, reply) if number == 1 or not sharing else None)
+            reply.number = number
+            pool.add(reply, self._preparation(request, reply) if number == 1 or pool.slots == 1 else None)
             return reply
 
         def step() -> None:
-            with self._exclusively(runner):
-                advanced = runner.step()
+            advanced = pool.step()
             if watch:
                 watch(advanced)
             for reply in advanced:
                 reply.unseen.clear()
 
-        return in_order(
-            map(add, count(1), prompts), lambda: len(runner.replies) < slots and has_input(), step
-        )
+        return in_order(map(add, count(1), prompts), lambda: len(pool) < pool.slots and has_input(), step)
+
+    def open_pool(self, options: Request, parallel: int | None, reuse: bool, kept_cells: int = 0) -> Pool:
+        """With `reuse`, a reply may start from what earlier ones left, in at least `kept_cells` of cache."""
+        parallel = LIMITS["parallel"].check("parallel", parallel)
+        slots = (parallel or self.engines.paying_slots()) if self.shares_passes(options) else 1
+        with self._exclusively():
+            runner = self._restart(slots, options, kept_cells=kept_cells)
+
+        def renew() -> None:
+            runner.engine = self.engines.new(1, options.relaxed is not None, None, fresh=True)
+
+        prepare = partial(self._replier.new_reply, step=self._step_alone)
+        return Pool(slots, runner, prepare, self._exclusively, None if reuse else renew)
 
     def shares_passes(self, options: Request) -> bool:
         return self.target.shares_passes and options.relaxed is None  # relaxed text depends on the trees
@@ -143,11 +148,13 @@ class Session:
             self.engines.close()
 
     def _restart(
-        self, slots: int, request: Request, tester: Tester | None = None, fresh: bool = False
+        self, slots: int, request: Request, tester: Tester | None = None, kept_cells: int = 0
     ) -> Runner:
         self._runner.abandon("a newer request ended it; a session works on one at a time")
         progress = self._report_prefill if slots == 1 else None
-        self._runner = Runner(self.engines.new(slots, request.relaxed is not None, progress, tester, fresh))
+        self._runner = Runner(
+            self.engines.new(slots, request.relaxed is not None, progress, tester, kept_cells=kept_cells)
+        )
         return self._runner
 
     def _preparation(self, request: Request, reply: Reply) -> Callable[[], None] | None:
@@ -157,9 +164,10 @@ class Session:
         from .prompt_cache import PromptCache
 
         check_replaceable(path := Path(request.prompt_cache))
-        cache = PromptCache(path, self.target, self.engines.cache, self._reporter)
         documents_end = partial(self._replier.prompter.documents_end, request)
-        return partial(cache.prepare, reply.sequence, documents_end, self._report_prefill)
+        return lambda: PromptCache(path, self.target, self.engines.cache, self._reporter).prepare(
+            reply.sequence, documents_end, self._report_prefill
+        )
 
     def _step_alone(self) -> None:
         with self._exclusively():

@@ -9,6 +9,10 @@ class OutOfMemory(SpecdecError):
     """llama.cpp could not allocate a buffer, on a device or in RAM."""
 
 
+class PromptTooLong(SpecdecError):
+    """For the context."""
+
+
 class BadFile(SpecdecError):
     """A file that is no usable model."""
 

@@ -103,9 +103,7 @@ def batch(
     draft: Draft = None,
     plain: Plain = False,
     prompts: Prompts = None,
-    parallel: Annotated[
-        int | None, options.number("The most replies in one pass. Default: what pays and fits.")
-    ] = None,
+    parallel: options.Parallel = None,
     files: options.Files = None,
     raw: Raw = False,
     prompt_cache: options.PromptCache = None,
@@ -147,6 +145,30 @@ def chat(
 
     check_outputs(watching.trace, [session, prompt_cache], generation.files)
     chat((target, draft), plain, generation.request(prompt_cache=prompt_cache), session, watching, machine)
+
+
+@app.command(cls=Command)
+@with_groups
+def serve(
+    *,
+    target: Target = None,
+    draft: Draft = None,
+    plain: Plain = False,
+    listening: options.Listening,
+    parallel: options.Parallel = None,
+    cache_ram: Annotated[
+        int | None, options.number("MiB for recent conversations. Default: 2048, memory allowing.")
+    ] = None,
+    generation: Generation,
+    machine: Machine,
+) -> None:
+    """Keep the model loaded, and answer OpenAI's API.
+
+    The options for generating are the defaults of requests.
+    """
+    from .serve import serve
+
+    serve((target, draft), plain, listening, parallel, cache_ram, generation.request(), machine)
 
 
 @app.command(cls=Command)

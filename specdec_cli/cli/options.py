@@ -104,6 +104,7 @@ Session = Annotated[Path | None, file("Go on with the conversation in FILE, and 
 PromptCache = Annotated[
     Path | None, file("Keep the model's state in FILE, so that later prompts skip the start that they share.")
 ]
+Parallel = Annotated[int | None, number("The most replies in one pass. Default: what pays and fits.")]
 Details = Annotated[bool, flag("--details", "Add the tables for specialists.")]
 Trace = Annotated[Path | None, file("Write a JSON line for each round.")]
 
@@ -220,6 +221,25 @@ def typed_prompt(words: list[str] | None, option: str | None) -> str:
 def _file_unless(argument: str | None, inline: str) -> Path | None:
     """The file that an argument names, unless it matches this pattern and so is the text itself."""
     return None if not argument or re.match(inline, argument) else Path(argument)
+
+
+@dataclass
+class Listening:
+    host: Annotated[str, typer.Option(help="Any but loopback needs --api-key.", metavar="ADDRESS")] = (
+        "127.0.0.1"
+    )
+    port: Annotated[int, number("0 takes a free one. Default: 8080.")] = 8080
+    api_key: Annotated[
+        str | None,
+        typer.Option(help="Clients must send it. SPECDEC_API_KEY keeps it out of `ps`.", metavar="KEY"),
+    ] = None
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(help="Another name that clients reach it by. Repeatable.", metavar="NAME"),
+    ] = None
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(help="A web page's origin that may use it. Repeatable.", metavar="URL")
+    ] = None
 
 
 @dataclass

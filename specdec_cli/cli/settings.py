@@ -18,8 +18,8 @@ _FOR_GENERATING = (
     *("system", "chat_template", "max_tokens", "stop", "seed", "no_think", "view", "parallel"),
     *("temp", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),
 )
-_KEYS = (*_FOR_ALL, *_FOR_GENERATING)
-_GENERATING, _MEASURING = ("run", "chat", "batch"), ("bench", "verify", "inspect")
+_KEYS = (*_FOR_ALL, *_FOR_GENERATING, "host", "port", "api_key", "allow_host", "allow_origin", "cache_ram")
+_GENERATING, _MEASURING = ("run", "chat", "batch", "serve"), ("bench", "verify", "inspect")
 _PATHS = ("target", "draft", "chat_template")
 _ALIASES = {"model": "target", "temperature": "temp"}
 

@@ -1,5 +1,6 @@
 """Decoding under a JSON Schema, through llguidance."""
 
+import json
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +31,11 @@ def compile_schema(schema: dict[str, Any]) -> str:
     if failed:
         raise SpecdecError(f"the schema cannot be used: {gist(messages[0])}")
     return grammar
+
+
+def schema_rule(schema: dict[str, Any]) -> str:
+    """The same as the body of a rule, for a grammar in Lark."""
+    return "%json " + json.dumps(schema | {"x-guidance": _STYLE | _LEFT_TO_THE_VALIDATOR})
 
 
 def takes_pattern(pattern: str) -> bool:

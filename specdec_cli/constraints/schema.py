@@ -6,7 +6,7 @@ from typing import Any
 import jsonschema_rs
 
 from ..base.errors import SpecdecError, gist
-from .json_matcher import compile_schema
+from .json_matcher import compile_schema, schema_rule
 from .rewriting import for_decoding
 
 _WRAPPED_UNDER = ("response_format", "json_schema", "function", "schema", "parameters", "input_schema")
@@ -24,7 +24,8 @@ class Schema:
         except (ValueError, RecursionError) as error:
             raise SpecdecError(f"the schema is not a JSON object: {error}") from None
         self._validator = _validator_for(schema)
-        self.grammar = compile_schema(for_decoding(schema))
+        decoding = for_decoding(schema)
+        self.grammar, self.rule = compile_schema(decoding), schema_rule(decoding)
 
     def violation(self, text: str) -> str | None:
         """Where and how the text breaks the schema, if it does. Decoding cannot enforce every keyword."""

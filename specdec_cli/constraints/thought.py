@@ -20,7 +20,7 @@ def after_thought(
     if in_thought:
         return thought
     opened = starting_with(reply_format.opening, thought, tokenizer)
-    return opened if reply_format.header else _Either(opened, answer)
+    return opened if reply_format.header else Either(opened, answer)
 
 
 def starting_with(text: str, then: Matcher, tokenizer: Tokenizer) -> Matcher:
@@ -69,7 +69,7 @@ class _Fixed:
 
 
 @dataclass
-class _Either:
+class Either:
     first: Matcher
     second: Matcher
 

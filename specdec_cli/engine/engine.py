@@ -56,13 +56,13 @@ def accept(plan: Plan, logits: Logits) -> Round:
     node: Node | None = round_.root
     while node and not sequence.finished:
         guesses = {token: child for token, child in node.children.items() if child in rows}
-        adjusted = rule.adjusted(rows[node], sequence.tokens)
+        adjusted = rule.adjusted(raw := rows[node], sequence.tokens)
         try:
             own = rule.pick(adjusted, len(sequence.tokens))
         except SpecdecError as error:  # it ends this sequence, and no other
             return round_._replace(error=error)
         token = rule.relax(adjusted, own, guesses)
         node = guesses.get(token)
-        round_.picks.append(Pick(token, node, token != own, adjusted))
+        round_.picks.append(Pick(token, node, token != own, adjusted, raw))
         sequence.append(token)
     return round_

@@ -17,6 +17,7 @@ class Pick(NamedTuple):
     guess: Node | None  # the guess that it confirmed
     changed: bool  # relaxed acceptance took it in place of the target's own token
     logits: Logits  # what it was picked from; valid until the next round
+    raw_logits: Logits  # the same before penalties and constraints
 
     @property
     def source(self) -> str:

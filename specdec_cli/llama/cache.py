@@ -22,6 +22,7 @@ class Sizing:
     affordable: int = 0  # cells that memory holds
     portable: bool = True  # whether cached tokens stay valid in a context of another size
     slots: int = 1
+    least_cells: int = 0  # room in which sequences that have ended stay cached
 
     @property
     def most_cells(self) -> int:
@@ -116,7 +117,7 @@ class ModelCache:
             return False
         if needed > self._capacity:
             wanted = max(-(-(needed + spare) // _CELL_BLOCK) * _CELL_BLOCK, self._capacity * 3 // 2)
-            self._grow(min(wanted, self._sizing.most_cells))
+            self._grow(min(max(wanted, self._sizing.least_cells), self._sizing.most_cells))
             return self._free_cells() >= 0 or self.reserve(lengths, spare)  # it may have lost shared cells
         return True
 

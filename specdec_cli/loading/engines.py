@@ -50,11 +50,12 @@ class Engines:
         progress: Callable[[int, int], None] | None,
         tester: Tester | None = None,
         fresh: bool = False,
+        kept_cells: int = 0,
     ) -> Engine:
         """With `fresh`, nothing carries over. `progress` is for the draft's prefill."""
-        if fresh or slots != self.cache.slots:
+        if fresh or kept_cells or slots != self.cache.slots:
             self.close()
-            self.cache, self._draft_cache = self._new_caches(slots)
+            self.cache, self._draft_cache = self._new_caches(slots, kept_cells)
         profile = self._target.profile
         # Where the tree's shape can change the text, timing must not shape it, or a command would not repeat.
         adaptive = profile.width_invariant and not relaxed
@@ -84,22 +85,21 @@ class Engines:
             costs = Costs(dict(profile.head_seconds), adaptive=adaptive)
         return ModelDrafter(source, cache, costs, rate, self._vocabulary, progress)
 
-    def _new_caches(self, slots: int) -> tuple[ModelCache, ModelCache | None]:
+    def _new_caches(self, slots: int, kept_cells: int = 0) -> tuple[ModelCache, ModelCache | None]:
         """The target's, and that of the model or head that drafts."""
         target, draft, rollback = self._target, self._draft, self._target.profile.rollback
+
+        def new_cache(loaded: Loaded, rollback: Rollback) -> ModelCache:
+            sizing = replace(loaded.sizing, slots=slots, least_cells=kept_cells)
+            return ModelCache(loaded.model, rollback, sizing, loaded.profile.cell_invariant)
+
         if self._plain:  # it needs no branches or snapshots, which are not free
-            return _cache(target, CHAIN if rollback in (TREE, CHAIN) else NONE, slots), None
+            return new_cache(target, CHAIN if rollback in (TREE, CHAIN) else NONE), None
         if target.head and not draft and slots == 1:
             head = Head(target.head, target.sizing)
             return HeadedCache(target.model, rollback, target.sizing, head), head
-        cache = _cache(target, rollback, slots)
+        cache = new_cache(target, rollback)
         if not draft or draft.profile.rollback is NONE or (slots > 1 and draft.profile.rollback is not TREE):
             return cache, None
         # Snapshots undo part of one batch, and a draft takes several steps.
-        return cache, _cache(draft, CHECKPOINT if draft.model.recurrent else draft.profile.rollback, slots)
-
-
-def _cache(loaded: Loaded, rollback: Rollback, slots: int) -> ModelCache:
-    return ModelCache(
-        loaded.model, rollback, replace(loaded.sizing, slots=slots), loaded.profile.cell_invariant
-    )
+        return cache, new_cache(draft, CHECKPOINT if draft.model.recurrent else draft.profile.rollback)

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ..base.errors import SpecdecError
 from ..llama.tokenizer import Tokenizer
-from .messages import Message
+from .calls import CallFormat
+from .messages import TAG, Message
 from .template import ChatTemplate
-from .thinking import TAG, ReplyFormat, learn_format, marks_thoughts
+from .thinking import ReplyFormat, learn_format, marks_thoughts
+from .tools import Tool
 
 EMPTY_PROMPT = "the prompt is empty; give it as an argument, with --file or on stdin"
 
@@ -20,6 +23,8 @@ class Prompt(NamedTuple):
     reply_format: ReplyFormat = ReplyFormat()
     in_thought: bool = False  # the template has begun one
     reply_start: str = ""  # what the reply must begin with
+    may_think: bool = False  # the model marks thoughts, and this reply may have one
+    calls: CallFormat | None = None  # if it offers tools
 
 
 def raw_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
@@ -44,7 +49,26 @@ class ChatEncoder:
     def _thinks_unasked(self) -> bool:
         return marks_thoughts(self._template)
 
-    def encode(self, messages: Sequence[Message], think: bool | None, constrained: bool) -> Prompt:
+    @cached_property
+    def _calls(self) -> CallFormat | None:
+        in_channels = self._format.restart or self._format.header
+        return (
+            None
+            if in_channels
+            else self._template.call_format(self._before_end, self._format.opening, self._format.closing)
+        )
+
+    def _before_end(self, text: str) -> str:
+        ends = (
+            each
+            for each, token in self._tokenizer.specials(text).items()
+            if self._tokenizer.ends_reply(token)
+        )
+        return _split(text, ends)[0]
+
+    def encode(
+        self, messages: Sequence[Message], think: bool | None, constrained: bool, tools: Sequence[Tool] = ()
+    ) -> Prompt:
         """With `think` None, the model thinks if it can and no schema or grammar is waiting."""
         may_think = not constrained if think is None else think
         reply_format, disguises = self._format, dict[str, str]()
@@ -53,7 +77,14 @@ class ChatEncoder:
         disguised = [
             self._disguised(each, disguises, thought * (each["role"] == "assistant")) for each in messages
         ]
-        rendered = self._template.render(disguised, may_think and (think or self._thinks_unasked))
+        calls = None
+        if (tools or any("tool_calls" in each for each in messages)) and not (calls := self._calls):
+            raise SpecdecError(
+                "tools cannot be used: the chat template has no tool calls with JSON arguments, "
+                "as those of SmolLM3, Qwen3, Llama 3 and Mistral have"
+            )
+        thinks = may_think and (think or self._thinks_unasked)
+        rendered = self._template.render(disguised, thinks, self._disguised(tools, disguises, ""), calls)
         in_thought, reply_start = may_think and reply_format.is_opened_by(rendered), ""
         if not may_think:
             # The prompt stays llama-server's, unless it would end inside a header or before a constraint.
@@ -64,11 +95,22 @@ class ChatEncoder:
         for spelling, disguise in disguises.items():
             text = text.replace(disguise, spelling)
         tokens = _with_bos(self._tokenizer, self._tokenised(rendered, disguises))
-        return Prompt(text, tokens, reply_format, in_thought, reply_start)
+        return Prompt(
+            text,
+            tokens,
+            reply_format,
+            in_thought,
+            reply_start,
+            may_think and self._thinks_unasked,
+            calls if tools else None,
+        )
 
     def _disguised(self, value: Any, disguises: dict[str, str], spared: str) -> Any:
         if isinstance(value, Mapping):
-            return {key: self._disguised(each, disguises, spared) for key, each in value.items()}
+            return {
+                self._disguised(key, disguises, ""): self._disguised(each, disguises, spared)
+                for key, each in value.items()
+            }
         if isinstance(value, list | tuple):
             return [self._disguised(each, disguises, spared) for each in value]
         if isinstance(value, str):

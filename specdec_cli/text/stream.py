@@ -6,7 +6,9 @@ from enum import Enum, auto
 from itertools import groupby
 from typing import NamedTuple
 
-from .thinking import TAG, ReplyFormat
+from .calls import CallFormat
+from .messages import TAG
+from .thinking import ReplyFormat
 
 _LONGEST_HEADER = 100  # characters
 
@@ -21,6 +23,7 @@ class _Phase(Enum):
     BETWEEN = auto()  # at the start or after a marker, where more markers may come
     THINKING = auto()
     ANSWERING = auto()
+    CALLING = auto()
 
 
 class TextStream:
@@ -32,9 +35,13 @@ class TextStream:
         reply_format: ReplyFormat,
         in_thought: bool = False,
         verbatim: bool = False,
+        calls: CallFormat | None = None,
     ) -> None:
         """A `verbatim` answer is a grammar's: nothing is cut from it, and control tokens are spelt out."""
         self.stopped = False
+        self.call_text = ""  # from the start of the first tool call, with control tokens spelt out
+        self._trigger = calls.trigger if calls else ""
+        self._late_triggers = [self._trigger] if calls and calls.is_tagged and not verbatim else []
         self._stops, self._format, self._verbatim = stops, reply_format, verbatim
         self._phase = _Phase.THINKING if in_thought else _Phase.BETWEEN
         self._marked = False  # whether a marker has been cut out yet
@@ -52,10 +59,22 @@ class TextStream:
     def thinking(self) -> bool:
         return self._phase is _Phase.THINKING
 
+    @property
+    def _calling(self) -> bool:
+        return self._phase is _Phase.CALLING
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether some of what was pushed may yet be released."""
+        return bool(self._held or self._decoder.getstate()[0])
+
     def push(self, piece: bytes, source: str, control: bool = False) -> list[Span]:
         """The spelling of a `control` token counts only as a part of a marker or a stop string."""
         text, hidden = self._decoder.decode(piece), control and not self._verbatim
-        if hidden and not any(text in each for each in (self._format.markers, *self._stops)):
+        if self._calling:
+            self.call_text += text
+            return []
+        if hidden and not any(text in each for each in (self._format.markers, self._trigger, *self._stops)):
             return []
         self._held += text
         self._sources += [None if hidden else source] * len(text)
@@ -67,7 +86,9 @@ class TextStream:
             elif self.thinking:
                 spans += self._release(self._thought_stops, [self._format.closing])
             else:
-                spans += self._release(self._stops, self._answer_ends)
+                spans += self._release(self._stops, self._answer_ends + self._late_triggers)
+            if self._calling:
+                self.call_text, self._held, self._sources = self._trigger + self._held, "", []
             if (self._phase, len(self._held)) == before:
                 break
         return spans
@@ -99,7 +120,7 @@ class TextStream:
 
     def _next_markers(self) -> dict[str, _Phase]:
         form = self._format
-        markers = {form.restart: _Phase.BETWEEN, form.header: _Phase.ANSWERING}
+        markers = {form.restart: _Phase.BETWEEN, form.header: _Phase.ANSWERING, self._trigger: _Phase.CALLING}
         if form.restart or not self._marked:
             markers[form.opening] = _Phase.THINKING
         if not self._verbatim:
@@ -137,7 +158,7 @@ class TextStream:
             self.stopped = True
         else:
             self._take(len(found))
-            self._phase, self._marked = _Phase.BETWEEN, True
+            self._phase, self._marked = _Phase.CALLING if found == self._trigger else _Phase.BETWEEN, True
         return spans
 
     def _take(self, count: int, thinking: bool = False) -> list[Span]:

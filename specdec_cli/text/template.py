@@ -3,18 +3,28 @@
 What a template can do is learnt by rendering probes: short conversations of made-up words.
 """
 
-from collections.abc import Sequence
+import hashlib
+import re
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from ..base.errors import SpecdecError
+from .calls import ARGUMENTS, CALL_ID, ID_PATTERN, NAME, CallFormat, learn_call_format, sample_calls
 from .messages import Message, parts_of, text_of
 from .sandbox import SandboxedTemplate, TemplateError
+from .tools import Tool
 
 QUESTION, THOUGHT, ANSWER, _OTHER = "Qvxq", "Tvxt", "Avxa", "Ovxo"
 _ASKED: Message = {"role": "user", "content": QUESTION}
 _ANSWERED: Message = {"role": "assistant", "content": ANSWER}
+_PARAMETERS = {
+    "type": "object",
+    "properties": {key: {"type": "string", "description": ""} for key in ARGUMENTS},
+}
+_TOOL = {"type": "function", "function": {"name": NAME, "description": _OTHER, "parameters": _PARAMETERS}}
+_TOOL_VARIABLES = ("tools", "xml_tools")  # the second is in SmolLM3's first template
 _REASONING = "reasoning_content"
 _REASONING_KEYS = (_REASONING, "thinking", "reasoning")  # where templates look for a past thought
 # llama-server keeps past thoughts by default, and templates have these names for that.
@@ -27,8 +37,15 @@ class ChatTemplate:
         self.source, self._tokens = source, {"bos_token": bos, "eos_token": eos}
         self._template = SandboxedTemplate(source)
 
-    def render(self, messages: Sequence[Message], think: bool) -> str:
-        """The prompt for the assistant's next turn."""
+    def render(
+        self,
+        messages: Sequence[Message],
+        think: bool,
+        tools: Sequence[Tool] = (),
+        calls: CallFormat | None = None,
+    ) -> str:
+        """The prompt for the assistant's next turn. `calls` is needed for tools and for past calls."""
+        messages = [_with_calls(each, calls) for each in messages] if calls else messages
         messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
         if len(messages) > 1 and messages[0]["role"] == "system" and not self._shows_role("system"):
             system, first, *rest = messages
@@ -38,7 +55,7 @@ class ChatTemplate:
                 raise SpecdecError(
                     f"the chat template has no role {role!r:.40}; use system, user or assistant"
                 )
-        rendered = self._render([self._adapted(each) for each in messages], think)
+        rendered = self._render([self._adapted(each) for each in messages], think, **self._offering(tools))
         if not (self._takes_text or self._takes_parts):
             raise SpecdecError(
                 "the chat template leaves the user's text out; --chat-template takes another Jinja template"
@@ -50,6 +67,32 @@ class ChatTemplate:
         reply = {**_ANSWERED, _REASONING: THOUGHT} if thought else _ANSWERED
         messages = [self._adapted(each) for each in (_ASKED, reply)[: 1 + answered]]
         return self._probe(messages, generation_prompt=not answered).partition(QUESTION)[2]
+
+    def call_format(self, before_end: Callable[[str], str], opening: str, closing: str) -> CallFormat | None:
+        """`before_end` cuts a text at the first token that ends a reply. The others mark a thought."""
+        if not (offering := self._offering([_TOOL])):
+            return None
+        offer = self._probe([self._adapted(_ASKED)], **offering)
+        start = offer.partition(QUESTION)[2].rstrip().removesuffix(opening.lstrip()).rstrip()
+
+        def reply(calls: int) -> str:
+            messages = [self._adapted(each) for each in (_ASKED, sample_calls(calls))]
+            text = self._probe(messages, generation_prompt=False, **offering).partition(QUESTION)[2]
+            if closing and closing in text:  # an empty thought
+                return text.partition(closing)[2]
+            return text.removeprefix(start) if text.startswith(start) else NAME * (NAME in text)
+
+        return learn_call_format(offer, reply(1), reply(2), before_end)
+
+    def _offering(self, tools: Sequence[Tool]) -> dict[str, Any]:
+        return {self._tool_variable: list(tools)} if tools and self._tool_variable else {}
+
+    @cached_property
+    def _tool_variable(self) -> str | None:
+        asked = [self._adapted(_ASKED)]
+        return next(
+            (name for name in _TOOL_VARIABLES if _OTHER in self._probe(asked, True, **{name: [_TOOL]})), None
+        )
 
     def _adapted(self, message: Message) -> Message:
         is_text = isinstance(message["content"], str)
@@ -92,18 +135,21 @@ class ChatTemplate:
         return THOUGHT in rendered and _OTHER not in rendered
 
     def _shows_role(self, role: str) -> bool:
-        message = {"role": role, "content": _OTHER}
-        messages = [message, _ASKED] if role == "system" else [_ASKED, _ANSWERED, message]
+        message = {"role": role, "content": _OTHER, "tool_call_id": CALL_ID}
+        answered = sample_calls(1) if role == "tool" else _ANSWERED
+        messages = [message, _ASKED] if role == "system" else [_ASKED, answered, message]
         rendered = self._probe([self._adapted(each) for each in messages])
         return _OTHER in rendered and QUESTION in rendered
 
-    def _probe(self, messages: Sequence[Message], generation_prompt: bool = True) -> str:
+    def _probe(self, messages: Sequence[Message], generation_prompt: bool = True, **more: Any) -> str:
         try:
-            return self._render(messages, True, generation_prompt)
+            return self._render(messages, True, generation_prompt, **more)
         except TemplateError:
             return ""
 
-    def _render(self, messages: Sequence[Message], think: bool, generation_prompt: bool = True) -> str:
+    def _render(
+        self, messages: Sequence[Message], think: bool, generation_prompt: bool = True, **more: Any
+    ) -> str:
         now = datetime.now()
         variables: dict[str, Any] = {"datetime": f"{now:%b %d %Y}", "date_string": f"{now:%d %b %Y}"}
         variables |= {
@@ -111,4 +157,21 @@ class ChatTemplate:
             "add_generation_prompt": generation_prompt,
             "enable_thinking": think,
         }
-        return self._template.render(**variables, **self._tokens, **_KEEP_THOUGHTS)
+        return self._template.render(**variables, **self._tokens, **_KEEP_THOUGHTS, **more)
+
+
+def _with_calls(message: Message, form: CallFormat) -> Message:
+    """Past calls and their results, as this template can take them."""
+    calls, adapted = message.get("tool_calls"), dict(message)
+    if calls and form.in_content:
+        del adapted["tool_calls"]
+        adapted["content"] = f"{text_of(message).rstrip()}\n{form.written(calls)}".lstrip()
+    elif calls and CALL_ID in repr(form):
+        adapted["tool_calls"] = [{**call, "id": _short_id(call["id"])} for call in calls]
+    elif message["role"] == "tool" and CALL_ID in repr(form):
+        adapted["tool_call_id"] = _short_id(str(message.get("tool_call_id", "")))
+    return adapted
+
+
+def _short_id(text: str) -> str:
+    return text if re.fullmatch(ID_PATTERN, text) else hashlib.sha256(ascii(text).encode()).hexdigest()[:9]

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from os.path import commonprefix
 
+from .messages import TAG
 from .template import ANSWER, THOUGHT, ChatTemplate
-
-TAG = re.compile(r"<[^<>\s]+>|\[[A-Z/_ ]+\]")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,27 @@
+"""How likely the target found each token, before any sampling option or constraint."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..engine.protocols import Logits
+from ..engine.sampling import top_tokens
+from ..llama.tokenizer import Tokenizer
+
+_LEAST = -9999.0  # JSON has no infinity
+
+
+class Logprob(NamedTuple):
+    piece: bytes  # a token may be part of a character
+    logprob: float
+    top: tuple["Logprob", ...] = ()  # the likeliest tokens in its place
+
+
+def logprob_of(token: int, logits: Logits, top: int, tokenizer: Tokenizer) -> Logprob:
+    largest = float(logits.max())
+    offset = largest + float(np.log(np.exp(logits - largest).sum(dtype=np.float64)))
+
+    def rated(each: int) -> Logprob:
+        return Logprob(tokenizer.piece(each, control=True), max(float(logits[each]) - offset, _LEAST))
+
+    return rated(token)._replace(top=tuple(map(rated, top_tokens(logits, top).tolist())) if top else ())

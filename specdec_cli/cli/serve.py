@@ -1,0 +1,36 @@
+"""`specdec serve`."""
+
+import signal
+import sys
+from pathlib import Path
+
+from ..api.request import Request
+from ..api.session import open_session
+from ..models.discovery import name_of
+from ..server.guard import Access
+from ..server.running import run_server
+from .console import reporting
+from .options import Listening, Machine
+
+
+def serve(
+    models: tuple[str | None, str | None],
+    plain: bool,
+    listening: Listening,
+    parallel: int | None,
+    cache_mib: int | None,
+    defaults: Request,
+    machine: Machine,
+) -> None:
+    hosts = tuple(each.lower() for each in listening.allow_host or ())
+    origins = tuple(each.lower().rstrip("/") for each in listening.allow_origin or ())
+    access = Access(listening.host, (listening.api_key or "").strip(), hosts, origins)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while loading; the server has its own handler
+    with (
+        access.listen(listening.port) as listener,
+        reporting(machine.verbose) as reporter,
+        open_session(*models, plain=plain, reporter=reporter, **machine.setup()) as session,
+    ):
+        path = session.target.file.path
+        name = Path(name).name if (name := name_of(path)) == str(path) else name  # no client learns a path
+        run_server(session, name, listener, access, defaults, parallel, cache_mib, reporter)

@@ -1,0 +1,1 @@
+"""OpenAI's API over HTTP. It translates requests and replies, and decodes nothing itself."""

@@ -1,0 +1,174 @@
+"""From the body of a request to what is to be generated. A parameter is honoured, or refused by name."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..api.request import Request
+from ..base.errors import SpecdecError
+from ..base.limits import LIMITS, Range
+from ..engine.noise import seed_or_random
+from .errors import ApiError
+
+MOST_CHOICES = 16
+_MOST_STOPS, _LONGEST_STOP = 32, 256
+_COMPLETION_TOKENS = 16  # the specification's default
+_NUMBERS = {"temperature": "temp", "max_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
+_NUMBERS |= {
+    name: name
+    for name in ("top_p", "top_k", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
+}
+# They label a request for a provider's books, and ask nothing of the answer. There is one model.
+_LABELS = ("model", "user", "safety_identifier", "prompt_cache_key", "metadata")
+# These are honoured only where they ask for what happens anyway.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "logit_bias": ({},),
+    "store": (False,),
+    "service_tier": ("auto", "default"),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+    "best_of": (1,),
+    "echo": (False,),
+    "suffix": ("",),
+}
+_THINKING = {"none": False, "medium": True}
+
+
+@dataclass
+class Order:
+    requests: list[Request]  # one for each choice
+    prompts: int
+    stream: bool
+    stream_usage: bool
+
+
+class _Body:
+    """Each parameter is taken out as it is read, so what is left is unknown. Null stands for the default."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.left = {name: value for name, value in values.items() if value is not None}
+
+    def take(self, name: str, kind: Any = object, description: str = "") -> Any:
+        value = self.left.pop(name, None)
+        if not (value is None or isinstance(value, kind)):
+            raise ApiError(400, f"{name} must be {description}", name)
+        return value
+
+    def flag(self, name: str) -> bool | None:
+        value: bool | None = self.take(name, bool, "true or false")
+        return value
+
+    def number(self, name: str, allowed: Range) -> Any:
+        with _blaming(name):
+            return allowed.check(name, self.take(name))
+
+
+def chat_order(values: dict[str, Any], defaults: Request) -> Order:
+    body = _Body(values)
+    if not (messages := body.take("messages", list, "a list")):
+        raise ApiError(400, "messages must be a list of at least one", "messages")
+    request = _with(defaults, "messages", prompt=messages)
+    if messages[0]["role"] in ("system", "developer"):
+        request = replace(request, system=None)
+    if messages[-1]["role"] == "assistant":
+        raise ApiError(400, "messages cannot end with the assistant's; a reply is not continued", "messages")
+    request = _with(request, "tools", tools=body.take("tools"))
+    request = _with(request, "tool_choice", tool_choice=body.take("tool_choice"))
+    request = replace(request, parallel_tool_calls=body.flag("parallel_tool_calls") is not False)
+    top = body.number("top_logprobs", LIMITS["logprobs"])
+    if body.flag("logprobs"):
+        request = replace(request, logprobs=top or 0)
+    elif top:
+        raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+    if (think := _thinking(body)) is not None:
+        request = replace(request, think=think)
+    return _order(body, [request])
+
+
+def completion_order(values: dict[str, Any], defaults: Request) -> Order:
+    body = _Body(values)
+    prompts = body.take("prompt")
+    prompts = prompts if isinstance(prompts, list) else [prompts]
+    if not 0 < len(prompts) <= MOST_CHOICES or not all(isinstance(each, str) for each in prompts):
+        raise ApiError(400, f"prompt must be text, or a list of up to {MOST_CHOICES} texts", "prompt")
+    raw = replace(defaults, system=None, chat_template=None, think=None, raw=True)
+    raw = replace(
+        raw,
+        max_tokens=raw.max_tokens or _COMPLETION_TOKENS,
+        logprobs=body.number("logprobs", LIMITS["logprobs"]),
+    )
+    return _order(body, [replace(raw, prompt=each) for each in prompts])
+
+
+def _order(body: _Body, prompts: list[Request]) -> Order:
+    changes = {ours: body.number(name, LIMITS[ours]) for name, ours in _NUMBERS.items() if name in body.left}
+    seed = body.number("seed", Range(int, -(2**63), 2**64 - 1))
+    changes["seed"] = seed_or_random(prompts[0].seed if seed is None else seed % 2**64)
+    changes |= _language(body) | _stops(body)
+    choices = body.number("n", Range(int, 1, MOST_CHOICES // len(prompts))) or 1
+    stream, options = body.flag("stream"), body.take("stream_options", dict, "an object") or {}
+    if unknown := {name for name, value in options.items() if value} - {"include_usage"}:
+        raise _unsupported(f"stream_options.{min(unknown)}")
+    for name, value in body.left.items():
+        if name not in _LABELS and value not in _NEUTRAL.get(name, ()):
+            raise _unsupported(name)
+    requests = [
+        replace(each, **changes, reply_number=number) for each in prompts for number in range(choices)
+    ]
+    return Order(requests, len(prompts), bool(stream), bool(options.get("include_usage")))
+
+
+def _language(body: _Body) -> dict[str, Any]:
+    match body.take("response_format"):
+        case None:
+            return {}
+        case {"type": "text"}:
+            return {"schema": None, "grammar": None}
+        case {"type": "json_schema", "json_schema": {"schema": dict() as schema}} | {
+            "type": "json_object",
+            "schema": dict() as schema,
+        }:
+            return {"schema": schema, "grammar": None}
+        case {"type": "json_object"}:
+            return {"schema": {"type": "object"}, "grammar": None}
+    message = "response_format must have the type text or json_object, or json_schema with json_schema.schema"
+    raise ApiError(400, message, "response_format")
+
+
+def _stops(body: _Body) -> dict[str, Any]:
+    if (stop := body.take("stop", str | list, "text, or a list of texts")) is None:
+        return {}
+    stops = _with(Request(), "stop", stop=stop).stop
+    if len(stops) > _MOST_STOPS or any(len(each) > _LONGEST_STOP for each in stops):
+        raise ApiError(400, f"stop takes up to {_MOST_STOPS} texts of {_LONGEST_STOP} characters", "stop")
+    return {"stop": stops}
+
+
+def _thinking(body: _Body) -> bool | None:
+    effort = body.take("reasoning_effort", str, "text")
+    if effort not in (None, *_THINKING):
+        message = 'reasoning_effort can be "none" or "medium": the model either thinks or does not'
+        raise ApiError(400, message, "reasoning_effort", "unsupported_value")
+    variables = _Body(body.take("chat_template_kwargs", dict, "an object") or {})
+    think = variables.flag("enable_thinking")
+    if variables.left:
+        raise _unsupported(f"chat_template_kwargs.{min(variables.left)}")
+    return _THINKING.get(effort, think)
+
+
+def _with(request: Request, name: str, **changes: Any) -> Request:
+    with _blaming(name):
+        return replace(request, **changes)
+
+
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SpecdecError as error:
+        raise ApiError(400, str(error), name) from None
+
+
+def _unsupported(name: str) -> ApiError:
+    return ApiError(400, f"{name:.80} is not supported; leave it out", name[:80], "unsupported_parameter")

@@ -1,0 +1,275 @@
+"""`specdec serve` in a process of its own on loopback, through OpenAI's client and through bare HTTP."""
+
+import contextlib
+import http.client
+import json
+import math
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pydantic
+import pytest
+from processes import finish, run, start
+from test_tools import CLOCK, TEMPLATES, WEATHER
+from tiny_models import CHATML
+
+CHAT, GO = "/v1/chat/completions", [{"role": "user", "content": "Go"}]
+ENDLESS = {"messages": GO, "stream": True}
+
+
+class Server:
+    def __init__(self, *arguments, key="none"):
+        self.process = start("serve", "--port", 0, *arguments)
+        self.port = next(
+            int(found[1]) for line in self.process.stderr if (found := re.search(rb":(\d+)/v1", line))
+        )
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        self.client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{self.port}/v1", api_key=key, max_retries=0, http_client=direct
+        )
+
+    def chat(self, messages=GO, **options):
+        return self.client.chat.completions.create(model="any", messages=messages, **options)
+
+    def open(self, path, body=None, headers=None, method=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        data = body if isinstance(body, bytes | None) else json.dumps(body)
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
+        response = connection.getresponse()
+        response.hang_up = lambda: (response.close(), connection.close())
+        return response
+
+    def close(self):
+        self.process.kill()
+        self.process.communicate()
+
+
+def serving(*arguments, **options):
+    return contextlib.closing(Server(*arguments, **options))
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return tiny(context=200_000, **{"tokenizer.chat_template": TEMPLATES["tagged"]})
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with serving("-m", model, "--parallel", 4) as running:
+        yield running
+
+
+def test_each_of_many_clients_gets_the_text_of_run(server, model, specdec):
+    def ask(seed):
+        options = {
+            "messages": [{"role": "user", "content": [{"type": "text", "text": "Go" * seed}]}],
+            "seed": seed,
+        }
+        if seed % 2:
+            return server.chat(**options, max_completion_tokens=40).choices[0].message.content
+        return "".join(
+            each.choices[0].delta.content or "" for each in server.chat(**options, max_tokens=40, stream=True)
+        )
+
+    with ThreadPoolExecutor(9) as pool:
+        texts = list(pool.map(ask, range(1, 10)))
+    assert texts == [
+        specdec("run", "-m", model, "--seed", seed, "-n", 40, "--json", "Go" * seed).json["text"]
+        for seed in range(1, 10)
+    ]
+
+
+def test_choices_usage_and_speed(server):
+    whole = server.chat(n=3, seed=1, max_tokens=20)
+    chunks = list(
+        server.chat(n=3, seed=1, max_tokens=20, stream=True, stream_options={"include_usage": True})
+    )
+    parts = [
+        [each for chunk in chunks for each in chunk.choices if each.index == index] for index in range(3)
+    ]
+    texts = [choice.message.content for choice in whole.choices]
+    assert ["".join(each.delta.content or "" for each in part) for part in parts] == texts and len(
+        {*texts}
+    ) == 3
+    assert [(part[0].delta.role, part[-1].finish_reason) for part in parts] == [("assistant", "length")] * 3
+    assert chunks[-1].usage.total_tokens == whole.usage.total_tokens == whole.usage.prompt_tokens + 60
+    assert whole.timings["predicted_per_second"] > 0 and "draft_n_accepted" in chunks[-1].timings
+
+
+def test_completions_with_stop_and_logprobs(server, model, specdec):
+    create = server.client.completions.create
+    text = specdec("run", "-m", model, "--raw", "--temp", 0, "-n", 16, "--json", "ab").json["text"]
+    first, second = create(model="any", prompt=["ab", "c"], temperature=0, logprobs=20).choices
+    assert (first.text, first.finish_reason, second.index) == (text, "length", 1)
+    for logprob, top in zip(first.logprobs.token_logprobs, first.logprobs.top_logprobs):
+        assert logprob == max(top.values()) and 0 < sum(map(math.exp, top.values())) <= 1.0001
+    letter = next(each for each in text[1:] if each.isascii())
+    chunks = list(create(model="any", prompt="ab", temperature=0, stop=[letter], stream=True))
+    assert ("".join(each.choices[0].text for each in chunks), chunks[-1].choices[0].finish_reason) == (
+        text.partition(letter)[0],
+        "stop",
+    )
+
+
+def test_thinking_is_set_apart_and_has_no_logprobs(tiny):
+    thinker = tiny(
+        says=(259, *b"hm", 260, *"Oé".encode()), **{"tokenizer.chat_template": CHATML + "{# <think> #}"}
+    )
+    with serving("-m", thinker) as server:
+        [choice] = server.chat(logprobs=True, top_logprobs=2).choices
+        deltas = [each.choices[0].delta for each in server.chat(stream=True)]
+    assert (choice.message.reasoning_content, choice.message.content, choice.finish_reason) == (
+        "hm",
+        "Oé",
+        "stop",
+    )
+    assert bytes(byte for each in choice.logprobs.content for byte in each.bytes) == "Oé".encode()
+    assert {len(each.top_logprobs) for each in choice.logprobs.content} == {2}
+    assert "".join(getattr(each, "reasoning_content", "") for each in deltas) == "hm"
+
+
+def test_a_response_format_is_kept(server):
+    class Answer(pydantic.BaseModel):
+        sure: bool
+
+    parsed = server.client.chat.completions.parse(model="any", messages=GO, response_format=Answer)
+    assert isinstance(parsed.choices[0].message.parsed, Answer)
+    impossible = {
+        "type": "json_schema",
+        "json_schema": {"name": "a", "schema": {"type": "boolean", "not": {"type": "boolean"}}},
+    }
+    with pytest.raises(openai.UnprocessableEntityError):
+        server.chat(response_format=impossible)
+
+
+def test_a_streamed_tool_call_and_its_result(server):
+    options = {"tools": [WEATHER, CLOCK], "tool_choice": WEATHER, "seed": 1}
+    [choice] = server.chat(**options).choices
+    with server.client.chat.completions.stream(model="any", messages=GO, **options) as stream:
+        [streamed] = stream.get_final_completion().choices[0].message.tool_calls
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert (streamed.function.name, streamed.function.arguments) == ("weather", call.function.arguments)
+    history = [*GO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": ""}]
+    assert server.chat(history, tools=[WEATHER], max_tokens=3).usage.completion_tokens == 3
+
+
+def test_conversations_that_take_turns_stay_cached(server):
+    talks = [[{"role": "user", "content": letter * 900}] for letter in "xyz"]
+    for talk in talks:
+        talk += server.chat(talk, max_tokens=2).choices[0].message, *GO
+    assert all(
+        server.chat(talk, max_tokens=2).usage.prompt_tokens_details.cached_tokens > 900 for talk in talks
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "param"),
+    [
+        ({"logit_bias": {"1": 5}}, "logit_bias"),
+        ({"audio": {}}, "audio"),
+        ({"store": True}, "store"),
+        ({"chat_template": "x"}, "chat_template"),
+        ({"prompt_cache": "file"}, "prompt_cache"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"max_tokens": "9"}, "max_tokens"),
+        ({"n": 17}, "n"),
+        ({"seed": 1.5}, "seed"),
+        ({"stream": 1}, "stream"),
+        ({"stop": [""]}, "stop"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
+        ({"messages": [{"role": "user", "content": "x" * 200_001}]}, "messages"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, None),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"tools": [{}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_parameter_is_refused_by_name(server, changes, param):
+    response = server.open(CHAT, {"messages": GO} | changes)
+    error = json.load(response)["error"]
+    assert (response.status, error["type"], error["param"]) == (400, "invalid_request_error", param)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "headers", "status"),
+    [
+        ("/health", None, {}, 200),
+        ("/v1/models", None, {"Host": "localhost:1"}, 200),
+        ("/v1/models", None, {"Host": "rebound.example"}, 403),
+        ("/v1/models", None, {"Host": "localhost.example"}, 403),
+        (CHAT, {}, {"Origin": "https://page.example"}, 403),
+        (CHAT, {}, {"Origin": "null"}, 403),
+        (CHAT, None, {}, 405),
+        ("/v1/embeddings", {}, {}, 404),
+        ("/v1/models/other", None, {}, 404),
+        (CHAT, b"{", {}, 400),
+        (CHAT, b"\xff", {}, 400),
+        (CHAT, b"[" * 100_000, {}, 400),
+        (CHAT, b"", {"Content-Length": str(5 << 20)}, 413),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_statuses(server, path, body, headers, status):
+    response = server.open(path, body, headers)
+    assert (response.status, "error" in json.load(response)) == (status, status != 200)
+
+
+def test_clients_that_leave_free_their_places_and_idle_ones_hold_up_nobody(server):
+    idle = server.open(CHAT, ENDLESS)
+    for _ in range(3):
+        response = server.open(CHAT, ENDLESS | {"n": 3})
+        response.readline()
+        response.hang_up()
+    with pytest.raises(openai.APITimeoutError):
+        server.chat(n=3, timeout=0.3)
+    assert server.chat(max_tokens=5, timeout=20).usage.completion_tokens == 5
+    idle.hang_up()
+
+
+def test_a_full_queue_refuses_and_sigterm_ends_every_reply(model):
+    with serving("-m", model, "--parallel", 2) as server:
+        streams = [
+            server.open(CHAT, ENDLESS | {"n": 16, "messages": [{"role": "user", "content": "secret"}]})
+            for _ in range(8)
+        ]
+        assert server.open(CHAT, ENDLESS).status == 429 and server.open("/health").status == 200
+        server.process.send_signal(signal.SIGTERM)
+        assert all(b"shutting down" in each.read() for each in streams)
+        assert finish(server.process) == (0, "", "")
+
+
+def test_a_key_and_what_is_allowed(model):
+    assert run("serve", "-m", model, "--host", "0.0.0.0").fails_with("--api-key")
+    allowed = ("--allow-host", "Box", "--allow-origin", "https://page.example/")
+    with serving("-m", model, "--api-key", "k", *allowed, "-n", 2, key="k") as server:
+        assert server.chat().usage.completion_tokens == 2
+        assert "/" not in server.client.models.list().data[0].id
+        assert [
+            server.open(path, None, {"Authorization": "Bearer é"}).status
+            for path in ("/v1/models", "/health")
+        ] == [401, 200]
+        headers = {"Host": "box", "Origin": "https://page.example", "Access-Control-Request-Method": "POST"}
+        assert (
+            server.open(CHAT, None, headers, "OPTIONS").getheader("Access-Control-Allow-Origin")
+            == headers["Origin"]
+        )
+        assert run("serve", "-m", model, "--port", server.port).fails_with("cannot listen", "in use")
+
+
+@pytest.mark.parametrize("options", [("mamba",), ("llama", "--kernels", "stock")], ids=str)
+def test_a_model_that_cannot_share_passes_answers_in_turn(tiny, options):
+    with serving("-m", tiny(options[0], says=b"abc"), *options[1:]) as server:
+        assert [each.message.content for each in server.chat(n=3).choices] == ["abc"] * 3
+
+
+def test_other_commands_do_not_import_the_server(counter, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    imported = run("run", "-m", counter, "-n", 1, "Go").err
+    assert "numpy" in imported and "uvicorn" not in imported and "starlette" not in imported
