@@ -18,7 +18,7 @@ from specdec_cli.kernels.compiler import entry_address, runnable_instruction_set
 from specdec_cli.kernels.formats import FORMATS, FloatFormat
 from specdec_cli.kernels.isa import Avx2, Avx512Vnni
 from specdec_cli.kernels.matmul import Matmul
-from specdec_cli.kernels.schedule import SCHEDULES
+from specdec_cli.kernels.schedule import DEFAULT_SCHEDULE, schedules_for
 
 
 class WideOnAvx2(Avx512Vnni):
@@ -73,7 +73,7 @@ def random_weights(random, name, shape, length):
     return guarded(blocks), gguf.dequantize(blocks, kind).astype("f8")
 
 
-def multiply(isa, name, blocks, inputs, threads=1, ids=None, schedule=SCHEDULES[0]):
+def multiply(isa, name, blocks, inputs, threads=1, ids=None, schedule=DEFAULT_SCHEDULE):
     shape = (*(inputs.shape[:-1] if ids is None else ids.shape), blocks.shape[-2])
     sources = [weight_tensor(blocks, FORMATS[name]), tensor(guarded(inputs)), ids is not None and tensor(ids)]
     node = tensor(guarded(np.zeros(shape, "f4")), *sources)
@@ -120,7 +120,10 @@ def test_every_schedule_gives_the_same_bits(isa, name, seed, rows, width, thread
     random = np.random.default_rng(seed)
     blocks, _ = random_weights(random, name, (rows,), 512)
     inputs = random.normal(0, 1, (width, 512)).astype("f4")
-    first, *others = (multiply(isa, name, blocks, inputs, threads, schedule=each) for each in SCHEDULES)
+    first, *others = (
+        multiply(isa, name, blocks, inputs, threads, schedule=each)
+        for each in (DEFAULT_SCHEDULE, *schedules_for("avx512-vnni"))
+    )
     assert others and all(np.array_equal(first, each) for each in others)
 
 

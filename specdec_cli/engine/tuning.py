@@ -6,10 +6,10 @@ from dataclasses import dataclass
 @dataclass
 class Tuning:
     # The policy
-    least_probability: float = 0.01  # of a path that is considered at all
+    least_probability: float = 0.0067  # of a path that is considered at all
     rate_forgetting: float = 0.1  # how much of the past each step takes out of the rate of decoding
     horizon: float = 128  # tokens over which a draft must earn back its catching up
-    draft_follow_on: float = 0.5  # the worth of the further steps that a right guess opens
+    draft_follow_on: float = 0.75  # the worth of the further steps that a right guess opens
     draft_most_yield: float = 1.0  # tokens that asking about one node can be expected to gain
     sureness_power: float = 4.0  # the higher, the surer a free guess must be to spare the draft a step
 
@@ -37,7 +37,7 @@ class Tuning:
     doubt_1: float = 5.0
 
     # Recycling: how often each kind of favourite includes the next token
-    after_same_token: float = 0.55
+    after_same_token: float = 0.17
     at_same_place: float = 0.2
     among_common: float = 0.2
     recycled_temperature: float = 1.6  # the favourites come from another context, so their order says less

@@ -14,7 +14,7 @@ from .formats import FORMATS, BlockFormat, FloatFormat
 from .ggml import F32_TYPE, I32_TYPE, Tensor
 from .integer_tile import BlockTile, SuperBlockTile
 from .isa import InstructionSet
-from .schedule import SCHEDULES, Schedule
+from .schedule import DEFAULT_SCHEDULE, Schedule
 from .strands import TASK_ROWS, scatter, tasks
 from .team import Team
 from .tensor import TensorValue
@@ -37,10 +37,10 @@ class Matmul:
     format: str
     length: int
     routed: bool = False  # whether a tensor of ids names each slot's matrix
-    schedule: Schedule = SCHEDULES[0]
+    schedule: Schedule = DEFAULT_SCHEDULE
 
     @staticmethod
-    def serving(node: Tensor, routed: bool, schedule: Schedule = SCHEDULES[0]) -> "Matmul | None":
+    def serving(node: Tensor, routed: bool, schedule: Schedule = DEFAULT_SCHEDULE) -> "Matmul | None":
         """The kernel for this node, if all of it is understood. The batch's width plays no part."""
         weights, inputs, ids, *others = node.sources()
         if not weights or not inputs or any(others) or weights.type not in _FORMAT_NAMES:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..base.errors import SpecdecError
 from ..base.signals import call_held
-from ..kernels.schedule import SCHEDULES, Schedule
+from ..kernels.schedule import DEFAULT_SCHEDULE, Schedule
 from .library import api, log, native_call
 from .tokenizer import Tokenizer
 
@@ -26,7 +26,7 @@ class Placement:
     gpu_layers: int = 0
     kernels: str = STOCK  # or the name of an instruction set
     yields_cores: bool = False  # `threads` is then the most, and fewer run while other programs are busy
-    schedule: Schedule = SCHEDULES[0]
+    schedule: Schedule = DEFAULT_SCHEDULE
     flash_attention: bool = True  # where the back end has it
 
 

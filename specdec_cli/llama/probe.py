@@ -18,7 +18,7 @@ from ..engine.prefill import logits_of
 from ..engine.protocols import MAX_WIDTH, Feed, Logits
 from ..engine.tree import Node, chain, depth_first
 from ..kernels.ggml import KernelsUnavailable
-from ..kernels.schedule import SCHEDULES
+from ..kernels.schedule import schedules_for
 from .audit import audit_kernels
 from .cache import ModelCache, Sizing
 from .heads import Head, HeadedCache
@@ -101,13 +101,14 @@ def _predictions(model: Model, tokens: list[int], logits: Logits) -> dict[str, s
 def _with_fastest_schedule(model: Model, tokens: list[int]) -> Model:
     """They take turns, since the speed of memory drifts. The first turn compiles, and does not count."""
     with contextlib.ExitStack() as stack:
-        caches = [stack.enter_context(_cached(model.placed(schedule=each), CHAIN)) for each in SCHEDULES]
+        models = [model.placed(schedule=each) for each in schedules_for(model.placement.kernels)]
+        caches = [stack.enter_context(_cached(each, CHAIN)) for each in models]
         turns, deadline = list[list[float]](), math.inf
         while len(turns) < 4 or (len(turns) < 12 and time.perf_counter() < deadline):
             turns.append([_time_pass(cache, tokens[:1], []) for cache in caches])
             deadline = min(deadline, time.perf_counter() + _TIMING_SECONDS / 2)
     seconds = np.array(turns[1:])
-    return caches[int(np.median(seconds / seconds[:, :1], axis=0).argmin())].model
+    return models[int(np.median(seconds / seconds[:, :1], axis=0).argmin())]
 
 
 def _check_kernels(model: Model, tokens: list[int]) -> None:
