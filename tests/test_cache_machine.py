@@ -147,7 +147,7 @@ class Machine(RuleBasedStateMachine):
 def test_any_order_of_verbs_gives_the_logits_of_a_fresh_cache(tiny, kind, rollback, slots, affordable):
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(
-            contextlib.closing(Model([Path(tiny(kind))], Placement(1, 0, host_instruction_set().name)))
+            contextlib.closing(Model([Path(tiny(kind))], Placement(1, kernels=host_instruction_set().name)))
         )
         reference = stack.enter_context(contextlib.closing(ModelCache(model, NONE, Sizing(LIMIT))))
 

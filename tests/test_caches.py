@@ -4,7 +4,6 @@ import contextlib
 
 import numpy as np
 import pytest
-from tiny_models import CYCLE
 
 from specdec_cli import open_session
 from specdec_cli.api.session import Session
@@ -12,9 +11,9 @@ from specdec_cli.engine.prefill import logits_of, prefill
 from specdec_cli.engine.protocols import Feed
 from specdec_cli.engine.sequence import Sequence
 from specdec_cli.engine.tree import Node, depth_first
-from specdec_cli.llama import heads
+from specdec_cli.llama import cache
 from specdec_cli.llama.context import Context
-from specdec_cli.loading import pair
+from specdec_cli.loading.fitting import Room
 
 ROLLBACKS = {"llama": "tree", "experts": "tree", "gemma2": "tree"}
 ROLLBACKS |= {"qwen35": "snapshots", "lfm2": "snapshots", "mamba": "checkpoint"}
@@ -58,11 +57,24 @@ def test_growing_the_context_changes_nothing(tiny, eager, monkeypatch, kind):
         assert plain_ids(session, PROMPT, seed=1) == reply.token_ids
 
 
+@pytest.mark.parametrize("start", [100, 3900])
+def test_a_long_text_keeps_one_window_and_its_words(tiny, eager, monkeypatch, start):
+    prompt = "".join(np.random.default_rng(0).choice([*"abc de"], start + 1000))
+    with open_session(tiny("gemma2", context=8000), tiny("gemma2", context=8000, blur=0.1)) as session:
+        reply = session.generate(prompt, seed=1, max_tokens=None if start < 1000 else 600)
+        next(each for each in reply.rounds() if reply.finish_reason or len(reply.sequence.tokens) > 5400)
+        assert session.engines.cache.context.shape.compact and reply.statistics.accepted > 50
+        again = session.generate(prompt, seed=1, max_tokens=20).wait()
+        assert again.token_ids == reply.token_ids[:20] and (again.cached_tokens > start or start < 1000)
+        monkeypatch.setattr(cache, "longest_full_window", lambda _: np.inf)
+        assert plain_ids(session, prompt, seed=1, max_tokens=len(reply.token_ids)) == reply.token_ids
+
+
 @pytest.mark.parametrize(("affordable", "copied"), [(1400, False), (100_000, True)])
 def test_a_growing_cache_is_copied_only_if_memory_holds_it_twice(tiny, monkeypatch, affordable, copied):
-    saved, save = [], Context.save_all
-    monkeypatch.setattr(Context, "save_all", lambda self: saved.append(1) or save(self))
-    monkeypatch.setattr(pair, "affordable_tokens", lambda *_: affordable)
+    saved, save = [], Context.save
+    monkeypatch.setattr(Context, "save", lambda *each, **whole: saved.append(1) or save(*each, **whole))
+    monkeypatch.setattr(Room, "affordable_tokens", lambda *_: affordable)
     with open_session(tiny(), ctx=1300) as session:
         reply = session.generate(PROMPT, seed=1).wait()
         assert (reply.finish_reason, bool(saved)) == ("context", copied)
@@ -137,38 +149,3 @@ def test_real_logits_ignore_width_shape_chunks_and_reuse(real, quant):
                 assert np.array_equal(logits[nodes.index(node)], alone[len(text) + node.depth])
             model.commit(slot, list(line[-1].path))
             text += tokens[len(text) : len(text) + len(line)]
-
-
-@pytest.fixture(params=["own", "separate"])
-def headed(request, tiny):
-    if request.param == "own":
-        return (tiny("qwen35", says=CYCLE, head="with"),)
-    return tiny("qwen35", says=CYCLE), tiny("qwen35", says=CYCLE, head="only")
-
-
-def head_statistics(pair, prompt="Go"):
-    with open_session(*pair) as session:
-        reply = session.generate(prompt, temp=0).wait()
-    assert reply.text == CYCLE.decode()
-    return reply.statistics.accepted_by_source["head"], reply.statistics.drafted_by_source["head"]
-
-
-@pytest.mark.parametrize("prompt", ["Go", "é" * 400], ids=["short", "several chunks"])
-def test_a_multi_token_head_drafts_with_no_flag(headed, eager, prompt):
-    accepted, drafted = head_statistics(headed, prompt)
-    assert drafted > accepted > 50
-
-
-def test_a_head_fed_the_wrong_hidden_state_guesses_nothing(headed, eager, monkeypatch):
-    run = heads.Head._decode
-
-    def one_late(self, rows, nodes):
-        states = self.target_states
-        self.target_states = {position + 1: state for position, state in states.items()}
-        try:
-            return run(self, rows, nodes)
-        finally:
-            self.target_states = states
-
-    monkeypatch.setattr(heads.Head, "_decode", one_late)
-    assert head_statistics(headed)[0] < 15

@@ -45,13 +45,16 @@ def laptop(monkeypatch):
     monkeypatch.setattr(cores, "_allowed_cpus", lambda: list(range(8)))
     monkeypatch.setattr(cores, "perf_counter", lambda: state.clock)
     monkeypatch.setattr(cores.Crowding, "_usage", lambda _: cores._Usage(**vars(state)))
+    monkeypatch.setattr(cores, "sleep", lambda seconds: setattr(state, "clock", state.clock + seconds))
     governor = cores.Governor()
+    with governor.threads(8):
+        pass
 
-    def passing(busy, niced=0, most=8):
+    def passing(busy, niced=0, most=8, seconds=0.1):
         state.clock, state.others, state.niced = (
-            state.clock + 0.1,
-            state.others + (busy + niced) / 10,
-            state.niced + niced / 10,
+            state.clock + seconds,
+            state.others + (busy + niced) * seconds,
+            state.niced + niced * seconds,
         )
         with governor.threads(most) as threads:
             return threads
@@ -62,6 +65,10 @@ def laptop(monkeypatch):
 def test_threads_follow_the_load_both_ways(laptop):
     assert [laptop.passing(busy) for busy in (3, 0.2, 1, 7.9, 2, 0)] == [5, 8, 7, 1, 6, 8]
     assert laptop.passing(3, most=4) == 4
+
+
+def test_a_load_that_ended_during_a_pause_costs_no_thread(laptop):
+    assert laptop.passing(6, seconds=5) == 8
 
 
 def test_a_niced_program_loses_its_core_only_if_it_steps_aside(laptop):
@@ -80,7 +87,7 @@ def test_passes_on_two_threads_share_the_cores(laptop):
 def test_threads_that_change_during_a_reply_change_no_token(tiny, monkeypatch, asked, expected):
     with open_session(tiny(), plain=True, threads=1) as single:
         alone = single.generate("Hi", seed=1, max_tokens=30).wait().token_ids
-    monkeypatch.setattr("specdec_cli.loading.pair.usable_cores", lambda: 2)
+    monkeypatch.setattr("specdec_cli.loading.fitting.usable_cores", lambda: 2)
     monkeypatch.setattr(cores, "_WINDOW", 1e9)
     with open_session(tiny(), plain=True, threads=asked) as session:
         reply, seen = session.generate("Hi", seed=1, max_tokens=30), set()

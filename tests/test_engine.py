@@ -153,7 +153,7 @@ def test_an_always_wrong_draft_is_soon_given_up():
 def test_widths_stay_steady_where_changing_them_is_costly():
     def changes(rebuild):
         target = FakeModel(1)
-        run(target, [sequence(GREEDY, tokens=200)], [RecycledDrafter], None, {1: 1.0, 32: 4.0}, rebuild)
+        run(target, [sequence(GREEDY, tokens=200)], [RecycledDrafter], None, {1: 1.0, 32: 2.0}, rebuild)
         assert max(target.widths[1:]) > 2
         return sum(before != after for before, after in pairwise(target.widths)) / len(target.widths)
 

@@ -6,19 +6,14 @@ import shlex
 import numpy as np
 import pytest
 
-from specdec_cli.base.errors import OutOfMemory
-from specdec_cli.base.reporting import SILENT
 from specdec_cli.engine.costs import Costs
 from specdec_cli.engine.rule import TokenRule
 from specdec_cli.llama.branches import Branches
 from specdec_cli.llama.context import Context
-from specdec_cli.llama.devices import Gpu
 from specdec_cli.llama.profile import Profile
-from specdec_cli.loading import fitting, pair
 from specdec_cli.measure import bench, race, verify
 from specdec_cli.measure.prompts import read_cases
 from specdec_cli.measure.statistics import speed_ratio
-from specdec_cli.models.reference import resolve
 
 
 @pytest.fixture
@@ -78,7 +73,7 @@ def test_reports_keep_names_as_text(specdec, tiny, prompts):
     assert (
         "[a|b]" in (text := specdec(*arguments).out)
         and "█" in text
-        and text.splitlines()[-1].startswith("specdec run")
+        and text.splitlines()[1].startswith("  specdec run")
     )
     assert r"| \[a\|b\] |" in specdec(*arguments, "--markdown").out
 
@@ -154,7 +149,11 @@ def test_verify_passes_a_sound_pair(verified):
 def test_verify_catches_a_broken_acceptance_rule(verified, monkeypatch):
     monkeypatch.setattr(TokenRule, "relax", lambda self, logits, picked, guesses: next(iter(guesses), picked))
     result = verified()
-    assert result.status == 1 and "fault: a token was accepted that the target did not pick" in result.out
+    assert (
+        result.status == 1
+        and "fault: a token was accepted" in result.out
+        and result.out.endswith("Failed.\n")
+    )
 
 
 @pytest.mark.parametrize("kernels", ["auto", "stock"])
@@ -204,7 +203,7 @@ def test_verify_forces_guesses_where_none_would_pay(specdec, tiny, prompts, monk
     arguments = ("verify", "-m", tiny(), "--prompts", prompts, "--seeds", 0)
     report = specdec(*arguments, "--json").json
     assert report["identical"] and report["accepted"] > 20 and report["rejected"] > 10
-    assert re.search(r"Identical: .* \d+ guesses accepted and \d+ rejected", specdec(*arguments).out)
+    assert re.search(r"Identical: .* \d+ guesses accepted and \d+\srejected", specdec(*arguments).out)
 
 
 def test_verify_fails_if_no_guess_could_be_made(specdec, tiny, prompts):
@@ -228,7 +227,7 @@ def test_inspect_describes_a_pair(specdec, tiny):
     arguments = ("inspect", "-m", tiny("mamba"), "-md", tiny())
     report = specdec(*arguments, "--json").json
     assert (report["compatible"], report["width_invariant"], report["rollback"]) == (True, True, "checkpoint")
-    assert report["cost_ms"]["1"] > 0 and "checkpoint and a replay" in specdec(*arguments, "--details").out
+    assert report["cost_ms"]["1"] > 0 and "undone by a checkpoint" in specdec(*arguments, "--details").out
 
 
 @pytest.mark.parametrize(
@@ -256,25 +255,3 @@ def test_a_report_opens_with_its_verdict_and_fits_80_columns(specdec, tiny, prom
     else:
         typed = shlex.split(re.search(r"specdec run(.*\\\n)*.*", brief)[0].replace("\\\n", ""))
         assert specdec(*typed[1:], "-n", 2, "Go").status == 0
-
-
-def test_a_gpu_build_ranks_the_cpu_too(specdec, tiny, prompts, monkeypatch, eager, virtual_clock):
-    monkeypatch.setattr(fitting, "gpus", lambda: [Gpu("A fake", 8 << 30)])
-    report = specdec("bench", "-m", tiny(), "--prompts", prompts, "--json").json
-    assert [each["name"] for each in report["ranking"]] == ["no draft on the CPU", "no draft"]
-    assert report["command"].endswith("--gpu-layers 0")
-
-
-def test_a_gpu_that_is_short_of_memory_gets_fewer_layers(tiny, monkeypatch):
-    tried, load_profile = [], pair.load_profile
-
-    def failing_above_one_layer(shards, head, threads, gpu_layers, *arguments):
-        tried.append(gpu_layers)
-        if gpu_layers > 1:
-            raise OutOfMemory("unable to allocate CUDA0 buffer")
-        return load_profile(shards, head, threads, gpu_layers, *arguments)
-
-    monkeypatch.setattr(fitting, "gpus", lambda: [Gpu("A fake", 8 << 30)])
-    monkeypatch.setattr(pair, "load_profile", failing_above_one_layer)
-    with pair.load(resolve(tiny(), SILENT), fitting.Setup(), SILENT) as loaded:
-        assert (tried, loaded.profile.kernels) == ([3, 2, 1], "stock")

@@ -69,7 +69,7 @@ def test_our_kernels_are_as_close_to_f16_as_llama_cpps(real):
 
 def test_a_wrong_kernel_fails_the_first_use_check(real, monkeypatch, tmp_path):
     with contextlib.closing(
-        Model([Path(real())], Placement(2, 0, compiler.host_instruction_set().name))
+        Model([Path(real())], Placement(2, kernels=compiler.host_instruction_set().name))
     ) as model:
         audit_kernels(model, list(range(1000, 1008)))
 

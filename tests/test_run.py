@@ -193,14 +193,16 @@ def test_vocabularies_that_differ_by_padding_or_a_name_work(specdec, tiny, eager
     assert (max(record["token_ids"]) > 261) == (padded == "target")
 
 
-def test_too_little_memory_drops_the_draft_then_warns_then_refuses(count, monkeypatch):
+def test_too_little_memory_drops_the_draft_then_warns_then_refuses(specdec, count, counter, monkeypatch):
+    needed = specdec("inspect", "-m", counter, "-md", "none", "--json").json["memory_needed_bytes"]
+
     def with_memory(spare):
-        monkeypatch.setattr(machine, "available_memory", lambda: 300_000_000 + spare)
+        monkeypatch.setattr(machine, "available_memory", lambda: needed + spare)
         return count("Go", "-n", 3)
 
-    assert "Dropping the draft" in (result := with_memory(1_500_000)).err and "from disk" not in result.err
-    assert "from disk" in (result := with_memory(700_000)).err and result.out == COUNT[:3] + "\n"
-    assert with_memory(-100_000_000).fails_with("301 MB", "200 MB is free")
+    assert "Dropping the draft" in (result := with_memory(100_000)).err and "from disk" not in result.err
+    assert "from disk" in (result := with_memory(-100_000)).err and result.out == COUNT[:3] + "\n"
+    assert with_memory(200_000_000 - needed).fails_with("besides its weights", "200 MB is free")
 
 
 @pytest.mark.parametrize("failing", ["target", "draft"])

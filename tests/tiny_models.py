@@ -63,6 +63,34 @@ class Builder:
         self.norms(block, "post_attention_norm", "post_ffw_norm")
         self.llama(block, layer)
 
+    def deepseek2(self, block, layer):
+        """Latent attention."""
+        rank, rope = 64, 16
+        self.settings |= {
+            "attention.head_count_kv": 1,
+            "rope.dimension_count": rope,
+            "leading_dense_block_count": 2,
+        }
+        self.settings |= {
+            "expert_feed_forward_length": FFN,
+            "expert_shared_count": 1,
+            "vocab_size": len(self.tokens),
+        }
+        sizes = {"q_lora_rank": rank, "kv_lora_rank": rank, "key_length": rank + rope, "value_length": rank}
+        sizes |= {"key_length_mla": HEAD_SIZE + rope, "value_length_mla": HEAD_SIZE}
+        self.settings |= {f"attention.{name}": size for name, size in sizes.items()}
+        shapes = {
+            "q_a": (rank, WIDTH),
+            "q_b": (HEADS * (HEAD_SIZE + rope), rank),
+            "kv_a_mqa": (rank + rope, WIDTH),
+        }
+        shapes |= {"k_b": (HEADS, rank, HEAD_SIZE), "v_b": (HEADS, HEAD_SIZE, rank), "output": (WIDTH, WIDTH)}
+        for name, shape in shapes.items():
+            self.matrix(f"{block}attn_{name}.weight", *shape)
+        self.norms(block, "attn_q_a_norm", "attn_kv_a_norm", size=rank)
+        self.norms(block, "ffn_norm")
+        self.feed_forward(block)
+
     def gpt2(self, block, layer):
         self.settings |= {"attention.layer_norm_epsilon": 1e-5, "attention.head_count_kv": HEADS}
         self.matrix("position_embd.weight", self.settings["context_length"], WIDTH)
@@ -147,6 +175,9 @@ class Builder:
         writer.add_token_list(self.tokens)
         writer.add_token_types([self.kinds.get(token, 1) for token in self.tokens])
         for name, values in self.tensors.items():
+            if values.dtype == np.int64:
+                writer.add_tensor(name, values)
+                continue
             packed = values.ndim > 1 and values.shape[-1] % 32 == 0 and "gate_inp" not in name
             kind = gguf.GGMLQuantizationType["Q8_0" if packed else "F32"]
             writer.add_tensor(name, gguf.quantize(values.astype("f4"), kind), raw_dtype=kind)
@@ -174,6 +205,7 @@ def write_model(
     ballast=0,
     context=2048,
     split=0,
+    reshape=None,
     **metadata,
 ):
     """`says` is the bytes or tokens, all different, that the model answers. `head` is "with" or "only".
@@ -182,7 +214,7 @@ def write_model(
     special tokens, from id EXTRA on: those that print as nothing, and then those that print.
 
     `words` are further ordinary tokens, and `shift` moves the ids of the bytes. With those, `says` may be
-    text. `ballast` adds about that many bytes of weights.
+    text. `ballast` adds about that many bytes of weights. `reshape` gets the builder last of all.
     """
     tokens = [*byte_tokens(), *CONTROLS, "<think>", "</think>", "zq", *controls, *markers]
     tokens += (*(f"pad{n}" for n in range(padding)), *words)
@@ -228,6 +260,8 @@ def write_model(
         builder.follow(dict(zip(says, [*says[1:], END])))
     if head:
         builder.head()
+    if reshape:
+        reshape(builder)
     if head == "only":
         builder.tensors = {
             name: each for name, each in builder.tensors.items() if name[:6] not in ("blk.0.", "blk.1.")

@@ -77,7 +77,7 @@ class PromptCache:
 
     def _maker(self) -> str:
         target = self._target
-        cells = None if target.sizing.portable else self._cache.context.cells
+        cells = None if target.sizing.portable else self._cache.context.shape.cells
         return repr((_VERSION, target.profile.origin, target.profile.kernels, cells))
 
     def _whole(self, tokens: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import NamedTuple
 
-from ..base.errors import SpecdecError
+from ..base.errors import ContextFull, SpecdecError
 from ..constraints.compiler import Calling, Language
 from ..engine.rounds import Pick, Round, Statistics
 from ..engine.sequence import Sequence
@@ -137,6 +137,8 @@ class Reply:
             if not self.finish_reason:
                 released.append(self._take_pick(pick))
         round_ = round_._replace(picks=round_.picks[: len(released)])
+        if isinstance(round_.error, ContextFull) and not round_.first:
+            self.finish_reason, released = "context", [self._stream.finish()]
         elapsed = perf_counter() - self.started_at
         if round_.first:
             self.prefill_seconds = elapsed

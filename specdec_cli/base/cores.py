@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from time import perf_counter, process_time
+from time import perf_counter, process_time, sleep
 from typing import NamedTuple
 
 import psutil
@@ -23,6 +23,7 @@ from . import machine
 _CPUS = Path("/sys/devices/system/cpu")
 _TOLERATED_CORES = 0.35  # of other programs' use, before it costs a thread
 _WINDOW = 0.08  # seconds; the system counts time in hundredths
+_PAUSE = 0.25  # seconds without a pass, after which what was seen in them may be over
 _FIRST_RETRY = 2.0  # seconds
 _EFFICIENT = 0.75  # a core with less than this share of the best one's capacity is an efficiency core
 
@@ -75,6 +76,7 @@ class Governor:
     def __init__(self) -> None:
         self._crowding, self._lock = Crowding(), threading.Lock()
         self._free = self._passes = 0
+        self._last_pass = -math.inf
         self._trying, self._retry_at, self._retry_after = False, 0.0, _FIRST_RETRY
 
     @contextlib.contextmanager
@@ -83,13 +85,16 @@ class Governor:
         with self._lock:
             if (now := perf_counter()) - self._crowding.start.clock >= _WINDOW:
                 self._adjust(now, most)
+                if self._free < most and not self._passes and now - self._last_pass > _PAUSE:
+                    sleep(_WINDOW / 2)  # far less than a prompt's pass on too few threads would lose
+                    self._adjust(now, most)
             self._passes += 1
             count = max(min(most, (self._free or most) // self._passes), 1)
         try:
             yield count
         finally:
             with self._lock:
-                self._passes -= 1
+                self._passes, self._last_pass = self._passes - 1, perf_counter()
 
     def _adjust(self, now: float, most: int) -> None:
         """A program of low priority may step aside if we take its core. Only trying shows whether it does."""

@@ -6,7 +6,19 @@ class SpecdecError(Exception):
 
 
 class OutOfMemory(SpecdecError):
-    """llama.cpp could not allocate a buffer, on a device or in RAM."""
+    """llama.cpp could not make a context or run a pass. It does not say why, but that is the usual cause."""
+
+
+class DeviceLost(SpecdecError):
+    """A device failed in a way that leaves it unusable for the rest of this process."""
+
+
+class ServerLost(DeviceLost):
+    """An RPC server is out of reach, which says nothing about the model."""
+
+
+class ContextFull(SpecdecError):
+    """Memory holds no more of this sequence."""
 
 
 class PromptTooLong(SpecdecError):

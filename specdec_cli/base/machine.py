@@ -3,6 +3,7 @@
 import contextlib
 import math
 import platform
+import re
 from functools import cache
 from pathlib import Path
 
@@ -20,9 +21,17 @@ def cpu_quota() -> float:
 
 
 def available_memory() -> int:
-    limits = [read(folder / "memory.max") for folder in _own_cgroups()]
-    limits.append(read(_CGROUPS / "memory/memory.limit_in_bytes"))
-    return min([psutil.virtual_memory().available, *(int(each) for each in limits if each.isdigit())])
+    """In a container, its limit less what it holds. Cached files do not count, as they make way."""
+    groups = [(folder, "memory.max", "memory.current", "") for folder in _own_cgroups()]
+    groups.append((_CGROUPS / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+    rooms = [psutil.virtual_memory().available]
+    for folder, limit, usage, prefix in groups:
+        if read(folder / limit).isdigit():
+            cached = re.findall(
+                rf"^{prefix}(?:in)?active_file (\d+)", read(folder / "memory.stat"), re.MULTILINE
+            )
+            rooms.append(int(read(folder / limit)) - int(read(folder / usage) or 0) + sum(map(int, cached)))
+    return max(min(rooms), 0)
 
 
 def peak_memory() -> int:

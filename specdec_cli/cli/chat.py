@@ -10,7 +10,7 @@ from typing import Any
 from ..api.reply import Reply
 from ..api.request import Request
 from ..api.session import Session, open_session
-from ..base.errors import SpecdecError
+from ..base.errors import DeviceLost, SpecdecError
 from ..engine.noise import seed_or_random
 from ..engine.sampling import Sampling
 from ..models.discovery import name_of
@@ -92,6 +92,8 @@ class Chat:
                     self._command(name, argument.strip())
                 elif name:
                     self._answer(line)
+            except DeviceLost as error:  # it stays, so that the conversation can be saved
+                say(f"{error}. /save keeps the conversation.", "red")
             except SpecdecError as error:
                 say(str(error), "red")
             except KeyboardInterrupt:

@@ -55,7 +55,7 @@ def _facts(report: Inspection, details: bool) -> dict[str, str]:
     needed, free = readable_size(report.memory_needed_bytes), readable_size(report.memory_free_bytes)
     declined = f" (not ours: {report.kernels_declined})" if report.kernels_declined else ""
     rounding = f"no; they moved by up to {report.rounding:.2g}" if report.rounding else "not certain"
-    facts |= {"multi-token head": "in use"} if report.head else {}
+    facts |= {"draft head": "in use"} if report.head else {}
     facts |= {
         "memory": f"{needed} needed, {free} free",
         "context": f"up to {report.context:,} tokens",
@@ -63,6 +63,11 @@ def _facts(report: Inspection, details: bool) -> dict[str, str]:
         "kernels": report.kernels + declined,
         "batch": "many prompts share a pass" if report.shares_passes else "one prompt at a time",
     }
+    for number, each in enumerate(report.device_memory, 1):
+        sizes = f"{readable_size(each.needed_bytes)} of {readable_size(each.free_bytes)}"
+        facts[f"device {number}"] = f"{each.name}: {each.layers} layers, {sizes}"
+    if report.cpu_expert_layers:
+        facts["experts"] = f"those of {report.cpu_expert_layers} layers stay in RAM"
     if details:
         facts["rollback"] = ROLLBACKS[report.rollback].description
         facts["same logits at every width"] = "yes" if report.width_invariant else rounding

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from ..api.reply import Reply, ReplyRound
 from ..api.session import Session
@@ -81,8 +82,8 @@ def _pieces(
     step: ReplyRound, tokenizer: Tokenizer, explain: bool, still_thinking: bool
 ) -> Iterator[tuple[str, str, bool]]:
     """Text, its style, and whether it is thinking. A rejected guess stands before the token that beat it."""
-    for pick, spans in zip(step.round.picks, step.spans):
-        if explain and not pick.guess and (tokens := _rejected_line(step.round)):
+    for pick, spans in zip_longest(step.round.picks, step.spans):
+        if explain and pick and not pick.guess and (tokens := _rejected_line(step.round)):
             guessed = b"".join(map(tokenizer.piece, tokens)).decode(errors="replace").replace("\n", "↵")
             yield guessed, REJECTED, still_thinking or any(span.thinking for span in spans)
         for span in spans:

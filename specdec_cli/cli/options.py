@@ -122,6 +122,9 @@ class Machine:
         int | None,
         number("Layers on the GPU. Default: all that fit.", "--gpu-layers", "-ngl", "--n-gpu-layers"),
     ] = None
+    rpc: Annotated[
+        str | None, typer.Option(help="Use these llama.cpp RPC servers as devices.", metavar="HOST:PORT,…")
+    ] = None
     verbose: Annotated[bool, flag("--verbose", "Show llama.cpp's log.")] = False
     quiet: Annotated[bool, flag("--quiet", "Nothing on stderr but errors and warnings.", "-q")] = False
 

@@ -4,15 +4,16 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..api.prompting import Prompter
 from ..api.request import Request
 from ..api.session import open_session
-from ..base.errors import SpecdecError
+from ..base.errors import DeviceLost, SpecdecError
 from ..llama.model import open_tokenizer
 from ..loading.pair import find_files
 from ..models.discovery import places_named
+from ..text.messages import text_of
 from ..text.prompt import EMPTY_PROMPT
 from ..text.reading import joined, read_argument, read_file, read_stream
 from . import stdin
@@ -23,6 +24,8 @@ from .options import Machine, Watching
 from .safe import printable
 from .summary import print_summary, print_warnings, reply_record
 from .trace import open_trace
+
+_BYTES_A_TOKEN, _ANSWER_TOKENS = 3, 2048  # to plan for, before there is a tokenizer
 
 
 class Gathered(NamedTuple):
@@ -78,18 +81,26 @@ def run(
     machine: Machine,
     as_json: bool,
 ) -> None:
-    started = perf_counter()
+    started, request = perf_counter(), asking(options, text, conversation)
+    size = sum(len(text_of(each).encode(errors="replace")) for each in request.messages)
+    setup: dict[str, Any] = machine.setup() | {
+        "expected_tokens": size // _BYTES_A_TOKEN + (options.max_tokens or _ANSWER_TOKENS)
+    }
     with (
         reporting(machine.verbose) as reporter,
-        open_session(*models, plain=plain, reporter=reporter, **machine.setup()) as session,
+        open_session(*models, plain=plain, reporter=reporter, **setup) as session,
     ):
-        reply = session.submit(asking(options, text, conversation))
+        reply = session.submit(request)
         load_seconds = perf_counter() - started
         with open_trace(watching.trace) as trace:
             try:
                 show_reply(session, reply, reporter, watching, trace, answer=not as_json)
                 if as_json:
                     print_json(reply_record(session, reply, load_seconds))
+            except DeviceLost:
+                if as_json and reply.token_ids:
+                    print_json(reply_record(session, reply, load_seconds))
+                raise
             finally:
                 if conversation.file and reply.text:  # an answer that was stopped stays as far as it got
                     conversation.add(text, reply.text, options.system)

@@ -13,7 +13,7 @@ from ..base.errors import SpecdecError
 from ..text.reading import read_file
 
 # Nothing that keeps a user's text on disk or makes the output lossy can be a default.
-_FOR_ALL = ("target", "draft", "kernels", "ctx", "threads", "gpu_layers", "quiet")
+_FOR_ALL = ("target", "draft", "kernels", "ctx", "threads", "gpu_layers", "rpc", "quiet")
 _FOR_GENERATING = (
     *("system", "chat_template", "max_tokens", "stop", "seed", "no_think", "view", "parallel"),
     *("temp", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),

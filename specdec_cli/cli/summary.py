@@ -87,7 +87,11 @@ def print_warnings(session: Session, reply: Reply, piped_lines: int = 0) -> None
     elif reply.finish_reason == "length" and not reply.problem:
         say(f"The answer was cut at the limit of --max-tokens {len(reply.token_ids):,}.")
     if reply.finish_reason == "context":
-        say(f"The context is full at {session.target.limit:,} tokens, so the reply ends there.", "yellow")
+        length = reply.prompt_tokens + len(reply.token_ids)
+        say(
+            f"The context is full at {length:,} tokens, so the reply ends there.",
+            "yellow",
+        )
 
 
 def reply_record(session: Session, reply: Reply, load_seconds: float) -> ReplyRecord:

@@ -7,6 +7,7 @@ from time import perf_counter
 
 import numpy as np
 
+from ..base.errors import OutOfMemory
 from ..engine.calibration import softmax
 from ..engine.costs import Costs
 from ..engine.drafter import CostlyDrafter, Place
@@ -59,7 +60,10 @@ class ModelDrafter(CostlyDrafter):
             if view.slot is not None:
                 texts[view.slot] = view.tokens
         spare = sum(min(each.headroom(cache.slots), View.MOST_GROWTH) for each in self._views)
-        if not cache.reserve({slot: len(tokens) for slot, tokens in texts.items()}, spare):
+        try:
+            if not cache.reserve({slot: len(tokens) for slot, tokens in texts.items()}, spare):
+                return []
+        except OutOfMemory:  # the reply goes on without it
             return []
         may_wait = 0 if wholly else cache.batch_rows // (2 * cache.slots)
         for slot, tokens in texts.items():
@@ -77,9 +81,8 @@ class ModelDrafter(CostlyDrafter):
                 cache.guess_room(view.slot) - rows[sequence], budget - len(taken) - rows.total()
             )
             tip = tips.get(sequence) or next(reversed(view.nodes), None)
-            follows = (
-                node.parent is None or node.parent in view.nodes or Place(sequence, node.parent) in taken
-            )
+            in_this_step = not cache.stepwise and node.parent and Place(sequence, node.parent) in taken
+            follows = node.parent is None or node.parent in view.nodes or in_this_step
             extends_chain = node.parent is tip and not (cache.stepwise and sequence in tips)
             if (fits or not node.parent) and (follows if cache.takes_trees else extends_chain):
                 taken.append(Place(sequence, node))
@@ -114,7 +117,7 @@ class ModelDrafter(CostlyDrafter):
 
     def _view(self, sequence: Sequence) -> View:
         if sequence not in self._views:
-            self._views[sequence] = View(sequence, self._vocabulary, windowed=self.source != HEAD)
+            self._views[sequence] = View(sequence, self._vocabulary, windowed=True)
         if self._views[sequence].update():
             self._release(self._views[sequence])
         return self._views[sequence]

@@ -15,7 +15,7 @@ _STRIDE = 512  # tokens that go at a time, so that a growing text is seldom eval
 
 
 class View:
-    MOST_GROWTH = _STRIDE
+    MOST_GROWTH, MOST_CELLS = _STRIDE, _LONGEST + _STRIDE
 
     def __init__(self, sequence: Sequence, vocabulary: SameVocabulary, windowed: bool) -> None:
         self._sequence, self._vocabulary, self._windowed = sequence, vocabulary, windowed

@@ -33,6 +33,11 @@ class Costs:
         """In a wide pass."""
         return self.seconds(MAX_WIDTH) / MAX_WIDTH
 
+    @property
+    def slowdown(self) -> float:
+        """Of passes now, against the stored curve."""
+        return self.seconds(1) / self._stored[1]
+
     def seconds(self, width: int) -> float:
         if width > MAX_WIDTH:
             slope = (self.seconds(MAX_WIDTH) - self.seconds(MAX_WIDTH // 2)) / (MAX_WIDTH // 2)

@@ -41,6 +41,11 @@ class CostlyDrafter(ABC):
     source: str
     acceptance_rate: float  # how often its first choice is expected to be right, until a reply shows better
 
+    @property
+    def depths_a_step(self) -> int:
+        """How far ahead its next step guesses."""
+        return 1
+
     @abstractmethod
     def step_seconds(self, nodes: int) -> float:
         """The cost of one `propose`."""

@@ -2,7 +2,7 @@
 
 from time import perf_counter
 
-from ..base.errors import SpecdecError
+from ..base.errors import ContextFull, OutOfMemory, SpecdecError
 from .policy import Policy
 from .protocols import Cache, Logits
 from .rounds import Pick, Round, Seconds
@@ -29,11 +29,16 @@ class Engine:
 
         After an exception, remove every sequence; the caches are then sound again.
         """
-        plans = self._scheduler.schedule()
-        started = perf_counter()
-        self._policy.add_guesses(plans)
-        planned = perf_counter()
-        outputs = self.target.evaluate([plan.feed for plan in plans])
+        try:
+            plans = self._scheduler.schedule()
+            if self._scheduler.outgrown:
+                return self._end(self._scheduler.outgrown, "its cache cannot grow")
+            started = perf_counter()
+            self._policy.add_guesses(plans)
+            planned = perf_counter()
+            outputs = self.target.evaluate([plan.feed for plan in plans])
+        except OutOfMemory as error:
+            return self._end(self._scheduler.running, str(error))
         verified = perf_counter()
         self._policy.observe(plans, outputs, verified - planned)
         rounds = {plan.sequence: accept(plan, logits) for plan, logits in zip(plans, outputs) if plan.nodes}
@@ -47,6 +52,15 @@ class Engine:
             [each for each, round_ in rounds.items() if round_.first and each in self._scheduler.running]
         )
         return {sequence: round_._replace(seconds=seconds) for sequence, round_ in rounds.items()}
+
+    def _end(self, sequences: list[Sequence], cause: str) -> dict[Sequence, Round]:
+        sequences = [*sequences]
+        for sequence in sequences:
+            self.remove(sequence)
+        error = ContextFull(f"memory does not hold the prompt ({cause}); shorten it, or lower --gpu-layers")
+        return {
+            each: Round(Node(each.tokens[-1]), [], [], not each.started, error=error) for each in sequences
+        }
 
 
 def accept(plan: Plan, logits: Logits) -> Round:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .calibration import Calibration
 from .costs import Costs
 from .drafter import CostlyDrafter, Drafter, Place
-from .protocols import Cache, Logits
+from .protocols import MAX_WIDTH, Cache, Logits
 from .rounds import Round
 from .scheduler import Plan
 from .sequence import Sequence
@@ -133,9 +133,9 @@ class Policy:
         while places := self._worth_asking(
             draft, [each for each in roots + ranked if each.sequence in ready], ranked, prices
         ):
+            self._drafting_seconds += draft.step_seconds(len(places))
             for place, proposal in zip(places, draft.propose(places)):
                 self._add_proposal(place, draft.source, proposal)
-            self._drafting_seconds += draft.step_seconds(len(places))
             ranked = self._ranked(roots, prices)
         return ranked
 
@@ -220,15 +220,20 @@ class Policy:
         return places[: values.index(max(values))]
 
     def _worth_catching_up(self, draft: CostlyDrafter, sequence: Sequence) -> bool:
-        among, seconds = self._decoding, self._costs.seconds
-        cost_a_round = (draft.step_seconds(among) + seconds(2 * among) - seconds(among)) / among
+        among, seconds, behind = self._decoding, self._costs.seconds, draft.catch_up_seconds(sequence)
+        # A draft that has been idle has not seen what a long text, or a busy machine, now adds to a pass.
+        slowdown = max(self._costs.slowdown, 1.0) if behind > draft.step_seconds(MAX_WIDTH) else 1.0
+        cost_a_round = (slowdown * draft.step_seconds(among) + seconds(2 * among) - seconds(among)) / among
         saved_a_round = self._yield(draft, sequence) / self._rate - cost_a_round
-        saved = saved_a_round * (min(sequence.wanted, TUNING.horizon) - 1) / 2  # at about two tokens a round
-        return saved > 0 and saved > draft.catch_up_seconds(sequence)
+        horizon = max(TUNING.horizon, len(sequence.tokens) - sequence.rule.prompt_tokens)  # long replies last
+        saved = saved_a_round * (min(sequence.wanted, horizon) - 1) / 2  # at about two tokens a round
+        return saved > 0 and saved > TUNING.catch_up_margin * slowdown * behind
 
     def _yield(self, draft: CostlyDrafter, sequence: Sequence) -> float:
         """Tokens gained by asking about a node that is sure to be reached."""
         rate = self._of(sequence).calibration.acceptance_rate(draft.source)
+        if draft.depths_a_step > 1:
+            return sum(rate**depth for depth in range(1, draft.depths_a_step + 1))
         return min(rate * (1 + rate * TUNING.draft_follow_on), TUNING.draft_most_yield)
 
 

@@ -29,6 +29,7 @@ class Scheduler:
         self._cache = cache
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self.outgrown: list[Sequence] = []  # in the last `schedule`, memory held no more of them, even alone
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -39,7 +40,7 @@ class Scheduler:
 
     def schedule(self) -> list[Plan]:
         """Those that are decoding get their rows first. Prompts fill the rest of the batch, in order."""
-        admitted = self._admit()
+        admitted, self.outgrown = self._admit(), []
         self._reserve()
         cache, plans, rows = self._cache, [], self._cache.batch_rows
         for sequence in admitted:
@@ -84,9 +85,14 @@ class Scheduler:
         upcoming = list(self.waiting)[: cache.slots - len(self.running)]
         spare = sum(each.headroom(cache.slots) for each in (*self.running, *upcoming))
         spare += sum(min(len(each.tokens), cache.batch_rows) for each in upcoming)
-        while not cache.reserve({each.slot: len(each.tokens) for each in self.running}, spare):
+        while self.running and not cache.reserve(
+            {each.slot: len(each.tokens) for each in self.running}, spare
+        ):
             self.remove(newest := self.running[-1])
-            self.waiting.appendleft(newest)
+            if self.running:
+                self.waiting.appendleft(newest)
+            else:
+                self.outgrown.append(newest)
 
     def _uncached(self, sequence: Sequence) -> int:
         return len(sequence.tokens) - self._cache.length(sequence.slot)

@@ -1,17 +1,18 @@
 """A model with its cache, as the engine's `Cache`: slots that share one llama.cpp context, which grows."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
 
+from ..base.errors import OutOfMemory
 from ..engine.protocols import MAX_WIDTH, Feed, Logits
 from .branches import SpareIds
 from .context import Context, Row, Shape, batch_rows
 from .model import Model
 from .rollback import Rollback
-from .slot import Slot
+from .slot import Slot, longest_full_window
 
 _CELL_BLOCK = 256  # llama.cpp rounds a context up to this
 
@@ -19,14 +20,15 @@ _CELL_BLOCK = 256  # llama.cpp rounds a context up to this
 @dataclass(frozen=True)
 class Sizing:
     limit: int  # tokens in one sequence
-    affordable: int = 0  # cells that memory holds
+    affordable: int = 0  # cells that memory holds, if that is known
     portable: bool = True  # whether cached tokens stay valid in a context of another size
     slots: int = 1
     least_cells: int = 0  # room in which sequences that have ended stay cached
 
     @property
     def most_cells(self) -> int:
-        return self.limit if self.slots == 1 else max(self.limit, self.affordable // 2)
+        longest = min(self.limit, self.affordable or self.limit)
+        return self.limit if self.slots == 1 else max(longest, self.affordable // 2)
 
     @property
     def comfortable_cells(self) -> int:
@@ -35,6 +37,13 @@ class Sizing:
 
     def can_copy(self, cells: int) -> bool:
         return self.portable and 2 * cells <= self.affordable
+
+
+def context_shape(model: Model, rollback: Rollback, cells: int, slots: int = 1) -> Shape:
+    """Branches would each need a window of their own, so a long text in a compact cache takes only chains."""
+    outputs, compact = MAX_WIDTH * min(slots, 2), slots == 1 and cells > longest_full_window(model)
+    ids = slots + (outputs - 1) * (rollback.takes_trees and not compact)
+    return Shape(max(cells, _CELL_BLOCK), ids, rollback.snapshots, outputs, compact=compact)
 
 
 class ModelCache:
@@ -51,12 +60,16 @@ class ModelCache:
             cell_invariant,
         )
         self.slots, self.limit, self.takes_trees = sizing.slots, sizing.limit, rollback.takes_trees
-        self.batch_rows, self.batch_nodes = batch_rows(model), MAX_WIDTH * min(self.slots, 2)
-        self._ids = self.slots + (self.batch_nodes - 1) * self.takes_trees
+        shape = context_shape(model, rollback, 0, self.slots)
+        self.batch_rows, self.batch_nodes, self._most_cells = (
+            batch_rows(model),
+            shape.outputs,
+            sizing.most_cells,
+        )
         self._context: Context | None = None
         self._capacity = self._releases = 0
         self._holders: Counter[int] = Counter()
-        spare_ids = SpareIds(range(self.slots, self._ids))
+        spare_ids = SpareIds(range(self.slots, shape.sequences))
         self._slots = [
             Slot(each, spare_ids, model, rollback, self.recurrent, self._holders)
             for each in range(self.slots)
@@ -91,18 +104,12 @@ class ModelCache:
 
     def has_room_for(self, tokens: int) -> bool:
         in_use = set[int]().union(*(slot.cells for slot in self._slots if slot.reserved))
-        return len(in_use) + tokens <= self._sizing.comfortable_cells
+        return len(in_use) + tokens <= min(self._sizing.comfortable_cells, self._most_cells)
 
     def open(self, tokens: list[int]) -> int:
-        idle = [slot for slot in self._slots if not slot.reserved]
-        lengths = {slot: slot.reusable(tokens[:-1]) for slot in self._slots}
-        slot = source = max(self._slots, key=lambda each: (lengths[each], not each.reserved))
-        # A slot that holds much else is left as it is, in case its own sequence comes back.
-        if source.reserved or (len(idle) > 1 and 2 * lengths[source] < len(source.tokens)):
-            slot = min((each for each in idle if each is not source), key=lambda each: each.released_at)
-            slot.share(source, lengths[source])
-        slot.turn_to(tokens)
-        return self._slots.index(slot)
+        slot, source = self._slot_for(tokens)
+        self._start(slot, source, tokens)
+        return slot
 
     def reserve(self, lengths: Mapping[int, int], spare: int) -> bool:
         before = {slot: self._slots[slot].reserved for slot in lengths}
@@ -112,13 +119,14 @@ class ModelCache:
                 if not slot.reserved and self._free_cells() < 0:
                     slot.rewind(0)
         needed = self._capacity - self._free_cells()
-        if needed > self._sizing.most_cells:
+        if needed > self._most_cells:
             self._set_reserved(before)
             return False
         if needed > self._capacity:
             wanted = max(-(-(needed + spare) // _CELL_BLOCK) * _CELL_BLOCK, self._capacity * 3 // 2)
-            self._grow(min(max(wanted, self._sizing.least_cells), self._sizing.most_cells))
-            return self._free_cells() >= 0 or self.reserve(lengths, spare)  # it may have lost shared cells
+            self._grow(min(max(wanted, self._sizing.least_cells), self._most_cells), needed)
+            self._set_reserved(before)
+            return self.reserve(lengths, spare)  # it may have got less than it wanted, or lost shared cells
         return True
 
     def evaluate(self, feeds: Sequence[Feed]) -> list[Logits]:
@@ -161,6 +169,21 @@ class ModelCache:
         if self._context:
             self._context.close()
 
+    def _slot_for(self, tokens: list[int]) -> tuple[int, int]:
+        """The slot to take, and the one that has the most of these tokens."""
+        idle = [slot for slot in self._slots if not slot.reserved]
+        lengths = {slot: slot.reusable(tokens[:-1]) for slot in self._slots}
+        slot = source = max(self._slots, key=lambda each: (lengths[each], not each.reserved))
+        # A slot that holds much else is left as it is, in case its own sequence comes back.
+        if source.reserved or (len(idle) > 1 and 2 * lengths[source] < len(source.tokens)):
+            slot = min((each for each in idle if each is not source), key=lambda each: each.released_at)
+        return slot.id, source.id
+
+    def _start(self, slot: int, source: int, tokens: list[int]) -> None:
+        if slot != source:
+            self._slots[slot].share(self._slots[source], self._slots[source].reusable(tokens[:-1]))
+        self._slots[slot].turn_to(tokens)
+
     def _new_context(self, shape: Shape) -> Context:
         return Context(self.model, shape)
 
@@ -177,19 +200,40 @@ class ModelCache:
         for slot, length in lengths.items():
             self._slots[slot].reserved = length
 
-    def _grow(self, capacity: int) -> None:
-        """Move to a larger context. Guesses never cause that, so plain decoding does it at the same token."""
+    def _grow(self, wanted: int, needed: int) -> None:
+        """Move to a larger context. Guesses never cause that, so plain decoding does it at the same token.
+
+        Where memory has gone to other programs since loading, it takes less, and never tries that size again.
+        """
         for slot in self._slots if self._context else ():
             slot.branches.drop(self.context, 0)
-        state = self.context.save_all() if self._holders and self._sizing.can_copy(capacity) else None
+        restore, before = self._saved(wanted), self._capacity
         self.close()
         self._context, self._capacity = None, 0
         try:
-            self._context = self._new_context(
-                Shape(max(capacity, _CELL_BLOCK), self._ids, self.rollback.snapshots, self.batch_nodes)
-            )
+            for capacity in sorted({wanted, min(needed + _CELL_BLOCK, wanted), before} - {0}, reverse=True):
+                try:
+                    self._context = self._new_context(
+                        context_shape(self.model, self.rollback, capacity, self.slots)
+                    )
+                except OutOfMemory as error:
+                    failure, self._most_cells = error, max(capacity - _CELL_BLOCK - 1, before)
+                else:
+                    self._capacity, self._most_cells = capacity, max(self._most_cells, capacity)
+                    self.takes_trees = self.rollback.takes_trees and not self._context.shape.compact
+                    return
+            raise failure
         finally:
-            restored = bool(self._context and state is not None and self._context.restore_all(state))
+            restored = bool(self._context and restore and restore(self._context))
             for slot in self._slots:
                 slot.move_to(self._context, restored)
-        self._capacity = capacity
+
+    def _saved(self, cells: int) -> Callable[[Context], bool] | None:
+        """What puts the cached tokens into a new context, if memory allows a copy."""
+        if not (self._holders and self._sizing.can_copy(cells)):
+            return None
+        if self.slots == 1:  # this leaves out what a sliding window has passed, so it fits a compact cache
+            alone = self.context.save(0, whole=True)
+            return lambda context: context.restore(alone, 0, whole=True)
+        state = self.context.save_all()
+        return lambda context: context.restore_all(state)

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import OutOfMemory, SpecdecError
+from ..base.errors import SpecdecError
 from ..base.signals import Hold, call_held, holding
 
 TESTED_RELEASE = "0.3.38"
@@ -76,12 +75,9 @@ class _Log:
         first = self._errors[0] if self._errors else "llama.cpp gave no reason"
         return " ".join(first.split(": ", 1)[-1].split())
 
-    def failure(self, what: str, remedy: str = "") -> SpecdecError:
-        """The error for a call that has just failed. llama.cpp tells a lack of memory only in words."""
-        is_memory = any(re.search("(?i)alloc|out of memory", line) for line in self._errors)
-        return (OutOfMemory if is_memory else SpecdecError)(
-            f"{what}: {self.reason()}{remedy and '; '}{remedy}"
-        )
+    def failure(self, what: str, kind: type[SpecdecError] = SpecdecError) -> SpecdecError:
+        """The error for a call that has just failed."""
+        return kind(f"{what}: {self.reason()}")
 
 
 log = _Log()

@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import SpecdecError
+from ..base.errors import DeviceLost, SpecdecError
 from ..base.signals import call_held
 from ..kernels.schedule import DEFAULT_SCHEDULE, Schedule
-from .library import api, log, native_call
+from .device_thread import directly, on_device_thread
+from .devices import ON_CPU, Offload, find_devices
+from .library import api, bind, log, native_call
 from .tokenizer import Tokenizer
 
 STOCK = "stock"
@@ -23,11 +25,19 @@ class Placement:
     """Where and how a model runs."""
 
     threads: int
-    gpu_layers: int = 0
+    offload: Offload = ON_CPU
     kernels: str = STOCK  # or the name of an instruction set
     yields_cores: bool = False  # `threads` is then the most, and fewer run while other programs are busy
     schedule: Schedule = DEFAULT_SCHEDULE
     flash_attention: bool = True  # where the back end has it
+
+    @property
+    def gpu_layers(self) -> int:
+        return sum(self.offload.layers)
+
+
+class _Override(ctypes.Structure):
+    _fields_ = [("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p)]
 
 
 class Model:
@@ -37,16 +47,23 @@ class Model:
         placement: Placement,
         with_head: bool = False,
         progress: Callable[[float], None] | None = None,
+        allocated: bool = True,
     ) -> None:
-        self.placement = placement
+        """A model that is not `allocated` can only tell what it would take."""
+        self.placement, self.call = placement, on_device_thread if placement.gpu_layers else directly
         options = api.llama_model_default_params()
-        options.n_gpu_layers, options.load_mtp = placement.gpu_layers, with_head
+        options.load_mtp = with_head
         options.use_extra_bufts = placement.kernels == STOCK  # ours read the file as it is, not repacked
-        no_devices = (ctypes.c_void_p * 1)()
-        if not placement.gpu_layers:  # or a GPU would still take wide products, custom ops among them
-            options.devices = ctypes.addressof(no_devices)
-        self.handle = _load(shards, options, progress)
-        if api.llama_model_has_encoder(self.handle) or api.llama_model_is_diffusion(self.handle):
+        if not allocated:
+            options.no_alloc, options.load_mode = True, api.LLAMA_LOAD_MODE_NONE
+        self._arrays = _set_offload(options, placement.offload)  # llama.cpp keeps pointers to them
+        self.handle = _load(shards, options, progress, self.call)
+        self.target_layers: list[int] = api.llama_model_target_layer_ids(self.handle)[
+            : api.llama_model_target_layer_ids_n(self.handle)
+        ]  # whose inputs a trained head reads
+        if not self.target_layers and (
+            api.llama_model_has_encoder(self.handle) or api.llama_model_is_diffusion(self.handle)
+        ):
             raise SpecdecError(f"{shards[0]} is an encoder or diffusion model; choose an autoregressive one")
         self.tokenizer = Tokenizer(api.llama_model_get_vocab(self.handle))
         self.recurrent = bool(
@@ -54,6 +71,12 @@ class Model:
         )
         self.window: int = api.llama_model_n_swa(self.handle)
         self.hidden_size: int = api.llama_model_n_embd_out(self.handle)
+
+    def metadata(self, key: str) -> str:
+        """As text; empty if it is absent."""
+        value = ctypes.create_string_buffer(256)
+        api.llama_model_meta_val_str(self.handle, key.encode(), value, len(value))
+        return value.value.decode(errors="replace")
 
     def placed(self, **changes: Any) -> "Model":
         """The same weights, which stay this model's to close, with changes to how they run."""
@@ -63,10 +86,10 @@ class Model:
 
     def close(self) -> None:
         """Close the model's contexts first."""
-        with native_call():
-            if self.handle:
-                api.llama_model_free(self.handle)
-                self.handle = None
+        with native_call(), contextlib.suppress(DeviceLost):
+            handle, self.handle = self.handle, None
+            if handle:
+                self.call(api.llama_model_free, handle)
 
 
 @contextlib.contextmanager
@@ -74,7 +97,7 @@ def open_tokenizer(shards: Sequence[Path]) -> Iterator[Tokenizer]:
     """A model's tokenizer without its weights."""
     options = api.llama_model_default_params()
     options.vocab_only = True
-    handle = _load(shards, options, None)
+    handle = _load(shards, options, None, directly)
     try:
         yield Tokenizer(api.llama_model_get_vocab(handle))
     finally:
@@ -82,7 +105,24 @@ def open_tokenizer(shards: Sequence[Path]) -> Iterator[Tokenizer]:
             api.llama_model_free(handle)
 
 
-def _load(shards: Sequence[Path], options: Any, progress: Callable[[float], None] | None) -> Any:
+def _set_offload(options: Any, offload: Offload) -> tuple[Any, ...]:
+    # With no layers it gets no devices, or a GPU would still take wide products, custom ops among them.
+    found = find_devices(offload.rpc) if any(offload.layers) else []
+    devices = (ctypes.c_void_p * (len(found) + 1))(*(each.handle for each in found))
+    shares = (ctypes.c_float * max(api.llama_max_devices(), len(found)))(*offload.layers)
+    options.n_gpu_layers, options.devices = sum(offload.layers), ctypes.addressof(devices)
+    options.tensor_split = ctypes.cast(shares, ctypes.POINTER(ctypes.c_float))
+    overrides = (_Override * 2)()
+    if offload.cpu_experts:
+        pattern = rf"blk\.({'|'.join(map(str, offload.cpu_experts))})\.ffn_\w+exps"
+        overrides[0] = _Override(pattern.encode(), bind("ggml_backend_cpu_buffer_type", ctypes.c_void_p)())
+        options.tensor_buft_overrides = ctypes.addressof(overrides)
+    return devices, shares, overrides
+
+
+def _load(
+    shards: Sequence[Path], options: Any, progress: Callable[[float], None] | None, call: Callable[..., Any]
+) -> Any:
     paths = (ctypes.c_char_p * len(shards))(*map(os.fsencode, shards))
     with native_call() as hold:
 
@@ -92,7 +132,7 @@ def _load(shards: Sequence[Path], options: Any, progress: Callable[[float], None
             return hold.pending is None
 
         options.progress_callback = api.llama_progress_callback(report)
-        handle = api.llama_model_load_from_splits(paths, len(paths), options)
+        handle = call(api.llama_model_load_from_splits, paths, len(paths), options)
     if not handle:
         raise log.failure(f"llama.cpp cannot load {shards[0]}")
     return handle

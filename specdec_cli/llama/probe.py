@@ -1,19 +1,15 @@
-"""The child process that measures a `Profile`. It reports on stdout, one JSON object a line."""
+"""The child process that measures a `Profile`."""
 
 import contextlib
-import json
 import math
-import os
-import sys
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
 from ..base.cores import Crowding, usable_cores
-from ..base.errors import OutOfMemory, SpecdecError
+from ..base.errors import SpecdecError
 from ..engine.prefill import logits_of
 from ..engine.protocols import MAX_WIDTH, Feed, Logits
 from ..engine.tree import Node, chain, depth_first
@@ -21,9 +17,11 @@ from ..kernels.ggml import KernelsUnavailable
 from ..kernels.schedule import schedules_for
 from .audit import audit_kernels
 from .cache import ModelCache, Sizing
-from .heads import Head, HeadedCache
+from .child import HEAD, KERNELS, MODEL, SHARING, Probe, answer_parent, enter
+from .headed_cache import HeadedCache
+from .heads import new_head
 from .model import STOCK, Model
-from .profile import HEAD, KERNELS, MODEL, SHARING, Probe, ProbeReport, Profile
+from .profile import Profile
 from .rollback import CHAIN, CHECKPOINT, NONE, SNAPSHOTS, TREE, Rollback
 
 _TEXT = (
@@ -41,11 +39,11 @@ def measure(probe: Probe) -> Profile:
     model = Model([Path(each) for each in probe.shards], probe.placement, with_head=own_head)
     tokens = _sample_tokens(model)
     if model.placement.kernels != STOCK:
-        _enter(KERNELS)
+        enter(KERNELS)
         if sum(Path(each).stat().st_size for each in probe.shards) >= _WORTH_SCHEDULING:
             model = _with_fastest_schedule(model, tokens)
         _check_kernels(model, tokens[:8])
-    _enter(MODEL)
+    enter(MODEL)
     with _cached(model, NONE) as plain:
         [alone] = _walk(plain, [tokens], guessing=False)
         plain.forget()
@@ -60,14 +58,16 @@ def measure(probe: Probe) -> Profile:
     width_invariant = exact and not rounding and not declined
     ours = model.placement.kernels != STOCK and SHARING not in probe.failed
     cell_invariant = ours and width_invariant and rollback is TREE and _shares_passes(model, tokens, alone)
-    _enter(MODEL)
+    enter(MODEL)
     crowding = Crowding()
     with _cached(model, rollback) as cache:
         seconds, checkpoint_seconds = _time_passes(cache, tokens), _time_checkpoint(cache)
         repeated = min(_time_pass(cache, tokens[:1], tokens[1:2]) for _ in range(4))
-    disturbed, head_seconds = crowding.free_cpus()[0] < min(probe.threads, usable_cores()), []
+    # An RPC server may run on this very machine, where it would count as another program.
+    disturbed = not probe.offload.rpc and crowding.free_cpus()[0] < min(probe.threads, usable_cores())
+    head_seconds = []
     if probe.head_shards and HEAD not in probe.failed and rollback is not NONE:
-        _enter(HEAD)
+        enter(HEAD)
         shards = [Path(each) for each in probe.head_shards]
         head_model = model if own_head else Model(shards, model.placement, with_head=True)
         head_seconds = _time_head(model, head_model, rollback, tokens)
@@ -127,7 +127,7 @@ def _find_rollback(
     for rollback in (*((SNAPSHOTS,) if model.recurrent else (TREE, CHAIN)), CHECKPOINT):
         if rollback.name in probe.failed:
             continue
-        _enter(rollback.name)
+        enter(rollback.name)
         with _cached(model, rollback) as cache:
             logits_of(cache, tokens[:1], [Node(tokens[0])])
             if rollback.snapshots and not cache.context.snapshots:
@@ -141,7 +141,7 @@ def _find_rollback(
 
 def _shares_passes(model: Model, tokens: list[int], alone: Logits) -> bool:
     """Whether a sequence gets the same logits among another's cells, with accepted branches kept."""
-    _enter(SHARING)
+    enter(SHARING)
     with contextlib.closing(ModelCache(model, TREE, Sizing(256, slots=2), cell_invariant=True)) as cache:
         return not _distance(_walk(cache, [tokens[:2] + tokens[:1:-1], tokens], guessing=True)[1], alone)
 
@@ -211,13 +211,21 @@ def _time_checkpoint(cache: ModelCache) -> float:
 def _time_head(
     model: Model, head_model: Model, rollback: Rollback, tokens: list[int]
 ) -> list[tuple[int, float]]:
-    if head_model.hidden_size != model.hidden_size:
-        raise SpecdecError("it was made for a model of another width")
-    head = Head(head_model, Sizing(256))
-    _evaluate_chain(HeadedCache(model, rollback, Sizing(256), head), tokens[:MAX_WIDTH], [])
-    best = {1: np.inf, MAX_WIDTH: np.inf}
+    head = new_head(head_model, model, rollback, Sizing(256))
+    target, best = HeadedCache(model, rollback, Sizing(256), head), {1: np.inf, MAX_WIDTH: np.inf}
     for width in [*best] * 3:
-        best[width] = min(best[width], _time_pass(head, tokens[:width], []))
+        text = tokens[: width + 1]
+        target.forget()
+        target.reserve({(slot := target.open(text)): len(text)}, 0)
+        target.evaluate([Feed(slot, text[:-1])])
+        head.follow(slot, text[:1])
+        head.reserve({slot: len(text)}, MAX_WIDTH)
+        started = time.perf_counter()
+        [logits] = head.evaluate([Feed(slot, text[head.length(slot) : -1], [Node(text[-1])])])
+        best[width] = min(best[width], time.perf_counter() - started)
+        if not np.isfinite(logits.max()):
+            raise SpecdecError("its output is not a number, so it is damaged")
+        target.release(slot)
     return list(best.items())
 
 
@@ -252,22 +260,5 @@ def _distance(first: Logits, second: Logits) -> float:
     return float(np.abs(np.subtract(first, second, where=first != second, out=np.zeros_like(first))).max())
 
 
-_stages = [MODEL]
-
-
-def _enter(stage: str) -> None:
-    _stages.append(stage)
-    _report(ProbeReport(stage))
-
-
-def _report(report: ProbeReport) -> None:
-    print(json.dumps(asdict(report)), flush=True)
-
-
 if __name__ == "__main__":
-    os.environ["GGML_NO_BACKTRACE"] = "1"  # or ggml starts a debugger when it aborts
-    try:
-        _report(ProbeReport(MODEL, asdict(measure(Probe(**json.loads(sys.argv[1]))))))
-    except (SpecdecError, KernelsUnavailable) as error:
-        _report(ProbeReport(_stages[-1], error=str(error), out_of_memory=isinstance(error, OutOfMemory)))
-    os._exit(0)  # freeing a GPU's buffers at exit can crash, and gains nothing
+    answer_parent(measure)

@@ -1,67 +1,32 @@
-"""What is known of one model on this machine. It is measured on first use, in a process of its own.
-
-llama.cpp aborts on what it cannot do. In a child, that only tells us which feature to leave out.
-"""
+"""What is known of one model on this machine. It is measured on first use, by `probe` in a child process."""
 
 import json
-import subprocess
-import sys
+import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..base import cores, machine, storage
-from ..base.errors import OutOfMemory, SpecdecError
+from ..base import cores, storage
+from ..base.errors import SpecdecError
 from ..engine.costs import Costs
 from ..kernels.ggml import KernelsUnavailable
 from ..kernels.schedule import Schedule
-from . import hooking, library
-from .model import STOCK, Placement
+from . import hooking
+from .child import HEAD, KERNELS, MODEL, Probe, ask_child
+from .devices import Device
+from .model import STOCK
 from .rollback import CHECKPOINT, ROLLBACKS, Rollback
 
 _USUAL_AGREEMENT = 0.65
 _SLOWEST_DRAFT = 0.7  # of the target's time for a pass
-_STOPPED_FROM_OUTSIDE = (2, 9, 15)  # SIGINT, SIGKILL, SIGTERM
-KERNELS, HEAD, MODEL, SHARING = "kernels", "head", "model", "sharing"
+_FAILURE_SECONDS = 24 * 3600  # for which a feature that failed twice running is not tried again
+_NEARBY = 0.02  # seconds to ask a server something, connecting included
 STAGES = {
     MODEL: "Measuring the cost of a pass",
     KERNELS: "Compiling and checking kernels",
     HEAD: "Trying the head",
 }
-
-
-@dataclass
-class Probe:
-    """What the child is to measure."""
-
-    shards: list[str]
-    head_shards: list[str]  # the same files, if the model has a head of its own; empty for no head
-    threads: int
-    gpu_layers: int
-    kernels: str
-    yields_cores: bool
-    failed: dict[str, str] = field(default_factory=dict)  # features to leave out, and why
-
-    @property
-    def placement(self) -> Placement:
-        return Placement(
-            self.threads,
-            self.gpu_layers,
-            STOCK if KERNELS in self.failed else self.kernels,
-            self.yields_cores,
-        )
-
-
-@dataclass
-class ProbeReport:
-    """A line of the child's output: the stage that it is in, and in the end how that went."""
-
-    stage: str
-    profile: dict[str, Any] | None = None  # a `Profile`, as it is stored
-    error: str | None = None
-    out_of_memory: bool = False
 
 
 @dataclass
@@ -79,7 +44,8 @@ class Profile:
     predictions: dict[str, str]  # after each start of a built-in text; a draft that shares none is useless
     head_seconds: list[tuple[int, float]]
     failed: dict[str, str]
-    origin: str = ""  # the files, the CPU and the build: what the logits depend on
+    expires: float = math.inf
+    origin: str = ""  # the files, the devices and the build: what the logits depend on
 
     @property
     def token_seconds(self) -> float:
@@ -108,37 +74,39 @@ class Profile:
 
 
 def load_profile(
-    shards: Sequence[Path],
-    head_shards: Sequence[Path],
-    threads: int | None,
-    gpu_layers: int,
-    use_kernels: bool,
+    probe: Probe,
+    devices: Sequence[Device],
+    layers: int,
     announce: Callable[[str], None],
     remeasure: bool = False,
 ) -> Profile:
-    yields_cores, threads = threads is None, threads or cores.usable_cores()
-    probe = Probe([*map(str, shards)], [*map(str, head_shards)], threads, gpu_layers, STOCK, yields_cores)
-    machine_code = ""
-    if use_kernels and not gpu_layers:
+    """The probe's kernels are `STOCK`, or anything else for the best of ours."""
+    machine_code, probe = "", replace(probe, failed={})
+    if probe.kernels != STOCK:
         try:
             probe.kernels, machine_code = hooking.host_kernels()
         except KernelsUnavailable as reason:
-            probe.failed[KERNELS] = str(reason)
-    files = [
-        (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns)
-        for path in (*shards, *head_shards)
+            probe.kernels, probe.failed[KERNELS] = STOCK, str(reason)
+    origin = repr((probe.identity, machine_code, probe.failed, [each.name for each in devices]))
+    key, known = repr((origin, probe.threads, _likeness(probe, devices, layers))), dict(probe.failed)
+    stored = json.loads(storage.read_entry("profiles", key) or "{}")
+    stale = not stored or time.time() >= stored["expires"]
+    if remeasure or stale or (stored["disturbed"] and _is_quiet_now(probe.threads)):
+        before, stored = stored.get("failed", {}), _measure(probe, announce)
+        if stored["failed"] != known:  # it may have been a passing failure, so the next run tries again
+            stored["expires"] = time.time() + _FAILURE_SECONDS * (stored["failed"].keys() == before.keys())
+        storage.write_entry("profiles", key, json.dumps(stored).encode())
+    stored |= {"rollback": ROLLBACKS[stored["rollback"]["name"]], "schedule": Schedule(*stored["schedule"])}
+    return Profile(**stored | {"origin": origin + repr(probe.offload)})
+
+
+def _likeness(probe: Probe, devices: Sequence[Device], layers: int) -> tuple[Any, ...]:
+    """Placements of about the same cost share a profile, which so outlasts small changes in free memory."""
+    eighths = [
+        math.floor(8 * count / layers)
+        for count in (probe.placement.gpu_layers, len(probe.offload.cpu_experts))
     ]
-    build = (machine.cpu_name(), library.build_identity(), machine_code, storage.source_version("llama"))
-    origin = repr((files, gpu_layers, probe.failed, build))
-    key = repr((origin, threads))
-    stored = None if remeasure else storage.read_entry("profiles", key)
-    if stored is None or (json.loads(stored)["disturbed"] and _is_quiet_now(threads)):
-        stored = _measure(probe, announce)
-        storage.write_entry("profiles", key, stored)
-    profile = Profile(**json.loads(stored))
-    profile.rollback = ROLLBACKS[json.loads(stored)["rollback"]["name"]]
-    profile.schedule, profile.origin = Schedule(*profile.schedule), origin
-    return profile
+    return eighths, [int(math.log(max(each.round_trip / _NEARBY, 1), 3)) for each in devices]
 
 
 def _is_quiet_now(threads: int) -> bool:
@@ -147,43 +115,19 @@ def _is_quiet_now(threads: int) -> bool:
     return crowding.free_cpus()[0] >= min(threads, cores.usable_cores())
 
 
-def _measure(probe: Probe, announce: Callable[[str], None]) -> bytes:
+def _measure(probe: Probe, announce: Callable[[str], None]) -> dict[str, Any]:
     """Try again without each feature that fails, until only the model itself is left to blame."""
     while True:
-        report, last_words = _run_probe(probe, announce)
-        if report.profile:
-            return json.dumps(report.profile).encode()
-        reason, stage = report.error or f"llama.cpp crashed on {probe.shards[0]}: {last_words}", report.stage
-        if report.out_of_memory:
-            raise OutOfMemory(reason)
-        if stage == MODEL and not report.error and probe.placement.kernels != STOCK:
+        report = ask_child(
+            "probe", probe, lambda stage: announce(STAGES.get(stage, "Checking that guesses roll back"))
+        )
+        if report.result:
+            return report.result
+        stage, reason = report.stage, str(report.error)
+        if stage == MODEL and report.crashed and probe.placement.kernels != STOCK:
             stage = KERNELS
         if stage == MODEL or stage in probe.failed:
             raise SpecdecError(reason)
+        if stage == HEAD and report.crashed:
+            reason = f"llama.cpp cannot pass this target's hidden states to it ({reason.rpartition(': ')[2]})"
         probe.failed[stage] = reason
-
-
-def _run_probe(probe: Probe, announce: Callable[[str], None]) -> tuple[ProbeReport, str]:
-    """The child's last report, and the gist of what it wrote to stderr."""
-    # -P keeps the current folder, which may hold anyone's modules, off the child's path.
-    command = [sys.executable, "-P", "-m", f"{__package__}.probe", json.dumps(asdict(probe))]
-    report = ProbeReport(MODEL)
-    errors: list[bytes] = []
-    with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    ) as child:
-        try:
-            for line in child.stdout or ():
-                if not line.startswith(b'{"'):
-                    errors.append(line)
-                elif (report := ProbeReport(**json.loads(line))) == ProbeReport(report.stage):
-                    announce(STAGES.get(report.stage, "Checking that guesses roll back"))
-        except BaseException:
-            child.kill()
-            raise
-    if -child.returncode in _STOPPED_FROM_OUTSIDE:  # says nothing about the feature, so nothing may be stored
-        raise SpecdecError(
-            "the first-use check was killed, perhaps for lack of memory; close programs and retry"
-        )
-    gist = b" ".join(b" ".join(errors[-1:]).split()).decode(errors="replace")
-    return report, gist[:200] or f"status {child.returncode}"

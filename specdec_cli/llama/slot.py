@@ -1,5 +1,6 @@
 """One sequence's place in a cache: the tokens that it has committed, and the ways back from them."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import count
@@ -14,6 +15,11 @@ from .rollback import Rollback
 
 _PROMPT_MARGIN = 8  # a template may spell the end of a prompt differently once the reply is history
 _cell_numbers = count()
+
+
+def longest_full_window(model: Model) -> float:
+    """Up to this many cells, sliding-window layers keep them all: it costs little, and allows trees."""
+    return max(4096, 2 * model.window) if model.window else math.inf
 
 
 class Slot:
@@ -35,6 +41,7 @@ class Slot:
             rollback,
             recurrent,
         )
+        self._checkpoints_from = 0 if recurrent else longest_full_window(model) / 2  # tokens of a prompt
         self.tokens: list[int] = []
         self.cells: list[int] = []  # a number of our own for each token's cell
         self.branches, self._holders = Branches(sequence_id, spare_ids, bool(model.window)), holders
@@ -59,7 +66,7 @@ class Slot:
         known = common_length(self.tokens + self._unkept, tokens[:-1])
         self.rewind(known)
         # Taking the last reply's end apart leaves the same chunks with and without speculation.
-        self._checkpoint_at = len(tokens) - 1 - _PROMPT_MARGIN if self._recurrent else 0
+        self._checkpoint_at = len(tokens) - 1 - _PROMPT_MARGIN if len(tokens) > self._checkpoints_from else 0
         self._pauses, self.reserved = [known, self._checkpoint_at], len(tokens)
 
     def share(self, source: "Slot", length: int) -> None:

@@ -1,10 +1,10 @@
 """Putting an engine together from loaded models: their caches, the drafters and the policy."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from ..base.limits import LIMITS
 from ..drafters import free_drafters
+from ..drafters.head import BlockDrafter, HeadDrafter
 from ..drafters.model import DRAFT, HEAD, ModelDrafter
 from ..drafters.translation import SameVocabulary, Translation
 from ..engine.costs import Costs
@@ -14,7 +14,8 @@ from ..engine.policy import Policy
 from ..engine.protocols import MAX_WIDTH
 from ..engine.sequence import Sequence
 from ..llama.cache import ModelCache
-from ..llama.heads import Head, HeadedCache
+from ..llama.headed_cache import HeadedCache
+from ..llama.heads import BlockHead, new_head
 from ..llama.rollback import CHAIN, CHECKPOINT, NONE, TREE, Rollback
 from ..models.pairing import same_tokenizer
 from .pair import Loaded
@@ -83,21 +84,24 @@ class Engines:
         else:
             source, rate = HEAD, HEAD_ACCEPTANCE_RATE
             costs = Costs(dict(profile.head_seconds), adaptive=adaptive)
-        return ModelDrafter(source, cache, costs, rate, self._vocabulary, progress)
+        kind = ModelDrafter if self._draft else BlockDrafter if isinstance(cache, BlockHead) else HeadDrafter
+        return kind(source, cache, costs, rate, self._vocabulary, progress)
 
     def _new_caches(self, slots: int, kept_cells: int = 0) -> tuple[ModelCache, ModelCache | None]:
         """The target's, and that of the model or head that drafts."""
         target, draft, rollback = self._target, self._draft, self._target.profile.rollback
 
         def new_cache(loaded: Loaded, rollback: Rollback) -> ModelCache:
-            sizing = replace(loaded.sizing, slots=slots, least_cells=kept_cells)
-            return ModelCache(loaded.model, rollback, sizing, loaded.profile.cell_invariant)
+            return ModelCache(
+                loaded.model, rollback, loaded.sizing_for(slots, kept_cells), loaded.profile.cell_invariant
+            )
 
         if self._plain:  # it needs no branches or snapshots, which are not free
             return new_cache(target, CHAIN if rollback in (TREE, CHAIN) else NONE), None
-        if target.head and not draft and slots == 1:
-            head = Head(target.head, target.sizing)
-            return HeadedCache(target.model, rollback, target.sizing, head), head
+        if target.head and not draft:
+            sizing = target.sizing_for(slots, kept_cells)
+            head = new_head(target.head, target.model, rollback, sizing)
+            return HeadedCache(target.model, rollback, sizing, head, target.profile.cell_invariant), head
         cache = new_cache(target, rollback)
         if not draft or draft.profile.rollback is NONE or (slots > 1 and draft.profile.rollback is not TREE):
             return cache, None

@@ -8,18 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..base.cores import usable_cores
-from ..base.errors import OutOfMemory, SpecdecError
+from ..base.errors import ServerLost, SpecdecError
+from ..base.machine import readable_size
 from ..base.reporting import SILENT, Reporter
+from ..drafters.view import View
 from ..llama.cache import Sizing
+from ..llama.child import HEAD, KERNELS
 from ..llama.model import Model, Placement
-from ..llama.profile import HEAD, KERNELS, Profile, load_profile
+from ..llama.profile import Profile, load_profile
 from ..models.choice import choose_draft, is_worth_a_draft, never_choose
 from ..models.discovery import name_of
 from ..models.file import ModelFile
 from ..models.pairing import unfit_as_draft, unfit_as_target
 from ..models.reference import DEFAULT_DRAFT, DEFAULT_TARGET, confirm_downloads, resolve
-from .fitting import Setup, affordable_tokens, draft_within_memory, fitting_gpu_layers
+from .fitting import Fit, Room, Setup, check_memory, fits, least_tokens, planned_tokens
 
 Reference = str | os.PathLike[str]
 NO_DRAFT = "none"
@@ -27,12 +29,16 @@ NO_DRAFT = "none"
 
 @dataclass
 class Loaded:
-    file: ModelFile
+    fit: Fit
     model: Model
     profile: Profile
     limit: int  # tokens of context
     affordable: int  # tokens of cache that memory holds
     head: Model | None = None  # the weights of its multi-token head, which may be `model` itself
+
+    @property
+    def file(self) -> ModelFile:
+        return self.fit.file
 
     @property
     def shares_passes(self) -> bool:
@@ -41,19 +47,22 @@ class Loaded:
 
     @property
     def sizing(self) -> Sizing:
+        return self.sizing_for(1)
+
+    def sizing_for(self, slots: int, least_cells: int = 0) -> Sizing:
+        footprint = self.fit.footprint  # several slots keep all the cells of sliding-window layers
+        share = min(footprint.cell_bytes(long=True) / footprint.cell_bytes(long=False), 1) if slots > 1 else 1
         # LongRoPE rotates tokens differently in a context of another size.
-        return Sizing(
-            self.limit, self.affordable, portable="rope_factors_long.weight" not in self.file.tensor_bytes
-        )
+        portable = "rope_factors_long.weight" not in self.file.tensor_bytes
+        return Sizing(self.limit, int(self.affordable * share), portable, slots, least_cells)
 
 
 class _Plan(NamedTuple):
-    """How a model will run. The first-use check settles that without its weights in this process."""
+    """How a model will run. Child processes settle that before any weights are loaded in this one."""
 
-    file: ModelFile
+    fit: Fit
     setup: Setup
     profile: Profile
-    placement: Placement
     head: ModelFile | None
 
 
@@ -103,9 +112,10 @@ def find_pair(
     return target_file, drafts[0] if drafts else None
 
 
-def run_command(target: ModelFile, *options: str) -> str:
+def run_command(target: ModelFile, *options: str, setup: Setup | None = None) -> str:
     """For a user to copy, and put a prompt after."""
-    return shlex.join(["specdec", "run", "--target", name_of(target.path), *options])
+    rpc = ("--rpc", ",".join(setup.rpc)) if setup and setup.rpc and "--gpu-layers" not in options else ()
+    return shlex.join(["specdec", "run", "--target", name_of(target.path), *options, *rpc])
 
 
 def check_draft(draft: ModelFile, target: ModelFile) -> None:
@@ -119,67 +129,94 @@ def load_pair(
 ) -> Iterator[tuple[Loaded, Loaded | None]]:
     if draft:
         check_draft(draft.file, target)
-    if not draft_within_memory(target, draft.file if draft and speculate else None, setup, reporter):
-        draft = None
-    head = target if speculate and target.has_head else None
+    head, room = target if speculate and target.has_head else None, Room.now(setup)
+    draft, chosen = draft if speculate else None, bool(draft and draft.chosen)
     if draft and draft.file.is_head_only:
         head, draft = draft.file, None
-    plan = _plan(target, setup, reporter, head)
+    plan = _plan(target, setup, room, reporter, head, checked=True)
     if reason := plan.profile.failed.get(KERNELS):
         reporter.notice(f"Running on llama.cpp's kernels instead of ours: {reason}.")
     if reason := plan.profile.failed.get(HEAD):
-        reporter.notice(f"The multi-token head is not used: {reason}.")
+        reporter.notice(f"The draft head is not used: {reason}.")
+        if head and head is not target and chosen:
+            never_choose(head)
+    draft_plan = _plan_draft(draft, plan, room, reporter) if draft else None
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
-        # On a GPU, the draft gets the memory that the target leaves. Otherwise they load side by side.
-        loaded = stack.enter_context(_load(plan, reporter)) if plan.placement.gpu_layers else None
-        draft_plan = _plan_draft(draft, plan, reporter) if draft else None
-        drafter = pool.submit(stack.enter_context, _load(draft_plan, SILENT)) if draft_plan else None
-        loaded = loaded or stack.enter_context(_load(plan._replace(head=None) if drafter else plan, reporter))
-        yield loaded, drafter.result() if drafter else None
+        drafter = None
+        if draft_plan:
+            loading = _load(draft_plan, _room_left(room, plan), SILENT)
+            drafter, room, plan = (
+                pool.submit(stack.enter_context, loading),
+                _room_left(room, draft_plan),
+                plan._replace(head=None),
+            )
+        yield stack.enter_context(_load(plan, room, reporter)), drafter.result() if drafter else None
 
 
 def load(file: ModelFile, setup: Setup, reporter: Reporter) -> contextlib.AbstractContextManager[Loaded]:
-    return _load(_plan(file, setup, reporter), reporter)
+    room = Room.now(setup)
+    return _load(_plan(file, setup, room, reporter), room, reporter)
 
 
 def draft_setup(draft: ModelFile, setup: Setup) -> Setup:
-    """A draft drops out at the end of what it was trained on, even where --ctx takes the target further."""
-    return replace(setup, ctx=setup.ctx and min(setup.ctx, draft.trained_context))
+    """A draft sees only a window of the text, and is too small to be worth a trip over the network."""
+    return replace(
+        setup,
+        ctx=min(setup.ctx or View.MOST_CELLS, View.MOST_CELLS, draft.trained_context),
+        rpc=(),
+        gpu_layers=0 if setup.rpc or setup.gpu_layers == 0 else None,
+    )
 
 
-def _plan(file: ModelFile, setup: Setup, reporter: Reporter, head: ModelFile | None = None) -> _Plan:
-    gpu_layers = fitting_gpu_layers(file, setup)
-    head_shards, use_kernels = head.shards if head else [], setup.kernels == "auto"
-    while True:
+def _plan(
+    file: ModelFile,
+    setup: Setup,
+    room: Room,
+    reporter: Reporter,
+    head: ModelFile | None = None,
+    checked: bool = False,
+) -> _Plan:
+    """llama.cpp does not tell a lack of memory from other failures, so after any, less is offloaded."""
+    failure = None
+    for fit in fits(file, head, setup, room):
+        if failure:
+            reporter.notice(f"Trying less on the GPU, after this: {failure}.")
+        elif checked:
+            check_memory(fit, setup, room, reporter)
         try:
             profile = load_profile(
-                file.shards,
-                head_shards,
-                setup.threads,
-                gpu_layers,
-                use_kernels,
-                reporter.progress,
-                setup.remeasure,
+                fit.probe, fit.devices, file.layers + 1, reporter.progress, setup.remeasure
             )
-        except OutOfMemory:
-            if not gpu_layers or setup.gpu_layers is not None:
-                raise
-            gpu_layers = gpu_layers * 3 // 4
-            reporter.notice(f"The GPU is short of memory; trying {gpu_layers} layers on it.")
+        except ServerLost:
+            raise
+        except SpecdecError as error:
+            failure = error
         else:
-            placement = Placement(
-                setup.threads or usable_cores(),
-                gpu_layers,
-                profile.kernels,
-                not setup.threads,
-                profile.schedule,
-            )
-            return _Plan(file, setup, profile, placement, head if profile.head_seconds else None)
+            return _Plan(fit, setup, profile, head if profile.head_seconds else None)
+    raise failure or AssertionError("there is always a fit")
 
 
-def _plan_draft(draft: Draft, target: _Plan, reporter: Reporter) -> _Plan | None:
+def _room_left(room: Room, plan: _Plan) -> Room:
+    tokens = planned_tokens if plan.fit.devices else least_tokens
+    return room.after(plan.fit, tokens(plan.fit.file, plan.setup))
+
+
+def _plan_draft(draft: Draft, target: _Plan, room: Room, reporter: Reporter) -> _Plan | None:
+    setup, left = draft_setup(draft.file, target.setup), _room_left(room, target)
+    left = replace(left, devices=[]) if setup.gpu_layers == 0 else left
     try:
-        plan = _plan(draft.file, draft_setup(draft.file, target.setup), reporter)
+        fit = next(fits(draft.file, None, setup, left))
+        short = (
+            target.fit.footprint.weights[-1]
+            + fit.footprint.weights[-1]
+            - left.after(fit, least_tokens(draft.file, setup)).ram
+        )
+        if short > 0:
+            reporter.notice(
+                f"Dropping the draft: the pair needs {readable_size(short)} more memory than is free."
+            )
+            return None
+        plan = _plan(draft.file, setup, left, reporter)
     except SpecdecError as error:
         if not draft.chosen:
             raise
@@ -195,16 +232,20 @@ def _plan_draft(draft: Draft, target: _Plan, reporter: Reporter) -> _Plan | None
 
 
 @contextlib.contextmanager
-def _load(plan: _Plan, reporter: Reporter) -> Iterator[Loaded]:
-    file, setup, profile, placement, head = plan
+def _load(plan: _Plan, room: Room, reporter: Reporter) -> Iterator[Loaded]:
+    fit, setup, profile, head = plan
+    file, placement = (
+        fit.file,
+        replace(fit.probe.placement, kernels=profile.kernels, schedule=profile.schedule),
+    )
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(_weights(file, placement, head is file, reporter))
         head_model = model if head else None
         if head and head is not file:
             head_model = stack.enter_context(_weights(head, placement, True, reporter))
-        affordable = affordable_tokens(file, setup)
+        affordable = room.affordable_tokens(fit)
         limit = setup.ctx or max(min(file.trained_context, affordable), 2)
-        yield Loaded(file, model, profile, limit, affordable, head_model)
+        yield Loaded(fit, model, profile, limit, affordable, head_model)
 
 
 def _weights(

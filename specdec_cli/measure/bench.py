@@ -60,7 +60,7 @@ class Benchmark:
             relaxed=Relaxed(**vars(figures(results, relaxed)), ratio=relaxed.relaxed or 1)
             if relaxed
             else None,
-            command=run_command(self.target, *options),
+            command=run_command(self.target, *options, setup=self.setup),
             interrupted=interrupted,
             machine=describe_machine(target),
             models=Models(self.target.path.name, [each.path.name for each in self.drafts]),

@@ -6,7 +6,6 @@ from importlib.metadata import version
 
 from ..base import machine
 from ..llama import library
-from ..llama.devices import gpus
 from ..loading.pair import Loaded
 
 Curve = dict[str, float]  # milliseconds of a pass, by width
@@ -25,7 +24,7 @@ class Environment:
 
 def backend_name(loaded: Loaded) -> str:
     layers = loaded.model.placement.gpu_layers
-    return f"{', '.join(gpu.name for gpu in gpus())} ({layers} layers)" if layers else "CPU"
+    return f"{', '.join(each.name for each in loaded.fit.devices)} ({layers} layers)" if layers else "CPU"
 
 
 def describe_machine(target: Loaded) -> Environment:

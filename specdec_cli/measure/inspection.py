@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from ..base import machine
 from ..base.reporting import Reporter
 from ..engine.costs import Costs
-from ..llama.profile import KERNELS
+from ..llama.child import KERNELS
 from ..loading.engines import HEAD_ACCEPTANCE_RATE
-from ..loading.fitting import WORKING_BYTES, Setup, memory_needed
+from ..loading.fitting import WORKING_BYTES, Setup, least_tokens, planned_tokens
 from ..loading.pair import Draft, Loaded, load_pair, run_command
 from ..models.discovery import name_of
 from ..models.file import ModelFile
@@ -31,6 +31,14 @@ class FileFacts:
 
 
 @dataclass
+class DeviceMemory:
+    name: str
+    layers: int
+    needed_bytes: int
+    free_bytes: int
+
+
+@dataclass
 class Inspection:
     compatible: bool
     problem: str | None
@@ -39,6 +47,8 @@ class Inspection:
     draft: FileFacts | None
     memory_needed_bytes: int
     memory_free_bytes: int
+    device_memory: list[DeviceMemory]
+    cpu_expert_layers: int
     context: int
     backend: str
     threads: int
@@ -62,7 +72,7 @@ def inspect_pair(target: ModelFile, draft: Draft | None, setup: Setup, reporter:
     problem = unfit_as_draft(draft.file, target) if draft else None
     usable, free = None if problem else draft, machine.available_memory()
     with load_pair(target, usable, setup, reporter) as (loaded, drafter):
-        profile = loaded.profile
+        profile, fit = loaded.profile, loaded.fit
         return Inspection(
             compatible=not problem,
             problem=problem,
@@ -70,7 +80,18 @@ def inspect_pair(target: ModelFile, draft: Draft | None, setup: Setup, reporter:
             target=FileFacts.of(target),
             draft=FileFacts.of(draft.file) if draft else None,
             memory_needed_bytes=WORKING_BYTES
-            + sum(memory_needed(each, setup) for each in (target, usable and usable.file) if each),
+            + sum(
+                each.fit.bytes_at(min(least_tokens(each.file, setup), each.limit))[-1]
+                for each in (loaded, drafter)
+                if each
+            ),
+            device_memory=[
+                DeviceMemory(device.name, layers, need, device.free_bytes)
+                for device, layers, need in zip(
+                    fit.devices, fit.probe.offload.layers, fit.bytes_at(planned_tokens(target, setup))
+                )
+            ],
+            cpu_expert_layers=len(fit.probe.offload.cpu_experts),
             memory_free_bytes=free,
             context=loaded.limit,
             backend=backend_name(loaded),
@@ -88,7 +109,9 @@ def inspect_pair(target: ModelFile, draft: Draft | None, setup: Setup, reporter:
             draft_agreement=profile.agreement(drafter.profile) if drafter else None,
             plain_tokens_per_second=1 / profile.token_seconds,
             expected_tokens_per_second=_expected_speed(loaded, drafter),
-            command=run_command(target, *(("--draft", name_of(usable.file.path)) if usable else ())),
+            command=run_command(
+                target, *(("--draft", name_of(usable.file.path)) if usable else ()), setup=setup
+            ),
         )
 
 

@@ -23,9 +23,16 @@ _IMPOSTORS = {
 }
 _OTHER_ARCHITECTURES = {
     "clip": "a vision or audio projector",
-    "eagle3": "an EAGLE-3 draft head, which specdec cannot run",
-    "dflash": "a DFlash draft head, which specdec cannot run",
     "gemma4-assistant": "a Gemma 4 assistant draft head, which specdec cannot run",
+}
+_TRAINED_HEADS = {"eagle3": "an EAGLE-3", "dflash": "a DFlash"}
+# Heads that share DFlash's architecture, each with a tensor or a setting that only it has.
+_DFLASH_VARIANTS = {
+    "markov_w1.weight": "a DSpark",
+    "selector_hidden.weight": "a DFlash2",
+    "lilicorr.hidden_size": "a LiliCorr",
+    "dflash.hyper_connection.count": "a DeepSeek V4",
+    "dflash.attention.kv_lora_rank": "a Mistral Large 4",
 }
 _OTHER_TYPES = {
     "mmproj": _OTHER_ARCHITECTURES["clip"],
@@ -68,7 +75,13 @@ class ModelFile:
 
     @property
     def is_head_only(self) -> bool:
-        return self.has_head and not any(name.startswith("blk.0.") for name in self.tensor_bytes)
+        return self.head_kind is not None
+
+    @property
+    def head_kind(self) -> str | None:
+        """With its article, if the file is only a head for some other model."""
+        trunkless = self.has_head and not any(name.startswith("blk.0.") for name in self.tensor_bytes)
+        return _TRAINED_HEADS.get(self.architecture) or ("a multi-token" if trunkless else None)
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -93,10 +106,20 @@ class ModelFile:
         return int(max(value) if isinstance(value, list) else value if isinstance(value, int) else 0)
 
     def other_kind(self) -> str | None:
-        """What the file is, if not a model or a multi-token head that we can generate with."""
+        """What the file is, if not a model or a head that we can generate with."""
         declared = str(self.header.metadata.get("general.type"))
         if kind := _OTHER_ARCHITECTURES.get(self.architecture) or _OTHER_TYPES.get(declared):
             return kind
+        marks = (*self.tensor_bytes, *self.header.metadata) if self.architecture == "dflash" else ()
+        if variant := next(filter(None, map(_DFLASH_VARIANTS.get, marks)), None):
+            return f"{variant} draft head, which specdec cannot run"
+        if self.architecture in _TRAINED_HEADS:
+            layers = self.setting("target_layers")
+            return (
+                None
+                if isinstance(layers, list)
+                else f"{self.head_kind} draft head that names no layers to read"
+            )
         if self.setting("attention.causal") is False or self.number("pooling_type") in _POOLINGS:
             return "an embedding model, or another that reads its text both ways"
         if not (self.tensor_bytes and self.layers and self.trained_context):

@@ -7,7 +7,7 @@ _SAME_TOKENS = 0.95  # siblings rename or add a few; a mismatch only costs a rej
 
 def unfit_as_target(file: ModelFile) -> str | None:
     if file.is_head_only:
-        return "it is a multi-token head alone; pass it as --draft beside its model"
+        return f"it is {file.head_kind} head alone; pass it as --draft beside its model"
     kind = file.other_kind()
     return kind and f"it is {kind}; choose a model that generates text"
 
@@ -15,10 +15,30 @@ def unfit_as_target(file: ModelFile) -> str | None:
 def unfit_as_draft(draft: ModelFile, target: ModelFile) -> str | None:
     if kind := draft.other_kind():
         return f"it is {kind}"
-    shapes = {(each.architecture, each.number("embedding_length")) for each in (draft, target)}
-    if draft.is_head_only and (len(shapes) > 1 or not same_tokenizer(draft, target)):
-        return "it is the multi-token head of another model"
+    if draft.is_head_only and not _is_head_of(draft, target):
+        return f"it is {draft.head_kind} head of another model"
     return None if draft.header.vocabulary_size else "it has no tokenizer"
+
+
+def _is_head_of(head: ModelFile, target: ModelFile) -> bool:
+    """As far as shapes tell. One for a sibling of the same shape only guesses badly."""
+    width = head.number("target_hidden_size") or head.number("embedding_length")
+    layers, trunk = head.setting("target_layers"), target.layers - target.number("nextn_predict_layers")
+    reachable = (
+        all(0 <= each <= trunk for each in layers) if layers else head.architecture == target.architecture
+    )
+    # A head without embeddings or an output matrix of its own takes the target's.
+    borrows = not {"token_embd.weight", "output.weight"} <= head.tensor_bytes.keys()
+    can_borrow = (head.number("embedding_length"), head.header.vocabulary_size) == (
+        width,
+        target.header.vocabulary_size,
+    )
+    return (
+        reachable
+        and width == target.number("embedding_length")
+        and same_tokenizer(head, target)
+        and (can_borrow or not borrows)
+    )
 
 
 def same_tokenizer(draft: ModelFile, target: ModelFile) -> bool:

@@ -2,7 +2,6 @@
 
 import signal
 import socket
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import FrameType
@@ -22,14 +21,18 @@ _GRACE_SECONDS = 5
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, on_exit: Callable[[], None]) -> None:
+    def __init__(self, config: uvicorn.Config, worker: Worker) -> None:
         super().__init__(config)
-        self._on_exit, self.interrupted = on_exit, False
+        self._worker, self.interrupted = worker, False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Replies under way end with an error, rather than keep the process alive."""
         self.force_exit, self.should_exit, self.interrupted = self.should_exit, True, sig == signal.SIGINT
-        self._on_exit()
+        self._worker.stop()
+
+    async def on_tick(self, counter: int) -> bool:
+        """True ends the server."""
+        return await super().on_tick(counter) or bool(self._worker.failure)
 
 
 def run_server(
@@ -65,12 +68,14 @@ def run_server(
         )
         host, port = listener.getsockname()[:2]
         reporter.remark(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-        (server := _Server(config, worker.stop)).run([listener])
+        (server := _Server(config, worker)).run([listener])
+    if worker.failure:
+        raise worker.failure
     if server.interrupted:
         raise KeyboardInterrupt
 
 
 def _kept_cells(session: Session, cache_mib: int | None) -> int:
-    size = sum(each.file.cache_bytes_per_token for each in (session.target, session.draft) if each)
-    cells = ((_CACHE_MIB if cache_mib is None else cache_mib) << 20) // max(size, 1)
-    return min(cells, session.target.sizing.comfortable_cells, _MOST_KEPT_CELLS)
+    size = sum(each.fit.footprint.cell_bytes(long=False) for each in (session.target, session.draft) if each)
+    cells = ((_CACHE_MIB if cache_mib is None else cache_mib) << 20) // round(size)
+    return min(cells, session.target.sizing_for(2).comfortable_cells, _MOST_KEPT_CELLS)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..api.logprobs import Logprob
 from ..api.pool import Pool
 from ..api.reply import Reply
-from ..base.errors import SpecdecError
+from ..base.errors import DeviceLost, SpecdecError
 from ..text.calls import ToolCall
 from .errors import ApiError
 
@@ -60,6 +60,7 @@ class Job:
 class Worker:
     def __init__(self, pool: Pool, complain: Callable[[str], None]) -> None:
         self._pool, self._complain, self._stopping = pool, complain, False
+        self.failure: DeviceLost | None = None  # after which nothing can be answered
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._waiting: deque[tuple[Job, Reply]] = deque()
         self._running: dict[Reply, Job] = {}
@@ -88,6 +89,8 @@ class Worker:
             self._take_jobs(wait=not (self._running or self._waiting))
             try:
                 self._step()
+            except DeviceLost as error:
+                self.failure, self._stopping = error, True
             except Exception as error:  # only the kind is told, since another's message may quote a prompt
                 cause = str(error) if isinstance(error, SpecdecError) else type(error).__name__
                 self._complain(f"A pass failed, and with it {len(self._running)} replies: {cause}")

@@ -1,0 +1,85 @@
+"""The thread that calls llama.cpp for offloaded models.
+
+llama.cpp aborts the process when an RPC server goes away, or when CUDA fails within a pass. Its hook for that
+must not return. So the thread that meets the failure stays in the hook for good, and the caller, which is
+another thread, gets an exception.
+"""
+
+import ctypes
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from ..base.errors import DeviceLost, ServerLost, gist
+from ..base.signals import holding
+from .library import bind, log
+
+Result = TypeVar("Result")
+_AbortHook = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+_PATIENCE = 2.0  # seconds that Ctrl-C waits for a call, which may hang on the network
+
+
+class _DeviceThread:
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._lost: Future[DeviceLost] = Future()
+        self._thread = threading.Thread(target=self._serve, name="devices", daemon=True)
+        self._hook = _AbortHook(self._on_abort)
+        bind("ggml_set_abort_callback", ctypes.c_void_p, _AbortHook)(self._hook)
+        self._thread.start()
+
+    def call(self, function: Callable[[], Result]) -> Result:
+        outcome: Future[Result] = Future()
+        awaited: list[Future[Any]] = [outcome, self._lost]
+        with holding() as hold:
+            if not self._lost.done():
+                self._calls.put((outcome, function))
+            while not wait(awaited, _PATIENCE, "FIRST_COMPLETED").done:
+                if hold.pending and not wait(awaited, _PATIENCE, "FIRST_COMPLETED").done:
+                    self._lose(DeviceLost("a call to a device was given up; start the program again"))
+        if self._lost.done():
+            raise self._lost.result()
+        return outcome.result()
+
+    def _serve(self) -> None:
+        while True:
+            outcome, function = self._calls.get()
+            try:
+                outcome.set_result(function())
+            except Exception as error:
+                outcome.set_exception(error)
+
+    def _on_abort(self, words: bytes) -> None:
+        message = words.decode(errors="replace")
+        if "RPC" in message:
+            self._lose(ServerLost("an RPC server stopped answering; restart it, and then this command"))
+        elif threading.current_thread() is self._thread:
+            cause = f"{gist(message.partition(': ')[2])}: {log.reason()}"
+            self._lose(DeviceLost(f"the GPU failed ({cause}); lower --gpu-layers or --ctx"))
+        else:
+            return print(message, file=sys.stderr)  # as ggml would, before it aborts
+        while True:
+            time.sleep(3600)
+
+    def _lose(self, error: DeviceLost) -> None:
+        if not self._lost.done():
+            self._lost.set_result(error)
+
+
+def on_device_thread(function: Callable[..., Result], *arguments: Any) -> Result:
+    """After a `DeviceLost`, every later call raises it too."""
+    return _device_thread().call(partial(function, *arguments))
+
+
+def directly(function: Callable[..., Result], *arguments: Any) -> Result:
+    return function(*arguments)
+
+
+@cache
+def _device_thread() -> _DeviceThread:
+    return _DeviceThread()

@@ -1,0 +1,138 @@
+"""Every kind of draft head, through real llama.cpp."""
+
+import shutil
+from functools import partial
+
+import pytest
+import tiny_heads
+from test_serve import serving
+from tiny_heads import dflash, eagle, eagle_with_few_tokens, mirrored, two_heads
+from tiny_models import CYCLE
+
+from specdec_cli import open_session
+from specdec_cli.llama.heads import Head
+
+COUNT = CYCLE.decode()
+WRONG_LAYERS = [partial(eagle, layers=(1, 0, 1)), partial(dflash, layers=(1, 0))]
+
+
+@pytest.fixture
+def pairs(tiny):
+    target = partial(tiny, says=CYCLE, reshape=mirrored)
+    return {
+        "own": lambda: (tiny("qwen35", says=CYCLE, head="with"),),
+        "separate": lambda: (tiny("qwen35", says=CYCLE), tiny("qwen35", says=CYCLE, head="only")),
+        "two heads": lambda: (tiny(says=CYCLE, reshape=two_heads),),
+        "eagle": lambda: (target(), tiny(says=CYCLE, reshape=eagle)),
+        "few tokens": lambda: (target(), tiny(says=CYCLE, reshape=eagle_with_few_tokens)),
+        "dflash": lambda: (target(), tiny(says=CYCLE, reshape=dflash)),
+    }
+
+
+@pytest.fixture(params=["own", "separate", "two heads", "eagle", "few tokens", "dflash"])
+def headed(request, pairs, eager):
+    return pairs[request.param]()
+
+
+def counted(pair, prompt="Go", **options):
+    with open_session(*pair) as session:
+        assert session.target.head, session.target.profile.failed
+        reply = session.generate(prompt, temp=0, **options).wait()
+    assert reply.text == COUNT
+    return reply.statistics
+
+
+@pytest.mark.parametrize("prompt", ["Go", "é" * 400], ids=["short", "several chunks"])
+def test_a_head_drafts_at_every_depth(headed, prompt):
+    statistics = counted(headed, prompt)
+    assert statistics.drafted_by_source["head"] > statistics.accepted_by_source["head"] > 45
+    assert statistics.accepted_by_depth[3] > 5
+
+
+def test_a_head_fed_the_wrong_position_guesses_nothing(headed, monkeypatch):
+    evaluate = Head._text_inputs
+
+    def one_late(self, rows, feeds):
+        self.target_states = [{at + 1: state for at, state in each.items()} for each in self.target_states]
+        return evaluate(self, rows, feeds)
+
+    monkeypatch.setattr(Head, "_text_inputs", one_late)
+    assert counted(headed).accepted_by_source["head"] < 15
+
+
+@pytest.mark.parametrize("head", WRONG_LAYERS, ids=["eagle", "dflash"])
+def test_a_head_fed_the_wrong_layer_guesses_nothing(tiny, eager, head):
+    assert (
+        counted((tiny(says=CYCLE, reshape=mirrored), tiny(says=CYCLE, reshape=head))).accepted_by_source[
+            "head"
+        ]
+        < 15
+    )
+
+
+def test_heads_draft_in_a_batch_and_across_turns(headed):
+    with open_session(*headed) as session:
+        replies = list(session.batch([f"{'é' * 200 * (n % 2)} {n}" for n in range(7)], parallel=3, temp=0))
+        replies += [session.generate("é" * 200 + ending, temp=0).wait() for ending in "ab"]
+    assert all(each.text == COUNT and each.statistics.accepted_by_source["head"] > 30 for each in replies)
+
+
+@pytest.mark.parametrize("head", [eagle, dflash])
+def test_a_target_with_a_head_verifies_trees_and_keeps_its_text(tiny, eager, head):
+    options = {"seed": 1, "temp": 5, "max_tokens": None}
+    with (
+        open_session(tiny(), tiny(reshape=head), ctx=900) as session,
+        open_session(tiny(), plain=True, ctx=900) as plain,
+    ):
+        reply = session.generate("Go", **options)
+        rounds = [each.round for each in reply.rounds()]
+        assert reply.token_ids == plain.generate("Go", **options).wait().token_ids
+    assert any(
+        sum(guess.depth == 1 and guess.source == "head" for guess in each.guesses) > 1 for each in rounds
+    )
+
+
+def test_a_head_goes_on_after_a_prompt_cache(headed, tmp_path):
+    for ending in "ab":
+        statistics = counted(headed, "é" * 300 + "\n\n" + ending, prompt_cache=tmp_path / "state")
+    assert statistics.accepted_by_source["head"] > 45
+
+
+def test_a_head_works_in_the_server(pairs):
+    target, head = pairs["eagle"]()
+    with serving("-m", target, "-md", head) as server:
+        assert [each.message.content for each in server.chat(n=3, temperature=0).choices] == [COUNT] * 3
+
+
+def test_a_head_beside_its_target_is_chosen_and_listed(specdec, tiny, tmp_path, eager):
+    target = shutil.copy(tiny(ballast=3_000_000), tmp_path / "target.gguf")
+    shutil.copy(tiny(), tmp_path / "draft.gguf")
+    shutil.copy(tiny(reshape=eagle), tmp_path / "head.gguf")
+    assert specdec("models", "--for", target, "--json").json["models"][0]["name"].endswith("head.gguf")
+    report = specdec("inspect", "-m", target, "--json").json
+    assert report["head"] and report["draft"]["architecture"] == "eagle3"
+
+
+def dspark(builder):
+    dflash(builder)
+    builder.matrix("markov_w1.weight", 32, tiny_heads.WIDTH)
+
+
+@pytest.mark.parametrize(
+    ("head", "metadata", "phrase"),
+    [
+        (partial(eagle, layers=(0, 1, 7)), {}, "EAGLE-3 head of another model"),
+        (eagle, {"eagle3.target_hidden_size": 256}, "EAGLE-3 head of another model"),
+        (dflash, {"dflash.embedding_length": 256}, "DFlash head of another model"),
+        (dspark, {}, "DSpark draft head, which specdec cannot run"),
+    ],
+)
+def test_a_head_that_cannot_work_gets_one_line(specdec, tiny, head, metadata, phrase):
+    assert specdec("run", "-m", tiny(), "-md", tiny(reshape=head, **metadata), "Go").fails_with(phrase)
+    assert specdec("run", "-m", tiny(reshape=head, **metadata), "Go").fails_with("head alone")
+
+
+def test_a_target_whose_layers_are_not_exposed_runs_without_the_head(specdec, tiny):
+    result = specdec("run", "-q", "-m", tiny("gpt2", says=b"OK"), "-md", tiny(reshape=eagle), "Go")
+    assert (result.status, result.out, len(result.err.splitlines())) == (0, "OK\n", 1)
+    assert "cannot pass this target's hidden states" in result.err

@@ -1,0 +1,70 @@
+"""What is predicted of memory, and what is counted as room."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from specdec_cli import open_session
+from specdec_cli.base import machine
+from specdec_cli.llama import library, profile
+from specdec_cli.llama.cache import context_shape
+from specdec_cli.llama.child import HEAD, Report
+from specdec_cli.llama.context import Context
+from specdec_cli.llama.devices import Device
+from specdec_cli.llama.footprint import Footprint
+from specdec_cli.loading import fitting
+from specdec_cli.loading.fitting import Fit, Room, Setup
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "deepseek2", "experts", "qwen35"])
+def test_the_prediction_is_what_llama_cpp_then_allocates(tiny, monkeypatch, kind):
+    lines = []
+    with open_session(tiny(kind, context=50_000)) as session:
+        target = session.target
+        monkeypatch.setattr(library.log, "listener", lines.append)
+        for cells in (3072, 40_960):
+            lines.clear()
+            Context(target.model, context_shape(target.model, target.profile.rollback, cells)).close()
+            sizes = re.findall(r"(?:KV|RS|compute) buffer size = +([\d.]+) MiB", "".join(lines))
+            assert sum(target.fit.footprint.state(cells)) == pytest.approx(
+                sum(map(float, sizes)) * 2**20, rel=0.1
+            )
+    assert sum(target.fit.footprint.weights) == pytest.approx(target.file.size, rel=0.1)
+
+
+def test_unified_memory_counts_once(monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 1000 + fitting.WORKING_BYTES)
+    fits = {}
+    for unified in (False, True):
+        monkeypatch.setattr(
+            fitting, "find_devices", lambda _, unified=unified: [Device(0, "GPU", 8000, unified)]
+        )
+        room = Room.now(Setup())
+        fits[unified] = room.affordable_tokens(
+            Fit(None, None, Footprint([400, 0], [0, 1], [[0, 0], [10, 2]]), room.devices)
+        )
+    assert fits == {False: 500, True: 50}
+
+
+def test_a_containers_usage_counts_but_not_its_cached_files(tmp_path, monkeypatch):
+    files = {"max": "1000", "current": "700", "stat": "anon 450\nactive_file 50\ninactive_file 200"}
+    for name, text in files.items():
+        (tmp_path / f"memory.{name}").write_text(text)
+    monkeypatch.setattr(machine, "_own_cgroups", lambda: [tmp_path])
+    assert machine.available_memory() == 550
+
+
+@pytest.mark.parametrize(("failures", "heads"), [(1, [False, True, True]), (2, [False, False, False])])
+def test_a_passing_failure_is_not_kept(tiny, tmp_path, monkeypatch, failures, heads):
+    left, ask = [Report(HEAD, error="a bad moment")] * failures, profile.ask_child
+    monkeypatch.setattr(
+        profile, "ask_child", lambda *each: left.pop() if left and not each[1].failed else ask(*each)
+    )
+    monkeypatch.setattr(profile, "_is_quiet_now", lambda _: False)
+    (model := tmp_path / "model.gguf").write_bytes(Path(tiny("qwen35", head="with")).read_bytes())
+    found = []
+    for _ in heads:
+        with open_session(model) as session:
+            found.append(bool(session.target.head))
+    assert found == heads

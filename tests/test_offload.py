@@ -1,0 +1,160 @@
+"""Offloading for real, to llama.cpp's RPC servers on loopback."""
+
+import json
+import socket
+
+import pytest
+from processes import start
+from rpc_server import rpc_server
+from tiny_heads import eagle, mirrored
+from tiny_models import CYCLE
+
+from specdec_cli import open_session
+from specdec_cli.llama import rpc
+from specdec_cli.llama.library import api
+
+needs_rpc = pytest.mark.skipif(not api.llama_supports_rpc(), reason="llama.cpp was built without RPC")
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def two():
+    with rpc_server() as (first, _), rpc_server() as (second, _):
+        yield f"{first},{second}"
+
+
+def placed(specdec, model, endpoints, *options):
+    return specdec("inspect", "-m", model, "-md", "none", "--rpc", endpoints, "--json", *options).json
+
+
+@needs_rpc
+@pytest.mark.parametrize(
+    ("kind", "layers"), [("llama", None), ("llama", 2), ("gemma2", None), ("qwen35", None)]
+)
+def test_trees_growth_and_batches_keep_the_text(tiny, two, eager, kind, layers):
+    setup = {"rpc": two, "gpu_layers": layers, "ctx": 900}
+    with open_session(tiny(kind), plain=True, **setup) as plain:
+        expected = plain.generate("Go", seed=1).wait().token_ids
+    with open_session(tiny(kind), tiny(kind, blur=0.1), **setup) as session:
+        assert session.target.model.placement.offload.layers == ((1, 1) if layers else (2, 1))
+        assert (session.draft.model.placement.gpu_layers, session.target.profile.kernels) == (0, "stock")
+        reply = session.generate("Go", seed=1).wait()
+        assert session.engines.cache.takes_trees == (kind != "qwen35") and reply.statistics.accepted > 200
+        assert (len(reply.token_ids), reply.finish_reason) == (len(expected), "context")
+        assert reply.token_ids[:40] == expected[:40] and (
+            reply.token_ids == expected or not session.target.profile.width_invariant
+        )
+        assert [each.token_ids for each in session.batch(["Go"] * 2, seed=1, max_tokens=20)] == [
+            expected[:20]
+        ] * 2
+
+
+@needs_rpc
+def test_a_head_goes_with_its_target(tiny, two, eager):
+    with open_session(
+        tiny(says=CYCLE, reshape=mirrored), tiny(says=CYCLE, reshape=eagle), rpc=two
+    ) as session:
+        reply = session.generate("Go", temp=0).wait()
+    assert reply.text == CYCLE.decode() and reply.statistics.accepted_by_source["head"] > 45
+
+
+@needs_rpc
+def test_verify_and_bench(specdec, tiny, two, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("Go\nAgain\n")
+    arguments = ("-m", tiny(), "-md", tiny(blur=0.1), "--rpc", two, "--prompts", prompts, "-n", 16, "--json")
+    report = specdec("verify", *arguments).json
+    assert (
+        report["promise_kept"]
+        and report["accepted"]
+        and two.partition(",")[2] in report["machine"]["backend"]
+    )
+    assert {each["name"].endswith("on the CPU") for each in specdec("bench", *arguments).json["ranking"]} == {
+        True,
+        False,
+    }
+
+
+@needs_rpc
+def test_layers_make_room_for_the_context_or_the_prompt(specdec, tiny):
+    model = tiny(context=100_000)
+    with rpc_server(20 * MIB) as (endpoint, _):
+        short, long = (placed(specdec, model, endpoint, *options) for options in ((), ("-c", 60_000)))
+        assert [each["layers"] for each in short["device_memory"]] == [3] and 4096 < short["context"] < 30_000
+        assert sum(each["layers"] for each in long["device_memory"]) < 3 and long["context"] == 60_000
+        arguments = ("run", "-m", model, "--rpc", endpoint, "--plain", "-n", 2, "--json")
+        assert specdec(*arguments, "-c", 60_000, "-ngl", 99, "Go").fails_with(endpoint, "lower --gpu-layers")
+        with open_session(model, rpc=endpoint, expected_tokens=60_000) as session:
+            assert session.target.limit >= 60_000
+
+
+@needs_rpc
+def test_experts_leave_the_device_before_layers_do(specdec, tiny):
+    model = tiny("experts", ballast=3_000_000, context=256)
+    with rpc_server() as (endpoint, _):
+        [whole] = placed(specdec, model, endpoint)["device_memory"]
+    with rpc_server((whole["needed_bytes"] - 1_000_000) * 8 // 7) as (endpoint, _):
+        report = placed(specdec, model, endpoint)
+        assert (report["device_memory"][0]["layers"], report["cpu_expert_layers"]) == (3, 1)
+        arguments = ("run", "-m", model, "--plain", "--temp", 0, "-n", 5, "--kernels", "stock", "Go")
+        assert specdec(*arguments, "--rpc", endpoint).out == specdec(*arguments).out != ""
+
+
+@needs_rpc
+def test_a_reply_that_outgrows_its_device_ends_with_its_text(specdec, tiny):
+    model = tiny(context=100_000)
+    with rpc_server(largest_buffer=5 * MIB) as (
+        endpoint,
+        _,
+    ):  # far less than it says, as if others took the rest
+        record = specdec("run", "-m", model, "--rpc", endpoint, "--plain", "--json", "x" * 100).json
+        assert record["finish_reason"] == "context" and len(record["token_ids"]) > 500
+        assert specdec("run", "-m", model, "--rpc", endpoint, "--plain", "x" * 30_000).fails_with(
+            "memory does not hold"
+        )
+
+
+@needs_rpc
+def test_after_a_failure_less_is_offloaded(specdec, tiny):
+    with rpc_server(largest_buffer=1000) as (endpoint, _):
+        result = specdec("run", "-m", tiny(says=b"OK"), "--rpc", endpoint, "Go")
+    assert result.out == "OK\n" and "Trying less" in result.err
+
+
+@needs_rpc
+def test_a_server_that_dies_costs_no_text(tiny, tmp_path):
+    with rpc_server() as (endpoint, server):
+        process = start(
+            "run", "-q", "-m", tiny(context=200_000), "--rpc", endpoint, "--session", tmp_path / "talk", "Go"
+        )
+        first = process.stdout.raw.read(1)
+        server.kill()
+        out, err = process.communicate(timeout=60)
+    assert (process.returncode, err.count(b"\n")) == (
+        1,
+        1,
+    ) and b"RPC server stopped answering; restart" in err
+    assert json.loads((tmp_path / "talk").read_text())[1]["content"].rstrip("\n") == (
+        first + out
+    ).decode().rstrip("\n")
+
+
+@needs_rpc
+def test_a_server_that_is_absent_or_busy_gets_one_line(specdec, tiny, monkeypatch):
+    monkeypatch.setattr(rpc, "_SECONDS", 0.5)
+    with (
+        rpc_server() as (endpoint, _),
+        socket.create_connection(("127.0.0.1", int(endpoint.partition(":")[2]))),
+    ):
+        assert specdec("run", "-m", tiny(), "--rpc", endpoint, "Go").fails_with(
+            endpoint, "one client at a time"
+        )
+    assert specdec("run", "-m", tiny(), "--rpc", endpoint, "Go").fails_with("cannot reach", "ggml-rpc-server")
+
+
+def test_a_bad_address_or_a_build_without_rpc_gets_one_line(specdec, tiny, monkeypatch):
+    assert specdec("run", "-m", tiny(), "--rpc", "localhost", "Go").fails_with("HOST:PORT")
+    bind = rpc.bind
+    monkeypatch.setattr(rpc, "bind", lambda name, *types: bind(name + "_absent", *types))
+    assert specdec("run", "-m", tiny(), "--rpc", "127.0.0.1:1", "Go").fails_with(
+        "without RPC", "-DGGML_RPC=on"
+    )
