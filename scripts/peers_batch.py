@@ -1,9 +1,9 @@
-"""Measure a whole `specdec batch` command beside servers with eight slots, in turns.
+"""Measure `specdec batch` and `specdec serve` beside servers with eight slots, in turns.
 
     python scripts/peers_batch.py --server llama-server --ik-server ik/llama-server \\
         --target big.gguf --draft tiny.gguf --prompts FILE
 
-All decode greedily. specdec's time includes starting and loading, and the servers' does not.
+All decode greedily. The batch's time includes starting and loading, and a server's does not.
 """
 
 import argparse
@@ -12,10 +12,11 @@ import subprocess
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
-from servers import serving
+from servers import SPECDEC_SERVE, listening, post, serving
 
 from specdec_cli import open_session
 from specdec_cli.api.request import Request
@@ -31,6 +32,23 @@ def server_speed(command: list[str], options: argparse.Namespace, prompts: list[
     with serving(*command, *common) as complete, ThreadPoolExecutor(SLOTS) as clients:
         started = perf_counter()
         tokens = sum(answer["timings"]["predicted_n"] for answer in clients.map(complete, bodies))
+        return tokens / (perf_counter() - started)
+
+
+def serve_speed(options: argparse.Namespace) -> float:
+    limits = {"max_tokens": options.max_tokens, "temperature": 0}
+    bodies = [
+        {"messages": Request(case.prompt).messages} | limits for case in read_cases(Path(options.prompts))
+    ]
+    with (
+        listening(*SPECDEC_SERVE, "-m", options.target, "-md", options.draft) as (port, _),
+        ThreadPoolExecutor(SLOTS) as clients,
+    ):
+        started, answers = perf_counter(), clients.map(partial(post, port, "/v1/chat/completions"), bodies)
+        tokens = sum(
+            each["usage"]["completion_tokens"] + (each["choices"][0]["finish_reason"] == "stop")
+            for each in answers
+        )
         return tokens / (perf_counter() - started)
 
 
@@ -70,16 +88,12 @@ def main() -> None:
         "ik_llama.cpp": [options.ik_server],
         "ik_llama.cpp -rtr": [options.ik_server, "-rtr"],
     }
-    ours = {
-        "specdec": ["-md", options.draft],
-        "specdec --parallel 8": ["-md", options.draft, "--parallel", "8"],
-    }
     speeds = defaultdict(list)
     for _ in range(options.turns):
         for name, command in servers.items():
             speeds[name].append(server_speed(command, options, prompts))
-        for name, arguments in ours.items():
-            speeds[name].append(specdec_speed(arguments, options))
+        speeds["specdec batch"].append(specdec_speed(["-md", options.draft], options))
+        speeds["specdec serve"].append(serve_speed(options))
     best_peer = max(max(speeds[name]) for name in servers)
     print(f"| {len(prompts)} prompts | tokens/s, by turn | best, to the best peer's |\n|---|---|---|")
     for name, each in speeds.items():

@@ -1,4 +1,4 @@
-"""Running llama-server or ik_llama.cpp's server on loopback, for the scripts that race them."""
+"""Running a server on loopback, ours or a peer's, for the scripts that measure them."""
 
 import contextlib
 import json
@@ -8,32 +8,41 @@ import sys
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+SPECDEC_SERVE = (sys.executable, "-m", "specdec_cli", "serve")
 Complete = Callable[[dict[str, Any]], dict[str, Any]]
 _LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
-def serving(*command: object) -> Iterator[Complete]:
-    """Yield a function that posts to the server's /completion, once it is ready."""
+def listening(*command: object) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
+    """Yield its port and its process, once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    words = [*map(str, command), "--cache-ram", "0", "--host", "127.0.0.1", "--port", str(port)]
-
-    def complete(body: dict[str, Any]) -> dict[str, Any]:
-        with _LOOPBACK.open(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode()) as response:
-            return dict(json.load(response))
-
+    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             while not _is_ready(port):
                 if server.poll() is not None:
                     sys.exit(f"this did not start: {' '.join(words)}")
                 time.sleep(0.05)
-            yield complete
+            yield port, server
         finally:
             server.kill()
+
+
+@contextlib.contextmanager
+def serving(*command: object) -> Iterator[Complete]:
+    """Yield a function that posts to a peer's /completion."""
+    with listening(*command, "--cache-ram", "0") as (port, _):
+        yield partial(post, port, "/completion")
+
+
+def post(port: int, path: str, body: dict[str, Any]) -> dict[str, Any]:
+    with _LOOPBACK.open(f"http://127.0.0.1:{port}{path}", json.dumps(body).encode()) as response:
+        return dict(json.load(response))
 
 
 def _is_ready(port: int) -> bool:
