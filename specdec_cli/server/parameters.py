@@ -104,7 +104,7 @@ def completion_order(values: dict[str, Any], defaults: Request) -> Order:
 def _order(body: _Body, prompts: list[Request]) -> Order:
     changes = {ours: body.number(name, LIMITS[ours]) for name, ours in _NUMBERS.items() if name in body.left}
     seed = body.number("seed", Range(int, -(2**63), 2**64 - 1))
-    changes["seed"] = seed_or_random(prompts[0].seed if seed is None else seed % 2**64)
+    changes["seed"] = seed_or_random(prompts[0].seed if seed in (None, -1) else seed % 2**64)
     changes |= _language(body) | _stops(body)
     choices = body.number("n", Range(int, 1, MOST_CHOICES // len(prompts))) or 1
     stream, options = body.flag("stream"), body.take("stream_options", dict, "an object") or {}
