@@ -150,6 +150,16 @@ def test_an_always_wrong_draft_is_soon_given_up():
     assert seconds < 300 / 0.95
 
 
+def test_few_widths_are_used_where_each_new_one_is_costly(monkeypatch):
+    def widths(novelty):
+        monkeypatch.setattr(Costs, "first_use", lambda costs, width: novelty * (width not in costs._seen))
+        target = FakeModel(1)
+        run(target, [sequence(GREEDY, tokens=200)], [RecycledDrafter], None, {1: 1.0, 32: 2.0})
+        return len(set(target.widths))
+
+    assert 2 < widths(0.3) < widths(0.0)
+
+
 def test_widths_stay_steady_where_changing_them_is_costly():
     def changes(rebuild):
         target = FakeModel(1)

@@ -18,10 +18,11 @@ class Costs:
         checkpoint: float | None = None,
         rebuild: float = 0.0,
         adaptive: bool = False,
+        novelty: float = 0.0,
     ) -> None:
         self.checkpoint = checkpoint  # seconds to save and restore, if a rejection means replaying tokens
         self.rebuild = rebuild  # the part of a pass that is saved when its width is the last one's
-        self._adaptive = adaptive
+        self._adaptive, self._novelty, self._seen = adaptive, novelty, {1}
         widths, seconds = zip(*sorted(measured.items()))
         self._stored: list[float] = np.interp(range(MAX_WIDTH + 1), widths, seconds).tolist()
         # A longer context, or a machine busier or idler than it was, multiplies the curve by a line in width.
@@ -44,7 +45,12 @@ class Costs:
             return self.seconds(MAX_WIDTH) + slope * (width - MAX_WIDTH)
         return self._stored[width] * (self._factor + self._slope * min(width, _TILTED))
 
+    def first_use(self, width: int) -> float:
+        """What a pass costs more if none has had its width yet."""
+        return 0.0 if width in self._seen else self._novelty
+
     def observe(self, width: int, seconds: float) -> None:
+        self._seen.add(width)
         if not self._adaptive or width > MAX_WIDTH:
             return
         expected = self.seconds(width)

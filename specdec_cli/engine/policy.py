@@ -190,7 +190,11 @@ class Policy:
         costs, values, tokens = self._costs, [-prices[0]], 0.0
         for guesses, (_, node) in enumerate(ranked, 1):
             tokens += node.path_probability
-            values.append(tokens - prices[guesses])
+            values.append(
+                tokens
+                - prices[guesses]
+                - self._rate * costs.first_use(rows + guesses) / TUNING.uses_of_a_width
+            )
             if costs.checkpoint is not None:
                 replay = (1 - node.path_probability) * (rows + tokens) * costs.per_token
                 values[-1] -= self._rate * (costs.checkpoint + replay)

@@ -61,7 +61,7 @@ def measure(probe: Probe) -> Profile:
     enter(MODEL)
     crowding = Crowding()
     with _cached(model, rollback) as cache:
-        seconds, checkpoint_seconds = _time_passes(cache, tokens), _time_checkpoint(cache)
+        (seconds, novelty_seconds), checkpoint_seconds = _time_passes(cache, tokens), _time_checkpoint(cache)
         repeated = min(_time_pass(cache, tokens[:1], tokens[1:2]) for _ in range(4))
     # An RPC server may run on this very machine, where it would count as another program.
     disturbed = not probe.offload.rpc and crowding.free_cpus()[0] < min(probe.threads, usable_cores())
@@ -81,6 +81,7 @@ def measure(probe: Probe) -> Profile:
         seconds=seconds,
         checkpoint_seconds=checkpoint_seconds,
         rebuild_seconds=max(dict(seconds)[2] - repeated, 0.0),
+        novelty_seconds=novelty_seconds,
         disturbed=disturbed,
         predictions=_predictions(model, tokens, together),
         head_seconds=head_seconds,
@@ -171,22 +172,30 @@ def _walk(cache: ModelCache, texts: list[list[int]], guessing: bool) -> list[Log
     return [np.stack(each) for each in rows]
 
 
-def _time_passes(cache: ModelCache, tokens: list[int]) -> list[tuple[int, float]]:
-    """The best of several passes at each width. llama.cpp's curves have steps, so they get more widths."""
+def _time_passes(cache: ModelCache, tokens: list[int]) -> tuple[list[tuple[int, float]], float]:
+    """The best of several passes at each width, and what the first pass of a width costs more.
+
+    llama.cpp's curves have steps, so they get more widths.
+    """
     ours = cache.model.placement.kernels != STOCK
     widths = [1, 2, 3, 4, 6, 8, 12, 16] if ours else [*range(1, 9), 12, 16]
-    best = dict.fromkeys(widths, np.inf)
+    best, first = dict.fromkeys(widths, np.inf), dict[int, float]()
     deadline = time.perf_counter() + _TIMING_SECONDS
     for repeat in range(8):
         if repeat >= 2 and time.perf_counter() > deadline:
             break
         for width in widths:
             best[width] = min(best[width], _time_pass(cache, tokens[:1], tokens[1:width]))
+        first = first or dict(best)
+    # A server is asked about each new shape. Elsewhere the difference is only noise.
+    novelty = float(np.median([first[each] - best[each] for each in widths])) * bool(
+        cache.model.placement.offload.rpc
+    )
     # Noise only adds time, and on our kernels a narrower pass never costs more than a wider one.
     for width in widths if ours else [1]:
         best[width] = min(seconds for other, seconds in best.items() if other >= width)
     best[MAX_WIDTH] = best[16] + 2 * max(best[16] - best[8], 0.0)  # from there on the curve is a line
-    return list(best.items())
+    return list(best.items()), novelty
 
 
 def _time_pass(cache: ModelCache, text: list[int], guesses: list[int]) -> float:

@@ -40,6 +40,7 @@ class Profile:
     seconds: list[tuple[int, float]]  # of one pass, by width
     checkpoint_seconds: float
     rebuild_seconds: float  # what a change of width costs; on a GPU, much of a pass
+    novelty_seconds: float  # what a width costs more when it first comes
     disturbed: bool  # other programs were busy during the timing, so it is repeated at a quiet moment
     predictions: dict[str, str]  # after each start of a built-in text; a draft that shares none is useless
     head_seconds: list[tuple[int, float]]
@@ -54,7 +55,7 @@ class Profile:
 
     def costs(self, rollback: Rollback, adaptive: bool) -> Costs:
         checkpoint = self.checkpoint_seconds if rollback is CHECKPOINT else None
-        return Costs(dict(self.seconds), checkpoint, self.rebuild_seconds, adaptive)
+        return Costs(dict(self.seconds), checkpoint, self.rebuild_seconds, adaptive, self.novelty_seconds)
 
     def is_too_slow_for(self, target: "Profile") -> bool:
         return self.token_seconds > _SLOWEST_DRAFT * target.token_seconds

@@ -15,6 +15,7 @@ from ..models.file import ModelFile
 from ..models.pairing import same_tokenizer, unfit_as_draft
 from .environment import Curve, backend_name, cost_ms
 
+_OVERHEAD = 1.15  # of a round, over its passes with an empty cache
 _FREE_TOKENS = 0.17  # that lookup and recycling add to a round, for each doubling of their guesses
 
 
@@ -128,7 +129,11 @@ def _expected_speed(target: Loaded, draft: Loaded | None) -> float:
         breadth = guesses / depth if depth and profile.rollback.takes_trees else 1
         hit = 1 - (1 - rate) / math.sqrt(breadth)
         tokens = sum(hit**level for level in range(depth + 1)) + _FREE_TOKENS * math.log2(1 + guesses - depth)
-        return tokens / (costs.seconds(1 + guesses) + (depth * steps.seconds(2) if steps else 0.0))
+        return (
+            tokens
+            / (costs.seconds(1 + guesses) + (depth * steps.seconds(2) if steps else 0.0))
+            / (_OVERHEAD if guesses else 1)
+        )
 
     most = profile.rollback.most_guesses
     return max(
