@@ -49,11 +49,9 @@ def run_server(
         defaults, parallel, session.target.sizing.portable, _kept_cells(session, cache_mib)
     )
     raw = not (defaults.system or defaults.chat_template)  # a model with no template can still complete text
-    pool.add(pool.prepare(replace(defaults, prompt="Hello", max_tokens=4, raw=raw)))
-    while len(pool):  # so that the first client does not wait for the caches to be made
-        pool.step()
+    warm_up = pool.prepare(replace(defaults, prompt="Hello", max_tokens=4, raw=raw))
     worker = Worker(pool, reporter.notice)
-    with worker.working(), ThreadPoolExecutor(1, "preparer") as preparer:
+    with worker.working(warm_up), ThreadPoolExecutor(1, "preparer") as preparer:
         config = uvicorn.Config(
             access.guarding(Service(name, defaults, pool, worker, preparer).app()),
             interface="asgi3",

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import queue
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ..api.logprobs import Logprob
@@ -66,13 +66,19 @@ class Worker:
         self._running: dict[Reply, Job] = {}
 
     @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        (thread := threading.Thread(target=self._work, name="engine")).start()
-        try:
-            yield
-        finally:
-            self.stop()
-            thread.join()
+    def working(self, warm_up: Reply) -> Iterator[None]:
+        """The first reply makes the caches, which a client should not wait for.
+
+        It runs on the same thread as all others. Each thread that runs a pass keeps an OpenMP team, and with
+        more of those threads than cores, they sleep at every barrier.
+        """
+        with ThreadPoolExecutor(1, "engine") as thread:
+            thread.submit(self._finish, warm_up).result()
+            thread.submit(self._work)
+            try:
+                yield
+            finally:
+                self.stop()
 
     def submit(self, job: Job) -> None:
         if self._stopping:
@@ -83,6 +89,13 @@ class Worker:
         """Safe in a signal handler."""
         self._stopping = True
         self._inbox.put(None)
+
+    def _finish(self, reply: Reply) -> None:
+        self._pool.add(reply)
+        while len(self._pool):
+            self._pool.step()
+        if reply.failure:
+            raise reply.failure
 
     def _work(self) -> None:
         while not self._stopping:
