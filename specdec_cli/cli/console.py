@@ -4,6 +4,7 @@ import contextlib
 import json
 import signal
 import sys
+import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -40,7 +41,15 @@ def is_live(console: Console) -> bool:
 
 def say(message: str, style: str = "dim") -> None:
     """An error, a warning, or something that was asked for."""
-    err.print(one_line(message), style=style, soft_wrap=True)
+    err.print(wrapped(message, err.width) if is_live(err) else one_line(message), style=style, soft_wrap=True)
+
+
+def wrapped(text: str, width: int) -> str:
+    """Between words. A long name stays in one piece, so that it can be copied."""
+    indent = text[: len(text) - len(text.lstrip(" "))]
+    return textwrap.fill(
+        one_line(text), width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def remark(message: str, style: str = "dim") -> None:

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from rich import box
 from rich.table import Table as RichTable
 
 from ..measure.environment import Environment
-from .console import out
+from .console import out, wrapped
 from .safe import one_line
 
 _BAR_CELLS = 16
@@ -49,12 +48,7 @@ def machine_line(machine: Environment) -> str:
 
 
 def print_line(text: str, style: str = "") -> None:
-    """Wrapped between words. A long name stays in one piece, so that it can be copied."""
-    indent = text[: len(text) - len(text.lstrip(" "))]
-    lines = textwrap.wrap(
-        one_line(text), _width(), subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-    )
-    out.print("\n".join(lines), style=style or None, soft_wrap=True)
+    out.print(wrapped(text, _width()), style=style or None, soft_wrap=True)
 
 
 def print_command(command: str) -> None:
