@@ -20,8 +20,9 @@ from specdec_cli import SpecdecError, open_session
 from specdec_cli.api.request import Request
 from specdec_cli.api.session import Session
 from specdec_cli.base.reporting import SILENT
+from specdec_cli.loading.finding import find_files
 from specdec_cli.loading.fitting import Setup
-from specdec_cli.loading.pair import Loaded, find_files, load
+from specdec_cli.loading.pair import Loaded, load
 from specdec_cli.measure.prompts import SUITE, read_cases
 
 PROMPTS = [case.prompt for case in read_cases(SUITE)]

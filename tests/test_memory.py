@@ -44,7 +44,7 @@ def test_unified_memory_counts_once(monkeypatch):
         fits[unified] = room.affordable_tokens(
             Fit(None, None, Footprint([400, 0], [0, 1], [[0, 0], [10, 2]]), room.devices)
         )
-    assert fits == {False: 500, True: 50}
+    assert fits == {False: 500, True: 47}
 
 
 def test_a_containers_usage_counts_but_not_its_cached_files(tmp_path, monkeypatch):

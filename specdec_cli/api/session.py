@@ -16,8 +16,9 @@ from ..base.signals import holding
 from ..engine.sampling import Sampling
 from ..llama.rollback import NONE
 from ..loading.engines import Engines, Tester
+from ..loading.finding import Reference, find_pair
 from ..loading.fitting import Setup
-from ..loading.pair import Loaded, Reference, find_pair, load_pair
+from ..loading.pair import Loaded, load_pair
 from ..text.messages import Message
 from ..text.prompt import Prompt
 from .batch import Outcome, in_order

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ..api.request import Request
 from ..base.machine import readable_size
+from ..loading.finding import find_drafts
 from ..loading.fitting import Setup
-from ..loading.pair import find_drafts
 from ..measure.bench import DEFAULTS, Benchmark
 from ..measure.bench_report import BenchReport
 from ..measure.prompts import SUITE, read_cases

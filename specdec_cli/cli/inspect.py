@@ -4,8 +4,8 @@ from pathlib import Path
 
 from ..base.machine import readable_size
 from ..llama.rollback import ROLLBACKS
+from ..loading.finding import check_draft, find_pair
 from ..loading.fitting import Setup
-from ..loading.pair import check_draft, find_pair
 from ..measure.inspection import FileFacts, Inspection, inspect_pair
 from ..models.discovery import name_of
 from .console import print_json, reporting

@@ -2,7 +2,7 @@
 
 from ..base import storage
 from ..base.machine import readable_size
-from ..loading.pair import find_files, run_command
+from ..loading.finding import find_files, run_command
 from ..models.choice import is_worth_a_draft
 from ..models.discovery import Found, examine, places, rank_drafts
 from ..models.file import ModelFile

@@ -11,7 +11,7 @@ from ..api.request import Request
 from ..api.session import open_session
 from ..base.errors import DeviceLost, SpecdecError
 from ..llama.model import open_tokenizer
-from ..loading.pair import find_files
+from ..loading.finding import find_files
 from ..models.discovery import places_named
 from ..text.messages import text_of
 from ..text.prompt import EMPTY_PROMPT

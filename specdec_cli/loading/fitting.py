@@ -71,7 +71,7 @@ class Room:
 
         def usable(device: Device) -> Device:
             free = device.free_bytes - min(_DEVICE_RESERVE, device.free_bytes // 8)
-            return device._replace(free_bytes=max(min(free, ram) if device.shares_ram else free, 0))
+            return device._replace(free_bytes=max(min(free, ram * 7 // 8) if device.shares_ram else free, 0))
 
         return Room([] if setup.gpu_layers == 0 else [*map(usable, find_devices(setup.rpc or ()))], ram)
 

@@ -1,9 +1,7 @@
-"""Finding a target and its draft, and loading each with its profile."""
+"""Loading a target and its draft, each where it fits and with its profile."""
 
 import contextlib
-import os
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -16,15 +14,10 @@ from ..llama.cache import Sizing
 from ..llama.child import HEAD, KERNELS
 from ..llama.model import Model, Placement
 from ..llama.profile import Profile, load_profile
-from ..models.choice import choose_draft, is_worth_a_draft, never_choose
-from ..models.discovery import name_of
+from ..models.choice import never_choose
 from ..models.file import ModelFile
-from ..models.pairing import unfit_as_draft, unfit_as_target
-from ..models.reference import DEFAULT_DRAFT, DEFAULT_TARGET, confirm_downloads, resolve
+from .finding import Draft, check_draft
 from .fitting import Fit, Room, Setup, check_memory, fits, least_tokens, planned_tokens
-
-Reference = str | os.PathLike[str]
-NO_DRAFT = "none"
 
 
 @dataclass
@@ -66,63 +59,6 @@ class _Plan(NamedTuple):
     head: ModelFile | None
 
 
-class Draft(NamedTuple):
-    file: ModelFile
-    chosen: bool = False  # by us, so that its failure is no error
-
-
-def find_files(
-    target: Reference | None, drafts: Sequence[Reference], reporter: Reporter, speculate: bool = True
-) -> tuple[ModelFile, list[ModelFile]]:
-    """With no target, the default pair."""
-    for reference in (target, *drafts):
-        if not isinstance(reference, str | os.PathLike | None):
-            raise SpecdecError(f"a model is named by a path or a Hub repo, not by {reference!r:.40}")
-    named = [str(draft) for draft in drafts if draft != NO_DRAFT]
-    if target is None:
-        target, named = DEFAULT_TARGET, named if drafts else [DEFAULT_DRAFT] * speculate
-        confirm_downloads([target, *named], reporter)
-    target_file = resolve(str(target), reporter)
-    if problem := unfit_as_target(target_file):
-        raise SpecdecError(f"{target_file.path} cannot be the target: {problem}")
-    return target_file, [resolve(draft, reporter) for draft in named]
-
-
-def find_drafts(
-    target: Reference | None, drafts: Sequence[Reference], reporter: Reporter, speculate: bool = True
-) -> tuple[ModelFile, list[Draft]]:
-    """With none named, and no head of the target's own, the likeliest draft on this machine."""
-    target_file, files = find_files(target, drafts, reporter, speculate)
-    if files or drafts or not speculate or target_file.has_head:
-        return target_file, [Draft(file) for file in files]
-    if file := choose_draft(target_file):
-        reporter.remark(f"Drafting with {name_of(file.path)}; --draft none does without.")
-        return target_file, [Draft(file, chosen=True)]
-    if is_worth_a_draft(target_file):
-        reporter.remark(
-            f"No draft model is on this machine. For more speed, fetch one with --draft {DEFAULT_DRAFT}"
-        )
-    return target_file, []
-
-
-def find_pair(
-    target: Reference | None, draft: Reference | None, reporter: Reporter, speculate: bool = True
-) -> tuple[ModelFile, Draft | None]:
-    target_file, drafts = find_drafts(target, [] if draft is None else [draft], reporter, speculate)
-    return target_file, drafts[0] if drafts else None
-
-
-def run_command(target: ModelFile, *options: str, setup: Setup | None = None) -> str:
-    """For a user to copy, and put a prompt after."""
-    rpc = ("--rpc", ",".join(setup.rpc)) if setup and setup.rpc and "--gpu-layers" not in options else ()
-    return shlex.join(["specdec", "run", "--target", name_of(target.path), *options, *rpc])
-
-
-def check_draft(draft: ModelFile, target: ModelFile) -> None:
-    if problem := unfit_as_draft(draft, target):
-        raise SpecdecError(f"{draft.path} cannot draft: {problem}; see `specdec models --for {target.path}`")
-
-
 @contextlib.contextmanager
 def load_pair(
     target: ModelFile, draft: Draft | None, setup: Setup, reporter: Reporter, speculate: bool = True
@@ -145,11 +81,8 @@ def load_pair(
         drafter = None
         if draft_plan:
             loading = _load(draft_plan, _room_left(room, plan), SILENT)
-            drafter, room, plan = (
-                pool.submit(stack.enter_context, loading),
-                _room_left(room, draft_plan),
-                plan._replace(head=None),
-            )
+            drafter = pool.submit(stack.enter_context, loading)
+            room, plan = _room_left(room, draft_plan), plan._replace(head=None)
         yield stack.enter_context(_load(plan, room, reporter)), drafter.result() if drafter else None
 
 
@@ -234,10 +167,8 @@ def _plan_draft(draft: Draft, target: _Plan, room: Room, reporter: Reporter) -> 
 @contextlib.contextmanager
 def _load(plan: _Plan, room: Room, reporter: Reporter) -> Iterator[Loaded]:
     fit, setup, profile, head = plan
-    file, placement = (
-        fit.file,
-        replace(fit.probe.placement, kernels=profile.kernels, schedule=profile.schedule),
-    )
+    file = fit.file
+    placement = replace(fit.probe.placement, kernels=profile.kernels, schedule=profile.schedule)
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(_weights(file, placement, head is file, reporter))
         head_model = model if head else None

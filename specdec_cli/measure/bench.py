@@ -10,8 +10,9 @@ from ..base import machine
 from ..base.errors import SpecdecError
 from ..base.reporting import Reporter
 from ..llama.model import STOCK
+from ..loading.finding import Draft, check_draft, run_command
 from ..loading.fitting import Setup
-from ..loading.pair import Draft, check_draft, draft_setup, load, load_pair, run_command
+from ..loading.pair import draft_setup, load, load_pair
 from ..models.discovery import name_of
 from ..models.file import ModelFile
 from .bench_report import BenchReport, Contender, Models, Relaxed, Results, Settings, fastest_first, figures

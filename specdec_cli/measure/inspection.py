@@ -8,8 +8,9 @@ from ..base.reporting import Reporter
 from ..engine.costs import Costs
 from ..llama.child import KERNELS
 from ..loading.engines import HEAD_ACCEPTANCE_RATE
+from ..loading.finding import Draft, run_command
 from ..loading.fitting import WORKING_BYTES, Setup, least_tokens, planned_tokens
-from ..loading.pair import Draft, Loaded, load_pair, run_command
+from ..loading.pair import Loaded, load_pair
 from ..models.discovery import name_of
 from ..models.file import ModelFile
 from ..models.pairing import same_tokenizer, unfit_as_draft

@@ -1,0 +1,75 @@
+"""From what a user named, or left out, to the files of a target and its draft."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..base.errors import SpecdecError
+from ..base.reporting import Reporter
+from ..models.choice import choose_draft, is_worth_a_draft
+from ..models.discovery import name_of
+from ..models.file import ModelFile
+from ..models.pairing import unfit_as_draft, unfit_as_target
+from ..models.reference import DEFAULT_DRAFT, DEFAULT_TARGET, confirm_downloads, resolve
+from .fitting import Setup
+
+Reference = str | os.PathLike[str]
+NO_DRAFT = "none"
+
+
+class Draft(NamedTuple):
+    file: ModelFile
+    chosen: bool = False  # by us, so that its failure is no error
+
+
+def find_files(
+    target: Reference | None, drafts: Sequence[Reference], reporter: Reporter, speculate: bool = True
+) -> tuple[ModelFile, list[ModelFile]]:
+    """With no target, the default pair."""
+    for reference in (target, *drafts):
+        if not isinstance(reference, str | os.PathLike | None):
+            raise SpecdecError(f"a model is named by a path or a Hub repo, not by {reference!r:.40}")
+    named = [str(draft) for draft in drafts if draft != NO_DRAFT]
+    if target is None:
+        target, named = DEFAULT_TARGET, named if drafts else [DEFAULT_DRAFT] * speculate
+        confirm_downloads([target, *named], reporter)
+    target_file = resolve(str(target), reporter)
+    if problem := unfit_as_target(target_file):
+        raise SpecdecError(f"{target_file.path} cannot be the target: {problem}")
+    return target_file, [resolve(draft, reporter) for draft in named]
+
+
+def find_drafts(
+    target: Reference | None, drafts: Sequence[Reference], reporter: Reporter, speculate: bool = True
+) -> tuple[ModelFile, list[Draft]]:
+    """With none named, and no head of the target's own, the likeliest draft on this machine."""
+    target_file, files = find_files(target, drafts, reporter, speculate)
+    if files or drafts or not speculate or target_file.has_head:
+        return target_file, [Draft(file) for file in files]
+    if file := choose_draft(target_file):
+        reporter.remark(f"Drafting with {name_of(file.path)}; --draft none does without.")
+        return target_file, [Draft(file, chosen=True)]
+    if is_worth_a_draft(target_file):
+        reporter.remark(
+            f"No draft model is on this machine. For more speed, fetch one with --draft {DEFAULT_DRAFT}"
+        )
+    return target_file, []
+
+
+def find_pair(
+    target: Reference | None, draft: Reference | None, reporter: Reporter, speculate: bool = True
+) -> tuple[ModelFile, Draft | None]:
+    target_file, drafts = find_drafts(target, [] if draft is None else [draft], reporter, speculate)
+    return target_file, drafts[0] if drafts else None
+
+
+def run_command(target: ModelFile, *options: str, setup: Setup | None = None) -> str:
+    """For a user to copy, and put a prompt after."""
+    rpc = ("--rpc", ",".join(setup.rpc)) if setup and setup.rpc and "--gpu-layers" not in options else ()
+    return shlex.join(["specdec", "run", "--target", name_of(target.path), *options, *rpc])
+
+
+def check_draft(draft: ModelFile, target: ModelFile) -> None:
+    if problem := unfit_as_draft(draft, target):
+        raise SpecdecError(f"{draft.path} cannot draft: {problem}; see `specdec models --for {target.path}`")
