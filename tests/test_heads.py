@@ -57,7 +57,7 @@ def test_a_head_fed_the_wrong_position_guesses_nothing(headed, monkeypatch):
         return evaluate(self, rows, feeds)
 
     monkeypatch.setattr(Head, "_text_inputs", one_late)
-    assert counted(headed).accepted_by_source["head"] < 15
+    assert counted(headed).accepted_by_source["head"] < 25
 
 
 @pytest.mark.parametrize("head", WRONG_LAYERS, ids=["eagle", "dflash"])

@@ -20,7 +20,7 @@ from specdec_cli.loading.fitting import Fit, Room, Setup
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "deepseek2", "experts", "qwen35"])
 def test_the_prediction_is_what_llama_cpp_then_allocates(tiny, monkeypatch, kind):
     lines = []
-    with open_session(tiny(kind, context=50_000)) as session:
+    with open_session(tiny(kind, context=50_000), "none") as session:
         target = session.target
         monkeypatch.setattr(library.log, "listener", lines.append)
         for cells in (3072, 40_960):
