@@ -92,7 +92,7 @@ def test_a_resize_repeats_nothing_and_a_long_line_gets_no_newline(tiny):
 
 def test_quiet_leaves_only_the_answer(specdec, tiny):
     thinker = tiny(says=(259, *b"hm", 260, *b"OK"), **{"tokenizer.chat_template": CHATML + "<think>"})
-    assert specdec("run", "-m", thinker, "-q", "Go", stdin=b"piped") == (0, "OK\n", "")
+    assert specdec("run", "-m", thinker, "-q", "-n", 6, "Go", stdin=b"piped") == (0, "OK\n", "")
     terminal = Terminal("run", "-m", thinker, "--quiet", "--view", "plain", "Go")
     assert terminal.finish() == 0 and terminal.raw == b"OK\r\n"
 

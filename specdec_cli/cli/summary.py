@@ -85,7 +85,7 @@ def print_warnings(session: Session, reply: Reply, piped_lines: int = 0) -> None
             "yellow",
         )
     elif reply.finish_reason == "length" and not reply.problem:
-        say(f"The answer was cut at the limit of --max-tokens {len(reply.token_ids):,}.")
+        remark(f"The answer was cut at the limit of --max-tokens {len(reply.token_ids):,}.")
     if reply.finish_reason == "context":
         length = reply.prompt_tokens + len(reply.token_ids)
         say(
