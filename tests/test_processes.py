@@ -11,8 +11,10 @@ from specdec_cli.base import storage
 
 
 def test_a_closed_pipe_is_a_quiet_end(tiny):
-    run("inspect", "-m", tiny(context=100_000))
-    process = start("run", "-m", tiny(context=100_000), "Hi")
+    # One thread: a profile taken on more, beside other work, is announced and measured again.
+    model = ["-m", tiny(context=100_000), "-t", 1]
+    run("inspect", *model)
+    process = start("run", *model, "Hi")
     assert process.stdout.read(1)
     process.stdout.close()
     assert (process.wait(60), process.stderr.read()) == (0, b"")
