@@ -12,13 +12,13 @@ from huggingface_hub import hf_hub_download
 from specdec_cli import open_session
 from specdec_cli.api.session import Session
 from specdec_cli.engine.prefill import logits_of
+from specdec_cli.engine.sampling import log_probabilities
 from specdec_cli.engine.tree import chain
 from specdec_cli.kernels import compiler, formats
 from specdec_cli.kernels.ggml import KernelsUnavailable
 from specdec_cli.llama.audit import audit_kernels
 from specdec_cli.llama.model import Model, Placement
 from specdec_cli.measure.prompts import SUITE, read_cases
-from specdec_cli.measure.statistics import log_probabilities
 
 PROMPTS = [case.prompt for case in read_cases(SUITE)]
 

@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from ..engine.protocols import Logits
-from ..engine.sampling import top_tokens
+from ..engine.sampling import log_probabilities, top_tokens
 from ..llama.tokenizer import Tokenizer
 
 _LEAST = -9999.0  # JSON has no infinity
@@ -18,10 +16,9 @@ class Logprob(NamedTuple):
 
 
 def logprob_of(token: int, logits: Logits, top: int, tokenizer: Tokenizer) -> Logprob:
-    largest = float(logits.max())
-    offset = largest + float(np.log(np.exp(logits - largest).sum(dtype=np.float64)))
+    logprobs = log_probabilities(logits)
 
     def rated(each: int) -> Logprob:
-        return Logprob(tokenizer.piece(each, control=True), max(float(logits[each]) - offset, _LEAST))
+        return Logprob(tokenizer.piece(each, control=True), max(float(logprobs[each]), _LEAST))
 
     return rated(token)._replace(top=tuple(map(rated, top_tokens(logits, top).tolist())) if top else ())

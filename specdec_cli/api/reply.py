@@ -56,7 +56,7 @@ class Reply:
 
     def __iter__(self) -> Iterator[str]:
         for each in self.rounds():
-            if text := _joined([span for spans in each.spans for span in spans], thinking=False):
+            if text := joined_spans([span for spans in each.spans for span in spans], thinking=False):
                 yield text
 
     def wait(self) -> "Reply":
@@ -76,7 +76,7 @@ class Reply:
 
     @property
     def text(self) -> str:
-        return _joined(self._spans, thinking=False)
+        return joined_spans(self._spans, thinking=False)
 
     @property
     def tool_calls(self) -> list[ToolCall]:
@@ -110,7 +110,7 @@ class Reply:
 
     @property
     def thinking(self) -> str:
-        return _joined(self._spans, thinking=True)
+        return joined_spans(self._spans, thinking=True)
 
     @property
     def ended_in_thought(self) -> bool:
@@ -195,5 +195,5 @@ class Reply:
         return violation and f"the output does not fit the schema {violation}; try again, or ask for that"
 
 
-def _joined(spans: list[Span], thinking: bool) -> str:
+def joined_spans(spans: list[Span], thinking: bool) -> str:
     return "".join(span.text for span in spans if span.thinking == thinking)

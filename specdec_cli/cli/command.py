@@ -23,7 +23,7 @@ class Command(TyperCommand):
         from . import console
         from .settings import read_settings
 
-        options = {each.name: each for each in self.params if each.name and _takes_a_setting(ctx, each.name)}
+        options = _options_to_set(ctx, self.params)
         settings = read_settings(self.name or "", options)
         for name, setting in settings.items():
             ctx.params[name] = _parsed(ctx, options[name], setting)
@@ -37,8 +37,8 @@ class Command(TyperCommand):
             raise
 
 
-def _takes_a_setting(ctx: Any, name: str) -> bool:
-    """Not if it was typed, or if something that was typed stands against it."""
+def _options_to_set(ctx: Any, options: list[Any]) -> dict[str, Any]:
+    """Not those that were typed, or that something typed stands against."""
     given = ctx.params.get
     going_on = given("session") and Path(given("session")).exists()  # with its own system message
     overruled = {
@@ -46,7 +46,8 @@ def _takes_a_setting(ctx: Any, name: str) -> bool:
         "chat_template": given("raw"),
         "no_think": given("think"),
     }
-    return ctx.get_parameter_source(name).name == "DEFAULT" and not overruled.get(name)
+    untyped = (each for each in options if ctx.get_parameter_source(each.name).name == "DEFAULT")
+    return {each.name: each for each in untyped if not overruled.get(each.name)}
 
 
 def _parsed(ctx: Any, option: Any, setting: "Setting") -> Any:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..api.request import Request
-from ..text.conversation_file import SessionFile, with_system
+from ..text.conversation_file import SessionFile, with_system, without_ending
 from ..text.messages import Message
 
 
@@ -21,8 +21,8 @@ class Conversation:
 
     def messages(self, system: str | None, again: bool = False) -> list[Message]:
         """For answering `again`, they end before the latest exchange."""
-        stored = _without(self.file.read(), self._withdrawn) if self.file else []
-        return with_system(_without([*stored, *self._messages], self._latest * again), system)
+        stored = without_ending(self.file.read(), self._withdrawn) if self.file else []
+        return with_system(without_ending([*stored, *self._messages], self._latest * again), system)
 
     def request(self, options: Request, text: str, again: bool = False) -> Request:
         """The next turn. Its number gives it other noise than the turns before it had."""
@@ -35,7 +35,7 @@ class Conversation:
     def add(self, text: str, answer: str, system: str | None, again: bool = False) -> None:
         """If the file cannot be written, the exchange is tried again with the next one."""
         if again and self._messages:
-            self._messages = _without(self._messages, self._latest)
+            self._messages = without_ending(self._messages, self._latest)
         elif again:
             self._withdrawn = self._latest
         self._latest = [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
@@ -49,7 +49,3 @@ class Conversation:
         conversation = Conversation(None)
         conversation._messages = messages
         return conversation
-
-
-def _without(messages: list[Message], end: list[Message]) -> list[Message]:
-    return messages[: -len(end)] if end and messages[-len(end) :] == end else messages

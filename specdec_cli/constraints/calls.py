@@ -11,7 +11,7 @@ from ..engine.constraint import Matcher
 from ..engine.protocols import Logits, Mask
 from ..llama.tokenizer import Tokenizer
 from ..text.calls import CALL_ID, ID_PATTERN, CallFormat
-from .thought import Anything
+from .thought import Anything, begun_at_end, overrunning
 
 
 def call_grammar(
@@ -50,8 +50,7 @@ class Trigger:
     def overruns(self, begun: bytes) -> list[int]:
         """Tokens that would run on past it, and so into a call that nothing has checked."""
         if begun not in self._overruns:
-            pieces = enumerate(self.tokenizer.pieces)
-            self._overruns[begun] = [token for token, piece in pieces if self.text in (begun + piece)[:-1]]
+            self._overruns[begun] = overrunning(self.text, begun, self.tokenizer)
         return self._overruns[begun]
 
 
@@ -79,8 +78,7 @@ class UntilTrigger:
         if tokenizer.is_control(token) and piece not in trigger.text:  # the text stream drops it too
             return self
         text = self.begun + piece
-        tails = (text[start:] for start in range(len(text) + 1)) if trigger.anywhere else [text.lstrip()]
-        begun = next((tail for tail in tails if trigger.text.startswith(tail)), None)
-        if begun is None:
+        begun = begun_at_end(trigger.text, text) if trigger.anywhere else text.lstrip()
+        if not trigger.text.startswith(begun):
             return Anything()
         return trigger.then if begun == trigger.text else UntilTrigger(trigger, begun)

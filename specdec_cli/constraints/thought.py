@@ -29,6 +29,16 @@ def starting_with(text: str, then: Matcher, tokenizer: Tokenizer) -> Matcher:
     return then
 
 
+def overrunning(marker: bytes, begun: bytes, tokenizer: Tokenizer) -> list[int]:
+    """The tokens that, after this start of a marker, would complete it and run on."""
+    return [token for token, piece in enumerate(tokenizer.pieces) if marker in (begun + piece)[:-1]]
+
+
+def begun_at_end(marker: bytes, text: bytes) -> bytes:
+    """The longest start of the marker that the text ends with."""
+    return next(text[start:] for start in range(len(text) + 1) if marker.startswith(text[start:]))
+
+
 class Anything:
     """No constraint at all."""
 
@@ -102,7 +112,8 @@ class _Ending:
     def mask(self, begun: bytes) -> Mask:
         """All tokens but those that end the reply, or that run on past the marker and so into the answer."""
         if begun not in self.masks:
-            mask = np.array([self.marker not in (begun + piece)[:-1] for piece in self.tokenizer.pieces])
+            mask = np.ones(self.tokenizer.size, bool)
+            mask[overrunning(self.marker, begun, self.tokenizer)] = False
             mask[self.tokenizer.end_tokens] = False
             self.masks[begun] = mask
         return self.masks[begun]
@@ -125,5 +136,4 @@ class _Thought(MaskMatcher):
         text, marker = self.begun + self.ending.tokenizer.pieces[token], self.ending.marker
         if text.endswith(marker):
             return self.ending.then
-        tails = (text[start:] for start in range(len(text) + 1))
-        return _Thought(self.ending, next(tail for tail in tails if marker.startswith(tail)))
+        return _Thought(self.ending, begun_at_end(marker, text))

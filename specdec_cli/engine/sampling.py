@@ -69,3 +69,8 @@ def top_tokens(logits: Logits, count: int) -> Tokens:
         bound = peaks[-count]  # at least `count` logits reach this
     [tokens] = (logits >= bound if bound > -np.inf else logits > bound).nonzero()
     return tokens[(-logits[tokens]).argsort(kind="stable")[:count]]
+
+
+def log_probabilities(logits: Logits) -> Logits:
+    shifted = logits - logits.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))

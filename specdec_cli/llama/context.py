@@ -63,7 +63,7 @@ class Context:
         """
         self._model, self._observer, placement = model, observer, model.placement
         self._call, self.shape = model.call, shape
-        ours, self._sequences = placement.kernels != STOCK, shape.sequences
+        ours = placement.kernels != STOCK
         options = api.llama_context_default_params()
         options.n_ctx, options.n_seq_max, options.n_rs_seq = shape.cells, shape.sequences, shape.snapshots
         options.n_batch = options.n_ubatch = batch_rows(model)
@@ -143,7 +143,7 @@ class Context:
         return int(api.llama_memory_seq_pos_min(self._memory, sequence))
 
     def erase(self, sequence: int) -> None:
-        if self._sequences == 1:
+        if self.shape.sequences == 1:
             api.llama_memory_clear(self._memory, False)
         else:
             self.truncate(sequence, 0)

@@ -68,10 +68,10 @@ def load_footprint(probe: Probe, device_names: list[str]) -> Footprint | None:
     return Footprint(**json.loads(stored)) if json.loads(stored) else None
 
 
-def measure(probe: Probe, allocated: bool = False) -> Footprint:
+def measure(probe: Probe) -> Footprint:
     paths = [Path(each) for each in probe.shards]
     with contextlib.closing(
-        Model(paths, probe.placement, probe.head_shards == probe.shards, None, allocated)
+        Model(paths, probe.placement, probe.head_shards == probe.shards, allocated=False)
     ) as model:
         devices = find_devices(probe.offload.rpc) if probe.placement.gpu_layers else []
         bend = int(longest_full_window(model)) if model.window else 4096

@@ -61,9 +61,10 @@ class HeadedCache(ModelCache):
     def _new_context(self, shape: Shape) -> Context:
         context = super()._new_context(shape)
         for layer in self._layers:
-            context.keep_hidden_states(of_all_rows=True) if layer == self._last else context.keep_layer_input(
-                layer
-            )
+            if layer == self._last:
+                context.keep_hidden_states(of_all_rows=True)
+            else:
+                context.keep_layer_input(layer)
         return context
 
     def _decode(self, rows: list[Row], feeds: Sequence[Feed]) -> Logits:

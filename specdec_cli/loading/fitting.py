@@ -13,7 +13,7 @@ from ..base.limits import check_numbers
 from ..base.machine import readable_size
 from ..base.reporting import Reporter
 from ..llama.child import Probe
-from ..llama.devices import Device, Offload, find_devices
+from ..llama.devices import ON_CPU, Device, Offload, find_devices
 from ..llama.footprint import Footprint, load_footprint
 from ..llama.model import STOCK
 from ..llama.rpc import checked_endpoints
@@ -130,7 +130,7 @@ def fits(file: ModelFile, head: ModelFile | None, setup: Setup, room: Room) -> I
         kept = len(experts) - max(level - layers, 0)
         on_cpu = tuple(experts[index * len(experts) // kept] for index in range(kept))
         offload = Offload(tuple(setup.rpc or ()), _shared_out(min(level, layers), room.devices), on_cpu)
-        return _fit(file, head, setup, offload if level else Offload(), room.devices if level else [])
+        return _fit(file, head, setup, offload if level else ON_CPU, room.devices if level else [])
 
     top = layers + len(experts) if any(each.free_bytes for each in room.devices) else 0
     if setup.gpu_layers is not None:

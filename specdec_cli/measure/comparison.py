@@ -13,9 +13,8 @@ from ..api.session import Session
 from ..drafters.scripted import ScriptedDrafter
 from ..engine.protocols import Logits
 from ..engine.rounds import Pick
-from ..engine.sampling import Tokens, top_tokens
+from ..engine.sampling import Tokens, log_probabilities, top_tokens
 from ..llama.profile import Profile
-from .statistics import log_probabilities
 
 ROUNDING, FAULT, RELAXED = "rounding", "fault", "relaxed"
 _KEPT_LOGITS = 32

@@ -10,9 +10,10 @@ import numpy as np
 from ..api.reply import Reply
 from ..api.request import Request
 from ..api.session import Session
+from ..engine.sampling import log_probabilities
 from ..loading.pair import Loaded
 from ..text.messages import Message
-from .statistics import Stretch, log_probabilities
+from .statistics import Stretch
 
 _TURN_TOKENS = 6
 _STRETCHES = 4

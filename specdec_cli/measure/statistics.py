@@ -8,8 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..engine.protocols import Logits
-
 Stretch = tuple[float, float]  # tokens, and the seconds that they took
 
 
@@ -61,8 +59,3 @@ def chi_square_p(counts: NDArray[np.intp], probabilities: NDArray[np.float64]) -
     # The cube root of a chi-square variable is close to normal (Wilson and Hilferty).
     root, variance = (((seen - expected) ** 2 / expected).sum() / freedom) ** (1 / 3), 2 / (9 * freedom)
     return 1 - NormalDist(1 - variance, math.sqrt(variance)).cdf(root)
-
-
-def log_probabilities(logits: Logits) -> Logits:
-    shifted = logits - logits.max()
-    return np.asarray(shifted - np.log(np.exp(shifted).sum()))

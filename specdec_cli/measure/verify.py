@@ -12,7 +12,7 @@ from ..base.reporting import Reporter
 from ..engine.prefill import logits_of
 from ..engine.protocols import MAX_WIDTH, Logits
 from ..engine.rule import TokenRule
-from ..engine.sampling import Sampling
+from ..engine.sampling import Sampling, log_probabilities
 from ..engine.tree import chain
 from ..llama.model import STOCK
 from ..llama.sampler import reference_distribution
@@ -21,7 +21,7 @@ from ..loading.pair import Loaded, load
 from .comparison import FAULT, Comparison, Divergence, compare
 from .environment import Environment, describe_machine
 from .prompts import Case, check_cases
-from .statistics import chi_square_p, log_probabilities
+from .statistics import chi_square_p
 
 DEFAULT_TOKENS = 40
 SUITE_PROMPTS = 4

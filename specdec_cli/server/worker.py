@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..api.logprobs import Logprob
 from ..api.pool import Pool
-from ..api.reply import Reply
+from ..api.reply import Reply, joined_spans
 from ..base.errors import DeviceLost, SpecdecError
 from ..text.calls import ToolCall
 from .errors import ApiError
@@ -50,9 +50,7 @@ class Job:
         elif reply.problem and reply.finish_reason == "eos":  # a cut one says so by its finish reason
             self.post(ApiError(422, reply.problem, code="invalid_output"))
         elif self._stream or finished:
-            text, thinking = (
-                "".join(span.text for span in spans if span.thinking == each) for each in (False, True)
-            )
+            text, thinking = joined_spans(spans, thinking=False), joined_spans(spans, thinking=True)
             logprobs, self._logprobs[choice] = reply.logprobs[self._logprobs[choice] :], len(reply.logprobs)
             self.post(Update(choice, text, thinking, reply.tool_calls, logprobs, finished))
 

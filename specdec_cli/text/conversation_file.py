@@ -48,6 +48,10 @@ def with_system(messages: Sequence[Message], system: str | None) -> list[Message
     return [*[{"role": "system", "content": system}] * bool(system), *turns]
 
 
+def without_ending(messages: list[Message], ending: Sequence[Message]) -> list[Message]:
+    return messages[: -len(ending)] if ending and messages[-len(ending) :] == list(ending) else messages
+
+
 class SessionFile:
     """Several commands may go on with one file. Each adds its turns to whatever is there by then."""
 
@@ -65,9 +69,7 @@ class SessionFile:
     def add(self, turns: Sequence[Message], system: str | None, replacing: Sequence[Message] = ()) -> None:
         """The turns in `replacing` go, unless another command has added some after them."""
         with self._locked():
-            messages = self.read()
-            if replacing and messages[-len(replacing) :] == list(replacing):
-                del messages[-len(replacing) :]
+            messages = without_ending(self.read(), replacing)
             _write(self._real, with_system([*messages, *turns], system))
 
     @contextlib.contextmanager
