@@ -194,6 +194,9 @@ def main() -> None:
         prompt_tokens = 0
         for run in contenders.values():
             run("Say hi.", session.encode(Request("Say hi.")).tokens)
+        for loaded in (session.target, session.draft):  # the peers repack while they load, which is not timed
+            if loaded and loaded.model.repacker:
+                loaded.model.repacker.finish()
         for index, case in enumerate(read_cases(options.prompts)):
             print(case.place, file=sys.stderr)
             tokens = session.encode(Request(case.prompt)).tokens

@@ -12,13 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llvmlite import ir
 
+from specdec_cli.kernels import winograd
 from specdec_cli.kernels.attention import Attention
 from specdec_cli.kernels.code import I64, Code
 from specdec_cli.kernels.compiler import entry_address, runnable_instruction_sets
 from specdec_cli.kernels.formats import FORMATS, FloatFormat
 from specdec_cli.kernels.isa import Avx2, Avx512Vnni
 from specdec_cli.kernels.matmul import Matmul
-from specdec_cli.kernels.schedule import DEFAULT_SCHEDULE, schedules_for
+from specdec_cli.kernels.schedule import DEFAULT_SCHEDULE, Schedule, schedules_for
 
 
 class WideOnAvx2(Avx512Vnni):
@@ -80,10 +81,11 @@ def multiply(isa, name, blocks, inputs, threads=1, ids=None, schedule=DEFAULT_SC
     return run(Matmul.serving(node, ids is not None, schedule), isa, node, threads)
 
 
-def exact_inputs(random, *shape):
+def exact_inputs(random, isa, name, *shape):
     """Values that 8 bits hold exactly, so that any error is the kernel's."""
+    largest_level = winograd.LARGEST_LEVEL if winograd.can_fold(isa, FORMATS[name]) else 127
     levels = random.integers(-63, 64, (*shape[:-1], shape[-1] // 256, 256)).astype("f4")
-    levels[..., ::32], levels[..., 1::32] = 127, 0
+    levels[..., ::32], levels[..., 1::32] = largest_level, 0
     return (levels * 2.0 ** random.integers(-8, 2, (*levels.shape[:-1], 1))).astype("f4").reshape(shape)
 
 
@@ -103,7 +105,7 @@ def assert_close(result, expected, tolerance=1e-5):
 def test_product_matches_numpy_and_ignores_width(isa, name, seed, rows, width, threads):
     random = np.random.default_rng(seed)
     blocks, weights = random_weights(random, name, (rows,), 512)
-    inputs = exact_inputs(random, width, 512)
+    inputs = exact_inputs(random, isa, name, width, 512)
     assert_close(multiply(isa, name, blocks, inputs, threads), inputs @ weights.T, 1e-4)
 
     inputs = random.normal(0, 1, (width, 512)).astype("f4")
@@ -122,9 +124,20 @@ def test_every_schedule_gives_the_same_bits(isa, name, seed, rows, width, thread
     inputs = random.normal(0, 1, (width, 512)).astype("f4")
     first, *others = (
         multiply(isa, name, blocks, inputs, threads, schedule=each)
-        for each in (DEFAULT_SCHEDULE, *schedules_for("avx512-vnni"))
+        for each in (DEFAULT_SCHEDULE, *schedules_for("avx512-vnni", "znver5"))
     )
     assert others and all(np.array_equal(first, each) for each in others)
+
+
+@every_set
+@pytest.mark.parametrize("signs", [(1, 1), (-1, -1), (1, -1)])
+@pytest.mark.parametrize("byte", [0x00, 0xFF, 0x0F])
+def test_winograd_sums_fit_their_bytes_at_the_extremes(isa, signs, byte):
+    blocks, _ = random_weights(np.random.default_rng(0), "Q4_K", (32,), 256)
+    blocks[:, 4:16], blocks[:, 16:] = 0xFF, byte
+    inputs = np.tile(np.repeat(signs, 4), (1, 32)).astype("f4")
+    folded = multiply(isa, "Q4_K", blocks, inputs, schedule=Schedule(winograd=True))
+    assert np.array_equal(folded, multiply(isa, "Q4_K", blocks, inputs))
 
 
 @every_set
@@ -141,7 +154,7 @@ def test_unquantised_rows_that_whole_vectors_do_not_fill(isa, name, length):
 def test_rows_of_a_70b_model_on_16_threads(isa, name):
     random = np.random.default_rng(0)
     blocks, weights = random_weights(random, name, (70,), 28672)
-    inputs = exact_inputs(random, 40, 28672)
+    inputs = exact_inputs(random, isa, name, 40, 28672)
     assert_close(multiply(isa, name, blocks, inputs, threads=16), inputs @ weights.T, 1e-4)
 
 
@@ -167,7 +180,7 @@ def test_extreme_values_do_not_saturate(isa, name, byte):
 def test_expert_matmuls(isa, seed, width, used, own_inputs):
     random = np.random.default_rng(seed)
     blocks, weights = random_weights(random, "Q4_K", (3, 37), 512)
-    inputs = exact_inputs(random, width, used if own_inputs else 1, 512)
+    inputs = exact_inputs(random, isa, "Q4_K", width, used if own_inputs else 1, 512)
     ids = random.integers(-1, 3, (width, used), np.int32)
     expected = np.einsum("turk,tuk->tur", weights[ids], inputs.repeat(used // inputs.shape[1], 1))
     assert_close(multiply(isa, "Q4_K", blocks, inputs, 3, ids), expected * (ids >= 0)[..., None], 1e-4)
@@ -177,7 +190,7 @@ def test_expert_matmuls(isa, seed, width, used, own_inputs):
 def test_stacked_matrices_are_broadcast(isa):
     random = np.random.default_rng(0)
     blocks, weights = random_weights(random, "Q8_0", (2, 20), 512)
-    inputs = exact_inputs(random, 4, 5, 512)
+    inputs = exact_inputs(random, isa, "Q8_0", 4, 5, 512)
     assert_close(
         multiply(isa, "Q8_0", blocks, inputs, 2), inputs @ weights.repeat(2, 0).transpose(0, 2, 1), 1e-4
     )

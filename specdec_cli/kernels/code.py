@@ -224,9 +224,10 @@ class Code:
         function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
         return self.call(function, *arguments)
 
-    def prefetch(self, address: Value) -> None:
-        read, into_l2, data = (self.value(flag, I32) for flag in (0, 2, 1))
-        self.intrinsic("prefetch", VOID, address, read, into_l2, data)
+    def prefetch(self, address: Value, level: int = 2) -> None:
+        """Into the cache of that level."""
+        read, locality, data = (self.value(flag, I32) for flag in (0, 4 - level, 1))
+        self.intrinsic("prefetch", VOID, address, read, locality, data)
 
     def copy(self, destination: Value, source: Value, size: Value, step: int) -> None:
         with self.loop(size, step=step) as offset:

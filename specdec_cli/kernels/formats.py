@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from .code import F16, F32, I16, I32, Value, vector
+from .code import F16, F32, I8, I16, I32, Value, vector
 from .panel import EACH_BYTE, Panel, as_float, bits, byte, field, half, merged
 
 
@@ -31,6 +31,11 @@ class Format:
     block_bytes: int
     block_weights: ClassVar[int]
 
+    @property
+    def first_word(self) -> int:
+        """The offset of a block's 32-bit words. One or two bytes may stand before or after them."""
+        return 0
+
     def row_bytes(self, length: int) -> int:
         return length // self.block_weights * self.block_bytes
 
@@ -51,6 +56,10 @@ class BlockFormat(Format):
     largest_weight: int  # the largest unpacked byte
     zero: int = 0  # a format has a zero point or offsets, never both
     block_weights = 32
+
+    @property
+    def first_word(self) -> int:
+        return self.block_bytes % 4
 
 
 @dataclass(frozen=True)
@@ -131,7 +140,9 @@ def iq4_nl(panel: Panel) -> Block:
 
 
 def mxfp4(panel: Panel) -> Block:
-    return Block(_levels(panel, 1, FP4_LEVELS, 12), as_float(field(panel.word(0), 0, 8) << 23) * 0.5)
+    return Block(
+        _levels(panel, 1, FP4_LEVELS, 12), as_float(field(panel.narrow(0, I8).to(I32), 0, 8) << 23) * 0.5
+    )
 
 
 def q2_k(panel: Panel, part: int) -> list[Run]:

@@ -38,9 +38,15 @@ class Tensor(ctypes.Structure):
 
 
 class CustomOp(ctypes.Structure):
-    """The `op_params` of a custom op."""
+    """The `op_params` of a custom op. ggml reads the first three, and leaves the rest alone."""
 
-    _fields_ = [("function", c_void_p), ("threads", c_int), ("workspace", c_void_p)]
+    _fields_ = [("function", c_void_p), ("threads", c_int), ("workspace", c_void_p), ("copy", c_void_p)]
+
+
+class Copy(ctypes.Structure):
+    """A repacked copy of a matrix, and the kernel that reads it. That is null until the copy is whole."""
+
+    _fields_ = [("weights", c_void_p), ("kernel", c_void_p)]
 
 
 class Ops(NamedTuple):

@@ -7,14 +7,16 @@ pass, so generated code remembers its answers under a hash of everything that th
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from .attention import Attention
 from .code import BOOL, I8, I32, I64, POINTER, Code, Records, Value, Variable
 from .compiler import entry_address
-from .ggml import ALL_THREADS, CustomOp, Ops, Tensor
+from .ggml import ALL_THREADS, Copy, CustomOp, Ops, Tensor
 from .isa import InstructionSet
 from .matmul import Matmul
+from .repack import Repacker
 from .schedule import Schedule
 from .workspace import Workspace
 
@@ -25,15 +27,15 @@ _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctype
 
 
 class _Answer(ctypes.Structure):
-    _fields_ = [("node_hash", ctypes.c_uint64), ("kernel", ctypes.c_uint64)]  # its address, or zero
+    _fields_ = [("key", ctypes.c_uint64), ("address", ctypes.c_uint64)]  # zero for none
+
+
+class _Question(ctypes.Structure):
+    _fields_ = [("ask", _Ask), ("answers", _Answer * _ANSWERS)]
 
 
 class _State(ctypes.Structure):
-    _fields_ = [
-        ("ask", _Ask),
-        ("workspace", ctypes.c_void_p),
-        ("answers", _Answer * _ANSWERS),
-    ]
+    _fields_ = [("workspace", ctypes.c_void_p), ("kernel", _Question), ("copy", _Question)]
 
 
 @dataclass(frozen=True)
@@ -43,23 +45,46 @@ class _Retagger:
     def emit(self, module: Any, isa: InstructionSet) -> None:
         code = Code(module, "entry", [POINTER, BOOL, POINTER], I8)
         node, _, state = code.arguments
-        op = node.field(Tensor.op).load(I32)
-        is_matmul = op.equals(self.ops.matmul) | op.equals(self.ops.expert_matmul)
-        with code.when(is_matmul | op.equals(self.ops.attention)):
-            key = _hash_node(code, node)
-            answer = Records(state.field(_State.answers), _Answer)[key % _ANSWERS]
-            with code.when(answer.field(_Answer.node_hash).load(I64).differs(key)):
-                answer.field(_Answer.kernel).store(
-                    code.call_pointer(state.field(_State.ask).load(I64), I64, node)
-                )
-                answer.field(_Answer.node_hash).store(key)
-            kernel, params = answer.field(_Answer.kernel).load(I64), node.field(Tensor.op_params)
+        op, params = node.field(Tensor.op), node.field(Tensor.op_params)
+        workspace, was = state.field(_State.workspace).load(I64), op.load(I32)
+        is_matmul = was.equals(self.ops.matmul) | was.equals(self.ops.expert_matmul)
+        with code.when(is_matmul | was.equals(self.ops.attention)):
+            kernel = _answer(state.field(_State.kernel), node, _hash_node(code, node))
             with code.when(kernel.differs(0)):
-                node.field(Tensor.op).store(op.like(self.ops.custom))
+                matrix = _mixed(code.value(0), node.field(Tensor.src).load(I64))
+                copy = Variable(code.value(0))
+                with code.when(is_matmul):
+                    copy.set(_answer(state.field(_State.copy), node, matrix))
+                op.store(was.like(self.ops.custom))
                 params.field(CustomOp.function).store(kernel)
-                params.field(CustomOp.threads).store(op.like(ALL_THREADS))
-                params.field(CustomOp.workspace).store(state.field(_State.workspace).load(I64))
+                params.field(CustomOp.threads).store(was.like(ALL_THREADS))
+                params.field(CustomOp.workspace).store(workspace)
+                params.field(CustomOp.copy).store(copy.get())
+        # A graph may serve many passes, between which a copy of its weights can become ready.
+        is_ours = op.load(I32).equals(self.ops.custom) & params.field(CustomOp.workspace).load(I64).equals(
+            workspace
+        )
+        with code.when(is_ours & params.field(CustomOp.copy).load(I64).differs(0)):
+            kernel = code.load_shared(params.field(CustomOp.copy).load(POINTER).field(Copy.kernel))
+            with code.when(kernel.differs(0)):
+                params.field(CustomOp.function).store(kernel)
         code.finish(code.value(0, I8))  # "we do not need this node's data": the graph runs in one piece
+
+
+def _answer(question: Value, node: Value, key: Value) -> Value:
+    """What Python last said for this key. It is asked about the node if that is not remembered."""
+    answer = Records(question.field(_Question.answers), _Answer)[key % _ANSWERS]
+    with key.code.when(answer.field(_Answer.key).load(I64).differs(key)):
+        ask = question.field(_Question.ask).load(I64)
+        answer.field(_Answer.address).store(key.code.call_pointer(ask, I64, node))
+        answer.field(_Answer.key).store(key)
+    return answer.field(_Answer.address).load(I64)
+
+
+def _mixed(state: Value, word: Value) -> Value:
+    """From one state, no two words give the same result."""
+    mixed = (state ^ word) * 0x2545F4914F6CDD1D
+    return mixed ^ mixed.shift_in_zeros(29)
 
 
 def _hash_node(code: Code, node: Value) -> Value:
@@ -68,8 +93,7 @@ def _hash_node(code: Code, node: Value) -> Value:
 
     def mix(tensor: Value, end: int) -> None:
         with code.loop(end, step=8) as offset:
-            mixed = (state.get() ^ (tensor + offset).load(I64)) * 0x2545F4914F6CDD1D
-            state.set(mixed ^ mixed.shift_in_zeros(29))
+            state.set(_mixed(state.get(), (tensor + offset).load(I64)))
 
     mix(node, Tensor.src.offset)
     with code.loop(Tensor.view_src.offset, Tensor.src.offset, 8) as offset:
@@ -89,12 +113,16 @@ class Hook:
         ops: Ops,
         threads: int,
         is_weight: Callable[[Tensor], bool],
+        is_mapped: Callable[[Tensor], bool],
+        repacker: Repacker | None,
     ) -> None:
+        self._is_mapped, self._repacker = is_mapped, repacker
         self.isa, self._schedule, self.ops, self._is_weight = isa, schedule, ops, is_weight
         self.declined = False  # whether a matmul or attention was left to llama.cpp
         self.error: Exception | None = None  # raised inside the callback, where it could not propagate
         self._workspace = Workspace(threads)
-        self._state = _State(_Ask(self._answer), self._workspace.address)
+        questions = (_Question(_Ask(partial(self._answer, each))) for each in (self._entry, self._copy))
+        self._state = _State(self._workspace.address, *questions)
         self.callback = entry_address(_Retagger(ops), isa)
         self.user_data = ctypes.addressof(self._state)
 
@@ -117,14 +145,26 @@ class Hook:
         self._workspace.reserve(kernel.scratch(self.isa, node))
         return entry_address(kernel, self.isa)
 
-    def _answer(self, address: int) -> int | None:
-        node = Tensor.from_address(address)
-        if not all(node.ne):  # a chunk of a prompt asks for no logits
-            return None
+    def _answer(self, find: Callable[[Tensor], int | None], address: int) -> int | None:
         try:
-            if kernel := self.kernel_for(node):
-                return self._prepare(kernel, node)
+            return find(Tensor.from_address(address))
         except Exception as error:
             self.error = error
+            return None
+
+    def _entry(self, node: Tensor) -> int | None:
+        if not all(node.ne):  # a chunk of a prompt asks for no logits
+            return None
+        if kernel := self.kernel_for(node):
+            return self._prepare(kernel, node)
         self.declined = True
         return None
+
+    def _copy(self, node: Tensor) -> int | None:
+        weights = Tensor.from_address(node.src[0])
+        # A view belongs to one graph, and the next may put another at its address.
+        if not self._repacker or weights.view_src or not self._is_mapped(weights):
+            return None
+        kernel = self.kernel_for(node)
+        copy = self._repacker.enrol(weights, kernel) if isinstance(kernel, Matmul) else None
+        return ctypes.addressof(copy) if copy else None

@@ -8,11 +8,12 @@ import ctypes
 from dataclasses import dataclass
 from typing import Any
 
+from . import winograd
 from .code import F32, I32, I64, POINTER, Code, Records, Value, Variable
 from .float_tile import FloatTile
 from .formats import FORMATS, BlockFormat, FloatFormat
 from .ggml import F32_TYPE, I32_TYPE, Tensor
-from .integer_tile import BlockTile, SuperBlockTile
+from .integer_tile import BlockTile, IntegerTile, SuperBlockTile
 from .isa import InstructionSet
 from .schedule import DEFAULT_SCHEDULE, Schedule
 from .strands import TASK_ROWS, scatter, tasks
@@ -38,6 +39,7 @@ class Matmul:
     length: int
     routed: bool = False  # whether a tensor of ids names each slot's matrix
     schedule: Schedule = DEFAULT_SCHEDULE
+    repacked: bool = False  # whether the node's parameters point to a copy of the weights from `repack.py`
 
     @staticmethod
     def serving(node: Tensor, routed: bool, schedule: Schedule = DEFAULT_SCHEDULE) -> "Matmul | None":
@@ -97,10 +99,12 @@ class Matmul:
             weights = groups[task.group].field(_Group.matrix).load(POINTER) + task.row * row_bytes
             activations, remaining = team.shared + first * tile.token_bytes, node.size(0) - task.row
             partial = remaining < tile.rows
-            with code.when(partial):  # a tile reads all its rows, which must not run past the matrix
-                code.copy(padded, weights, remaining * row_bytes, format_.block_bytes)
+            if not self.repacked:  # a tile reads all its rows, which must not run past the matrix
+                with code.when(partial):
+                    code.copy(padded, weights, remaining * row_bytes, format_.block_bytes)
+                weights = partial.choose(padded, weights)
             with code.loop(task.tiles) as index:
-                rows = partial.choose(padded, weights) + index * (tile.strand_rows * row_bytes)
+                rows = weights + index * (tile.strand_rows * row_bytes)
                 results = sums + index * count * tile.sum_bytes
                 code.call(multiply, rows, activations, count, results, task.gap * row_bytes)
             with code.loop(count) as token:
@@ -114,6 +118,7 @@ class Matmul:
     def _gather(self, code: Code, node: TensorValue, slots: Records, groups: Records) -> tuple[Value, Value]:
         """Fill the tables, matrix by matrix, and return their lengths."""
         weights, inputs = node.source(0), node.source(1)
+        data = node.repacked_weights if self.repacked else weights.data
         slot_count, group_count = Variable(code.value(0)), Variable(code.value(0))
         # Groups are of equal size, since a small last one would stream all the weights for little work.
         group_slots = node.size(1).ceil_div(node.size(1).ceil_div(self.schedule.group_slots))
@@ -132,7 +137,7 @@ class Matmul:
                 slots[slot].field(_Slot.input).store(inputs.row(inner % inputs.size(1), outer))
                 slots[slot].field(_Slot.output).store(node.row(inner, outer))
                 slots[slot].field(_Slot.group).store(group)
-                groups[group].field(_Group.matrix).store(weights.data + matrix * weights.stride(2))
+                groups[group].field(_Group.matrix).store(data + matrix * weights.stride(2))
                 groups[group].field(_Group.first_slot).store(slot - place)
                 groups[group].field(_Group.slots).store(place + 1)
                 slot_count.set(slot + 1)
@@ -160,11 +165,17 @@ class Matmul:
         format_ = FORMATS[self.format]
         if isinstance(format_, FloatFormat):
             return FloatTile(isa, format_, self.length)
-        kind = BlockTile if isinstance(format_, BlockFormat) else SuperBlockTile
-        return kind(isa, format_, self.length, self.schedule.strands)
+        kind: type[IntegerTile] = BlockTile if isinstance(format_, BlockFormat) else SuperBlockTile
+        largest_level = 127
+        if winograd.can_fold(isa, format_):  # either tile rounds alike, as a schedule must not change a bit
+            kind, largest_level = (
+                winograd.WinogradTile if self.schedule.winograd else kind,
+                winograd.LARGEST_LEVEL,
+            )
+        return kind(isa, format_, self.length, self.schedule.strands, self.repacked, largest_level)
 
     def _tables_offset(self, tile: Tile) -> int:
         return self._sums_bytes(tile) + tile.rows * FORMATS[self.format].row_bytes(self.length)
 
     def _sums_bytes(self, tile: Tile) -> int:
-        return TASK_ROWS // tile.rows * self.schedule.group_slots * tile.sum_bytes
+        return (TASK_ROWS // tile.rows * self.schedule.group_slots + 1) * tile.sum_bytes

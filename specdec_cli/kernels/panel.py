@@ -1,32 +1,54 @@
 """Reading one block from each of a panel's rows, turned so that lane r holds row r."""
 
-from .code import F16, F32, I8, I16, I32, Value, vector
+from abc import ABC, abstractmethod
+
+from .code import F16, F32, I8, I16, I32, Type, Value, vector
 from .isa import InstructionSet
 
 EACH_BYTE = 0x01010101
 
 
-class Panel:
+class Panel(ABC):
+    """Offsets count bytes from the start of a block."""
+
+    isa: InstructionSet
+
+    @abstractmethod
+    def word(self, offset: int) -> Value:
+        """Four bytes of each row."""
+
+    @abstractmethod
+    def narrow(self, offset: int, element: Type) -> Value:
+        """One or two bytes of each row."""
+
+    def words(self, offset: int, size: int = 16) -> list[Value]:
+        """`size` bytes of each row, as one vector for every four."""
+        return [self.word(start) for start in range(offset, offset + size, 4)]
+
+    def half(self, offset: int) -> Value:
+        """A 16-bit float of each row. Where no word around it is needed, this beats `word`."""
+        return self.narrow(offset, I16).view(vector(F16, self.isa.lanes)).to(F32)
+
+
+class MappedPanel(Panel):
+    """Rows as the file has them, which are transposed 16 bytes at a time."""
+
     def __init__(self, isa: InstructionSet, blocks: list[Value], block_bytes: int) -> None:
         self.isa, self._blocks, self._block_bytes = isa, blocks, block_bytes
         self._loaded: dict[int, list[Value]] = {}
 
     def words(self, offset: int, size: int = 16) -> list[Value]:
-        """`size` bytes of each row, as one vector for every four."""
         return [word for start in range(offset, offset + size, 16) for word in self._transposed(start)]
 
     def word(self, offset: int) -> Value:
-        """Up to four bytes of each row, without reading past the block."""
-        start = min(offset, self._block_bytes - 16)
-        index, byte = divmod(offset - start, 4)
-        return self._transposed(start)[index].shift_in_zeros(8 * byte)
+        start = min(offset, offset + (self._block_bytes - 16 - offset) // 4 * 4)  # not past the block's end
+        return self._transposed(start)[(offset - start) // 4]
 
-    def half(self, offset: int) -> Value:
-        """A 16-bit float of each row. Where no word around it is needed, this beats transposing."""
-        halves = self._blocks[0].code.zeros(I16, self.isa.lanes)
+    def narrow(self, offset: int, element: Type) -> Value:
+        values = self._blocks[0].code.zeros(element, self.isa.lanes)
         for row, block in enumerate(self._blocks):
-            halves = halves.with_lane(row, (block + offset).load(I16))
-        return halves.view(vector(F16, halves.lanes)).to(F32)
+            values = values.with_lane(row, (block + offset).load(element))
+        return values
 
     def _transposed(self, offset: int) -> list[Value]:
         if offset not in self._loaded:
@@ -35,6 +57,34 @@ class Panel:
             (ab_low, ab_high), (cd_low, cd_high) = interleaved(a, b, 1), interleaved(c, d, 1)
             self._loaded[offset] = interleaved(ab_low, cd_low, 2) + interleaved(ab_high, cd_high, 2)
         return self._loaded[offset]
+
+
+class RepackedPanel(Panel):
+    """Each field of a block is stored for all rows side by side, so a load gets a whole vector."""
+
+    def __init__(self, isa: InstructionSet, address: Value, block_bytes: int, first_word: int) -> None:
+        self.isa, self._address, self._spare = isa, address, block_bytes % 4
+        self._words = range(first_word, first_word + block_bytes - self._spare, 4)
+        self._spare_offset = 0 if first_word else self._words.stop  # of the one or two bytes in no word
+
+    def word(self, offset: int) -> Value:
+        return self._place(self._words.index(offset)).load(vector(I32, self.isa.lanes))
+
+    def narrow(self, offset: int, element: Type) -> Value:
+        if offset != self._spare_offset:
+            return self.word(offset).to(element)
+        return self._place(len(self._words)).load(vector(element, self.isa.lanes))
+
+    def fill(self, source: Panel) -> None:
+        fours = len(self._words) // 4
+        words = [*source.words(self._words.start, 16 * fours), *map(source.word, self._words[4 * fours :])]
+        if self._spare:
+            words.append(source.narrow(self._spare_offset, I8 if self._spare == 1 else I16))
+        for index, word in enumerate(words):
+            self._place(index).store(word)
+
+    def _place(self, index: int) -> Value:
+        return self._address + 4 * self.isa.lanes * index
 
 
 def joined(parts: list[Value]) -> Value:

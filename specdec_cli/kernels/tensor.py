@@ -1,7 +1,7 @@
 """ggml's tensor as generated code reads it."""
 
 from .code import I64, POINTER, Value
-from .ggml import Tensor
+from .ggml import Copy, CustomOp, Tensor
 
 
 class TensorValue:
@@ -13,6 +13,11 @@ class TensorValue:
     @property
     def data(self) -> Value:
         return self._address.field(Tensor.data).load(POINTER)
+
+    @property
+    def repacked_weights(self) -> Value:
+        copy = self._address.field(Tensor.op_params).field(CustomOp.copy).load(POINTER)
+        return copy.field(Copy.weights).load(POINTER)
 
     def size(self, axis: int) -> Value:
         return (self._address + (Tensor.ne.offset + 8 * axis)).load(I64)

@@ -22,7 +22,7 @@ class Call(NamedTuple):
     weights: Value  # of the first strand
     activations: Value
     tokens: Value  # how many
-    sums: Value  # the result, [token][row]
+    sums: Value  # the result, [token][row], with spare room for one more token
     gap: Value  # bytes from one strand to the next
 
 

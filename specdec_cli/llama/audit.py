@@ -21,7 +21,7 @@ _NODES_PER_KERNEL = 6
 
 def audit_kernels(model: Model, tokens: list[int]) -> Logits:
     """Raise KernelsUnavailable unless all agree; return the logits, which llama.cpp alone computes here."""
-    hook = hooking.new_hook(model.placement)
+    hook = hooking.new_hook(model)
     errors: defaultdict[object, list[float]] = defaultdict(list)
     failures: list[Exception] = []
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ State = NDArray[np.uint8]
 Hidden = NDArray[np.float32]
 _BAD_BATCH = -1
 _LONG_BATCH = 64  # rows
+_CATCHING_UP = 4  # rows without logits that a pass may have while decoding
 _PARTIAL = 1  # leaves out of a state what `truncate` can roll back by itself
 
 
@@ -75,7 +77,7 @@ class Context:
             options.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
         if shape.head:
             options.ctx_type = api.LLAMA_CONTEXT_TYPE_MTP
-        self.hook: Hook | None = hooking.new_hook(placement) if ours and not observer else None
+        self.hook: Hook | None = hooking.new_hook(model) if ours and not observer else None
         if self.hook:
             options.cb_eval = ctypes.cast(self.hook.callback, api.ggml_backend_sched_eval_callback)
             options.cb_eval_user_data = self.hook.user_data
@@ -94,7 +96,11 @@ class Context:
     def decode(self, rows: Sequence[Row], outputs: int, hidden: Hidden | None = None) -> Logits:
         """Evaluate the rows; return the logits of the last `outputs`, valid until the next call."""
         batch = self._fill_batch(rows, outputs)
+        started = perf_counter()
         self._run(api.llama_decode, batch if hidden is None else _with_hidden(batch, hidden))
+        # A prompt's pass gains little by repacking, and its first token should not wait for that.
+        if self.hook and self._model.repacker and len(rows) <= outputs + _CATCHING_UP:
+            self._model.repacker.after_pass(perf_counter() - started)
         logits = self._call(api.llama_get_logits, self.handle) if outputs else None
         return _matrix(logits, outputs, self._model.tokenizer.size)
 

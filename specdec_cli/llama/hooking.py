@@ -1,15 +1,17 @@
 """Where our kernels meet this llama.cpp. llvmlite is imported only here, and only when needed."""
 
-from ctypes import c_bool, c_int, c_void_p
+from ctypes import c_bool, c_char_p, c_int, c_void_p
 from functools import cache
 from typing import TYPE_CHECKING
 
 from ..kernels.ggml import KernelsUnavailable, Ops, Tensor, confirm_layout
+from ..kernels.schedule import Schedule, schedules_for
 from .library import RELEASE, TESTED_RELEASE, bind
-from .model import Placement
+from .model import Model
 
 if TYPE_CHECKING:
     from ..kernels.hook import Hook
+    from ..kernels.repack import Repacker
 
 _WEIGHTS = 1  # ggml's name for what a buffer is used for
 
@@ -27,18 +29,37 @@ def host_kernels() -> tuple[str, str]:
     return isa.name, compiler.build_identity(isa)
 
 
-def new_hook(placement: Placement) -> "Hook":
+def host_schedules(isa: str) -> list[Schedule]:
+    from llvmlite import binding
+
+    return schedules_for(isa, binding.get_host_cpu_name())
+
+
+def new_hook(model: Model) -> "Hook":
     from ..kernels.hook import Hook
     from ..kernels.isa import INSTRUCTION_SETS
 
-    return Hook(
-        INSTRUCTION_SETS[placement.kernels], placement.schedule, _ops(), placement.threads, _is_weight
-    )
+    isa, placement = INSTRUCTION_SETS[model.placement.kernels], model.placement
+    return Hook(isa, placement.schedule, _ops(), placement.threads, _is_weight, _is_mapped, model.repacker)
+
+
+def start_repacking(model: Model, saving: float) -> "Repacker":
+    """Contexts made from now on go over to repacked weights, which save that share of a pass."""
+    from ..kernels.isa import INSTRUCTION_SETS
+    from ..kernels.repack import Repacker
+
+    model.repacker = Repacker(INSTRUCTION_SETS[model.placement.kernels], model.placement.threads, saving)
+    return model.repacker
 
 
 @cache
 def _ops() -> Ops:
     return confirm_layout(bind)
+
+
+def _is_mapped(tensor: Tensor) -> bool:
+    """From its file. Only then can its memory be given back once it has a copy."""
+    return bool(bind("ggml_backend_buffer_name", c_char_p, c_void_p)(tensor.buffer) == b"CPU_Mapped")
 
 
 def _is_weight(tensor: Tensor) -> bool:

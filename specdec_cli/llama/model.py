@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..base.errors import DeviceLost, SpecdecError
 from ..base.signals import call_held
@@ -16,6 +16,9 @@ from .device_thread import directly, on_device_thread
 from .devices import ON_CPU, Offload, find_devices
 from .library import api, bind, log, native_call
 from .tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from ..kernels.repack import Repacker
 
 STOCK = "stock"
 
@@ -41,6 +44,8 @@ class _Override(ctypes.Structure):
 
 
 class Model:
+    repacker: "Repacker | None" = None
+
     def __init__(
         self,
         shards: Sequence[Path],
@@ -53,7 +58,7 @@ class Model:
         self.placement, self.call = placement, on_device_thread if placement.gpu_layers else directly
         options = api.llama_model_default_params()
         options.load_mtp = with_head
-        options.use_extra_bufts = placement.kernels == STOCK  # ours read the file as it is, not repacked
+        options.use_extra_bufts = placement.kernels == STOCK  # ours cannot read its repacked formats
         if not allocated:
             options.no_alloc, options.load_mode = True, api.LLAMA_LOAD_MODE_NONE
         self._arrays = _set_offload(options, placement.offload)  # llama.cpp keeps pointers to them
@@ -86,6 +91,8 @@ class Model:
 
     def close(self) -> None:
         """Close the model's contexts first."""
+        if self.repacker:
+            self.repacker.close()
         with native_call(), contextlib.suppress(DeviceLost):
             handle, self.handle = self.handle, None
             if handle:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..base.cores import Crowding, usable_cores
 from ..base.errors import SpecdecError
@@ -14,7 +15,7 @@ from ..engine.prefill import logits_of
 from ..engine.protocols import MAX_WIDTH, Feed, Logits
 from ..engine.tree import Node, chain, depth_first
 from ..kernels.ggml import KernelsUnavailable
-from ..kernels.schedule import schedules_for
+from . import hooking
 from .audit import audit_kernels
 from .cache import ModelCache, Sizing
 from .child import HEAD, KERNELS, MODEL, SHARING, Probe, answer_parent, enter
@@ -32,17 +33,20 @@ _PROMPT, _COMPARED = 4, 12  # tokens before those whose logits are compared, and
 _MOST_ROUNDING = 0.3  # of the logits' spread
 _TIMING_SECONDS = 2.5
 _WORTH_SCHEDULING = 50_000_000  # bytes; a smaller model stays in the CPU's caches
+_WORTH_REPACKING = 0.05  # of a pass
 
 
 def measure(probe: Probe) -> Profile:
     own_head = probe.head_shards == probe.shards and HEAD not in probe.failed
     model = Model([Path(each) for each in probe.shards], probe.placement, with_head=own_head)
-    tokens = _sample_tokens(model)
+    tokens, repack_saving = _sample_tokens(model), 0.0
     if model.placement.kernels != STOCK:
         enter(KERNELS)
-        if sum(Path(each).stat().st_size for each in probe.shards) >= _WORTH_SCHEDULING:
+        if large := sum(Path(each).stat().st_size for each in probe.shards) >= _WORTH_SCHEDULING:
             model = _with_fastest_schedule(model, tokens)
         _check_kernels(model, tokens[:8])
+        if large:
+            model, repack_saving = _repacked_if_faster(model, tokens[:8])
     enter(MODEL)
     with _cached(model, NONE) as plain:
         [alone] = _walk(plain, [tokens], guessing=False)
@@ -74,6 +78,7 @@ def measure(probe: Probe) -> Profile:
     return Profile(
         kernels=model.placement.kernels,
         schedule=model.placement.schedule,
+        repack_saving=repack_saving,
         rollback=rollback,
         width_invariant=width_invariant,
         cell_invariant=cell_invariant,
@@ -100,16 +105,36 @@ def _predictions(model: Model, tokens: list[int], logits: Logits) -> dict[str, s
 
 
 def _with_fastest_schedule(model: Model, tokens: list[int]) -> Model:
-    """They take turns, since the speed of memory drifts. The first turn compiles, and does not count."""
+    models = [model.placed(schedule=each) for each in hooking.host_schedules(model.placement.kernels)]
+    return models[int(_relative_seconds(models, tokens[:1]).argmin())]
+
+
+def _repacked_if_faster(model: Model, tokens: list[int]) -> tuple[Model, float]:
+    """With the share of a pass that it saves."""
+    repacker = hooking.start_repacking(repacked := model.placed(), 0.0)
+    with _cached(repacked, NONE) as cache:
+        before = _evaluate_chain(cache, tokens[:1], tokens[1:])
+        repacker.finish()
+        cache.forget()
+        if _distance(_evaluate_chain(cache, tokens[:1], tokens[1:]), before):
+            raise KernelsUnavailable("their logits change when the weights are repacked")
+    saving = 1 - float(_relative_seconds([model, repacked], tokens)[1])
+    return (repacked, saving) if saving >= _WORTH_REPACKING else (model, 0.0)
+
+
+def _relative_seconds(models: list[Model], tokens: list[int]) -> NDArray[np.float64]:
+    """Of a pass, against the first model's.
+
+    They take turns, since the speed of memory drifts. The first turn compiles, and does not count.
+    """
     with contextlib.ExitStack() as stack:
-        models = [model.placed(schedule=each) for each in schedules_for(model.placement.kernels)]
         caches = [stack.enter_context(_cached(each, CHAIN)) for each in models]
         turns, deadline = list[list[float]](), math.inf
         while len(turns) < 4 or (len(turns) < 12 and time.perf_counter() < deadline):
-            turns.append([_time_pass(cache, tokens[:1], []) for cache in caches])
+            turns.append([_time_pass(cache, tokens[:1], tokens[1:]) for cache in caches])
             deadline = min(deadline, time.perf_counter() + _TIMING_SECONDS / 2)
     seconds = np.array(turns[1:])
-    return models[int(np.median(seconds / seconds[:, :1], axis=0).argmin())]
+    return np.asarray(np.median(seconds / seconds[:, :1], axis=0))
 
 
 def _check_kernels(model: Model, tokens: list[int]) -> None:

@@ -33,6 +33,7 @@ STAGES = {
 class Profile:
     kernels: str
     schedule: Schedule
+    repack_saving: float  # the share of a pass that repacked weights save, or 0 if they are not worth it
     rollback: Rollback
     width_invariant: bool
     cell_invariant: bool  # logits do not depend on which cells a sequence got, or on its neighbours

@@ -79,6 +79,9 @@ class Room:
         """On its devices."""
         return all(need <= device.free_bytes for need, device in zip(fit.bytes_at(cells)[:-1], self.devices))
 
+    def less(self, ram: int) -> "Room":
+        return Room(self.devices, self.ram - ram)
+
     def after(self, fit: Fit, cells: int) -> "Room":
         """Mapped weights in RAM are not taken off, since they can be paged."""
         needs = fit.bytes_at(cells)[:-1] or [0] * len(self.devices)

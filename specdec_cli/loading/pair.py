@@ -10,6 +10,7 @@ from ..base.errors import ServerLost, SpecdecError
 from ..base.machine import readable_size
 from ..base.reporting import SILENT, Reporter
 from ..drafters.view import View
+from ..llama import hooking
 from ..llama.cache import Sizing
 from ..llama.child import HEAD, KERNELS
 from ..llama.model import Model, Placement
@@ -80,9 +81,10 @@ def load_pair(
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
         drafter = None
         if draft_plan:
-            loading = _load(draft_plan, _room_left(room, plan), SILENT)
-            drafter = pool.submit(stack.enter_context, loading)
-            room, plan = _room_left(room, draft_plan), plan._replace(head=None)
+            drafts_room = _room_left(room, plan).less(_copy_bytes(plan, room))
+            drafter = pool.submit(stack.enter_context, _load(draft_plan, drafts_room, SILENT))
+            room = _room_left(room, draft_plan).less(_copy_bytes(draft_plan, drafts_room))
+            plan = plan._replace(head=None)
         yield stack.enter_context(_load(plan, room, reporter)), drafter.result() if drafter else None
 
 
@@ -127,6 +129,15 @@ def _plan(
         else:
             return _Plan(fit, setup, profile, head if profile.head_seconds else None)
     raise failure or AssertionError("there is always a fit")
+
+
+def _copy_bytes(plan: _Plan, room: Room) -> int:
+    """Of repacked weights. They cannot be paged as their file can, so they need memory to spare."""
+    spare, weights = (
+        room.after(plan.fit, planned_tokens(plan.fit.file, plan.setup)).ram,
+        plan.fit.footprint.weights[-1],
+    )
+    return weights if plan.profile.repack_saving and spare >= 2 * weights else 0
 
 
 def _room_left(room: Room, plan: _Plan) -> Room:
@@ -174,7 +185,9 @@ def _load(plan: _Plan, room: Room, reporter: Reporter) -> Iterator[Loaded]:
         head_model = model if head else None
         if head and head is not file:
             head_model = stack.enter_context(_weights(head, placement, True, reporter))
-        affordable = room.affordable_tokens(fit)
+        if copy_bytes := _copy_bytes(plan, room):
+            hooking.start_repacking(model, profile.repack_saving)
+        affordable = room.less(copy_bytes).affordable_tokens(fit)
         limit = setup.ctx or max(min(file.trained_context, affordable), 2)
         yield Loaded(fit, model, profile, limit, affordable, head_model)
 

@@ -48,6 +48,9 @@ class Benchmark:
             peak = machine.peak_memory()  # before the rivals are loaded
             results = self._with_rivals(stack, contenders)
             race(results.ways, "Hello.", brief)
+            for loaded in (each for way in results.ways for each in (way.target, way.draft)):
+                if loaded and loaded.model.repacker:
+                    loaded.model.repacker.settle()
             interrupted = self._measure(results, cases, timed)
         ranking, relaxed = fastest_first(results), results.relaxed
         options = [*ranking[0].options, *["--kernels", STOCK] * (self.setup.kernels == STOCK)]
