@@ -1,5 +1,6 @@
 """The loop and the policy, on fake models."""
 
+import random
 from itertools import pairwise
 
 import pytest
@@ -203,4 +204,25 @@ def test_costs_follow_the_run_only_when_adaptive():
         fixed.observe(width, 1.5 + 0.1 * width)
         adaptive.observe(width, 1.5 + 0.1 * width)
     assert fixed.seconds(1) == 1.0
-    assert adaptive.seconds(8) == pytest.approx(2.3, rel=0.03)
+    assert adaptive.seconds(8) == pytest.approx(2.3, rel=0.05)
+
+
+@pytest.mark.parametrize(("stored", "now"), [(36, 17), (17, 36)])
+def test_wide_passes_keep_their_cost_when_only_memory_changes_speed(stored, now):
+    def curve(memory):
+        return {width: max(memory, 8 + 2.4 * width) for width in range(1, 33)}
+
+    costs, actual = Costs(curve(stored), adaptive=True), curve(now)
+    for width in [1, 3, 5, 7, 9] * 8:
+        costs.observe(width, actual[width])
+    assert costs.seconds(1) == pytest.approx(now, rel=0.15)
+    assert costs.seconds(32) == pytest.approx(actual[32], rel=0.15)
+
+
+@pytest.mark.parametrize("width", [1, 32])
+def test_costs_stay_sane_over_a_long_run_at_one_width(width):
+    costs, noise = Costs({1: 30.0, 8: 31.0, 16: 47.0, 32: 86.0}, adaptive=True), random.Random(0)
+    stored = Costs({1: 30.0, 8: 31.0, 16: 47.0, 32: 86.0})
+    for _ in range(50_000):
+        costs.observe(width, stored.seconds(width) * noise.lognormvariate(0, 0.1))
+    assert all(0.3 < costs.seconds(each) / stored.seconds(each) < 2 for each in (1, 8, 32))

@@ -1,14 +1,21 @@
-"""What a pass costs at each width: a stored curve, optionally corrected by what this run measures."""
+"""What a pass costs at each width: a stored curve, optionally corrected by what this run measures.
 
+A narrow pass waits for memory and a wide one for arithmetic. The two speeds drift apart, as other programs
+come and go or the text grows, so each has its own correction.
+"""
+
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from .protocols import MAX_WIDTH
 
-_MEMORY = 0.95  # weight that past passes keep after each new one
-_TILTED = 8  # wider passes are too rare to say more about the slope
-_SLOPE_STIFFNESS = 20.0  # timing noise must not tilt the curve
+_SHARPNESS = 8  # of the curve's knee, where arithmetic takes over from memory
+_FIRST_COVARIANCE = (0.12, 0.05, 0.08)  # of the corrections: memory's own, the joint one, and arithmetic's
+_DRIFT = 0.02  # how far each pass takes the covariance back towards that
+_KEPT = 0.998  # of a correction in each pass, so that one which no pass tests does not wander off
+_NOISE = 0.08**2  # the variance of the logarithm of a pass's time
 
 
 class Costs:
@@ -22,12 +29,11 @@ class Costs:
     ) -> None:
         self.checkpoint = checkpoint  # seconds to save and restore, if a rejection means replaying tokens
         self.rebuild = rebuild  # the part of a pass that is saved when its width is the last one's
-        self._adaptive, self._novelty, self._seen = adaptive, novelty, {1}
+        self._novelty, self._seen = novelty, {1}
         widths, seconds = zip(*sorted(measured.items()))
         self._stored: list[float] = np.interp(range(MAX_WIDTH + 1), widths, seconds).tolist()
-        # A longer context, or a machine busier or idler than it was, multiplies the curve by a line in width.
-        self._factor, self._slope = 1.0, 0.0
-        self._sums = [0.5, 1.0, 2.0, 0.5, 1.0]  # as if half a pass of width 2 had cost what is stored
+        self._corrections = _Corrections(self._stored) if adaptive else None
+        self._seconds = self._corrections.hoped_curve() if self._corrections else self._stored
 
     @property
     def per_token(self) -> float:
@@ -40,10 +46,7 @@ class Costs:
         return self.seconds(1) / self._stored[1]
 
     def seconds(self, width: int) -> float:
-        if width > MAX_WIDTH:
-            slope = (self.seconds(MAX_WIDTH) - self.seconds(MAX_WIDTH // 2)) / (MAX_WIDTH // 2)
-            return self.seconds(MAX_WIDTH) + slope * (width - MAX_WIDTH)
-        return self._stored[width] * (self._factor + self._slope * min(width, _TILTED))
+        return self._seconds[width] if width <= MAX_WIDTH else _on_wide_line(self._seconds, width)
 
     def first_use(self, width: int) -> float:
         """What a pass costs more if none has had its width yet."""
@@ -51,15 +54,54 @@ class Costs:
 
     def observe(self, width: int, seconds: float) -> None:
         self._seen.add(width)
-        if not self._adaptive or width > MAX_WIDTH:
-            return
-        expected = self.seconds(width)
-        ratio = min(max(seconds, expected / 4), expected * 1.5) / self._stored[width]  # a stall is no trend
-        width = min(width, _TILTED)
-        terms = (1.0, width, width * width, ratio, width * ratio)
-        self._sums = [old * _MEMORY + new for old, new in zip(self._sums, terms)]
-        count, widths, squares, ratios, products = self._sums
-        slope = (products - widths * ratios / count) / (squares - widths * widths / count + _SLOPE_STIFFNESS)
-        steepest = ratios / count / 16
-        self._slope = min(max(slope, -steepest), steepest)
-        self._factor = (ratios - self._slope * widths) / count
+        if self._corrections and width <= MAX_WIDTH:
+            self._corrections.update(width, seconds)
+            self._seconds = self._corrections.hoped_curve()
+
+
+class _Corrections:
+    """A Kalman filter over the logarithms of two slowdowns: of memory, and of arithmetic."""
+
+    def __init__(self, stored: list[float]) -> None:
+        self._stored, self._covariance = stored, _FIRST_COVARIANCE
+        self._memory = self._arithmetic = 0.0
+        # How far each width is bound by memory. Arithmetic follows the line that wide passes lie on.
+        self._bound = [
+            1 / (1 + (max(_on_wide_line(stored, width), 0.0) / stored[1]) ** _SHARPNESS)
+            for width in range(len(stored))
+        ]
+
+    def hoped_curve(self) -> list[float]:
+        """With memory as fast as it may well be.
+
+        If that is wrong, the next narrow pass shows it. The opposite mistake keeps passes wide, and lasts.
+        """
+        memory = math.exp(_SHARPNESS * (self._memory - math.sqrt(self._covariance[0])))
+        arithmetic = math.exp(_SHARPNESS * self._arithmetic)
+        return [
+            seconds * (bound * memory + (1 - bound) * arithmetic) ** (1 / _SHARPNESS)
+            for seconds, bound in zip(self._stored, self._bound)
+        ]
+
+    def update(self, width: int, seconds: float) -> None:
+        waiting = self._bound[width] * math.exp(_SHARPNESS * self._memory)
+        total = waiting + (1 - self._bound[width]) * math.exp(_SHARPNESS * self._arithmetic)
+        ratio = seconds / (self._stored[width] * total ** (1 / _SHARPNESS))
+        surprise, blame = math.log(min(max(ratio, 0.25), 1.5)), waiting / total  # a stall is no trend
+        first, joint, second = (
+            now + _DRIFT * (each - now) for now, each in zip(self._covariance, _FIRST_COVARIANCE)
+        )
+        of_memory, of_arithmetic = first * blame + joint * (1 - blame), joint * blame + second * (1 - blame)
+        variance = of_memory * blame + of_arithmetic * (1 - blame) + _NOISE
+        self._memory = self._memory * _KEPT + of_memory / variance * surprise
+        self._arithmetic = self._arithmetic * _KEPT + of_arithmetic / variance * surprise
+        self._covariance = (
+            first - of_memory**2 / variance,
+            joint - of_memory * of_arithmetic / variance,
+            second - of_arithmetic**2 / variance,
+        )
+
+
+def _on_wide_line(curve: list[float], width: int) -> float:
+    slope = (curve[MAX_WIDTH] - curve[MAX_WIDTH // 2]) / (MAX_WIDTH // 2)
+    return curve[MAX_WIDTH] + slope * (width - MAX_WIDTH)
