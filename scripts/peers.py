@@ -193,7 +193,7 @@ def main() -> None:
         timings: dict[str, dict[str, list[Timing]]] = {name: defaultdict(list) for name in contenders}
         prompt_tokens = 0
         for run in contenders.values():
-            run("Say hi.", session.encode(Request("Say hi.")).tokens)
+            run("Count to twenty.", session.encode(Request("Count to twenty.")).tokens)
         for loaded in (session.target, session.draft):  # the peers repack while they load, which is not timed
             if loaded and loaded.model.repacker:
                 loaded.model.repacker.finish()
