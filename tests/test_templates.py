@@ -126,10 +126,17 @@ def test_thinking_that_could_not_be_set_apart_is_on_only_when_asked_for(shown):
     assert outs == ["user: Hi;False", "user: Hi;True"]
 
 
-@pytest.mark.parametrize("options", [["--no-think"], ["--schema", "{}"]])
-def test_the_final_channels_header_comes_first(shown, options):
-    assert shown(CHANNELS, "Hi").out == "Hi<|start|>assistant"
-    assert shown(CHANNELS, "Hi", *options).out == "Hi<|start|>assistant<|channel|>final<|message|>"
+def test_the_final_channels_header_joins_the_prompt_only_before_a_constraint(shown):
+    assert shown(CHANNELS, "Hi").out == shown(CHANNELS, "Hi", "--no-think").out == "Hi<|start|>assistant"
+    assert shown(CHANNELS, "Hi", "--schema", "{}").out == "Hi<|start|>assistant<|channel|>final<|message|>"
+
+
+def test_without_thinking_a_reply_is_made_to_open_the_final_channel(specdec, tiny):
+    controls = ("<|channel|>", "<|message|>", "<|start|>", "<|end|>")
+    model = tiny(says=(EXTRA + 1, *b"OK"), controls=controls, **{"tokenizer.chat_template": CHANNELS})
+    record = specdec("run", "-m", model, "Hi", "--no-think", "--json").json
+    assert record["token_ids"][:7] == [EXTRA, *b"final", EXTRA + 1]
+    assert (record["thinking"], record["text"]) == ("", "OK")
 
 
 ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"

@@ -1,7 +1,6 @@
 """Holding tool calls to the model's format, and their arguments to each tool's schema."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from ..engine.constraint import Matcher
 from ..engine.protocols import Logits, Mask
 from ..llama.tokenizer import Tokenizer
 from ..text.calls import CALL_ID, ID_PATTERN, CallFormat
+from ..text.messages import split_at
 from .thought import Anything, begun_at_end, overrunning
 
 
@@ -26,7 +26,7 @@ def call_grammar(
             if tokenizer.is_control(token)
         }
         special[CALL_ID] = f"/{ID_PATTERN}/"
-        parts = re.split(f"({'|'.join(map(re.escape, special))})", text)
+        parts = split_at(text, special)
         return " ".join(special.get(part) or json.dumps(part, ensure_ascii=False) for part in parts if part)
 
     more = f"({spelt(form.between)} call)*" if several and form.between else ""

@@ -15,11 +15,10 @@ from .view import View
 class HeadDrafter(ModelDrafter):
     """A head has each sequence in the slot that the target has it in."""
 
+    _windowed = False
+
     def _view(self, sequence: Sequence) -> View:
-        if sequence not in self._views:
-            self._views[sequence] = View(sequence, self._vocabulary, windowed=False)
-        view = self._views[sequence]
-        view.update()
+        view = super()._view(sequence)
         view.slot = sequence.slot
         return view
 

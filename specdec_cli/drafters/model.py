@@ -26,6 +26,8 @@ _ALLOWED = 2  # under a grammar, finding more tokens than this is not worth a lo
 
 
 class ModelDrafter(CostlyDrafter):
+    _windowed = True
+
     def __init__(
         self,
         source: str,
@@ -117,7 +119,7 @@ class ModelDrafter(CostlyDrafter):
 
     def _view(self, sequence: Sequence) -> View:
         if sequence not in self._views:
-            self._views[sequence] = View(sequence, self._vocabulary, windowed=True)
+            self._views[sequence] = View(sequence, self._vocabulary, self._windowed)
         if self._views[sequence].update():
             self._release(self._views[sequence])
         return self._views[sequence]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..base import machine, storage
-from ..base.errors import ServerLost, SpecdecError
+from ..base.errors import ServerLost, SpecdecError, gist
 from ..kernels.ggml import KernelsUnavailable
 from . import library
 from .devices import Offload
@@ -85,8 +85,8 @@ def ask_child(module: str, probe: Probe, announce: Callable[[str], None]) -> Rep
     if report.server_lost:
         raise ServerLost(report.error)
     if not (report.result or report.error):
-        gist = " ".join(last_words.decode(errors="replace").split())[:200] or f"status {child.returncode}"
-        report.error, report.crashed = f"llama.cpp crashed on {probe.shards[0]}: {gist}", True
+        cause = gist(last_words.decode(errors="replace")) or f"status {child.returncode}"
+        report.error, report.crashed = f"llama.cpp crashed on {probe.shards[0]}: {cause}", True
     return report
 
 

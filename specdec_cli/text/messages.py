@@ -63,3 +63,9 @@ def _checked_part(part: object, name: str) -> dict[str, str]:
             f'{name} has a part that is not {{"type": "text", "text": ...}}: {part!r:.40}; only text works'
         )
     return {"type": "text", "text": part["text"]}
+
+
+def split_at(text: str, separators: Iterable[str]) -> list[str]:
+    """The separators are kept, at the odd indices."""
+    pattern = "|".join(map(re.escape, sorted(separators, key=len, reverse=True))) or "(?!)"
+    return re.split(f"({pattern})", text)

@@ -1,15 +1,14 @@
 """From messages to the tokens of a prompt."""
 
-import re
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..base.errors import SpecdecError
 from ..llama.tokenizer import Tokenizer
 from .calls import CallFormat
-from .messages import TAG, Message
+from .messages import TAG, Message, split_at
 from .template import ChatTemplate
 from .thinking import ReplyFormat, learn_format, marks_thoughts
 from .tools import Tool
@@ -64,7 +63,7 @@ class ChatEncoder:
             for each, token in self._tokenizer.specials(text).items()
             if self._tokenizer.ends_reply(token)
         )
-        return _split(text, ends)[0]
+        return split_at(text, ends)[0]
 
     def encode(
         self, messages: Sequence[Message], think: bool | None, constrained: bool, tools: Sequence[Tool] = ()
@@ -87,9 +86,9 @@ class ChatEncoder:
         rendered = self._template.render(disguised, thinks, self._disguised(tools, disguises, ""), calls)
         in_thought, reply_start = may_think and reply_format.is_opened_by(rendered), ""
         if not may_think:
-            # The prompt stays llama-server's, unless it would end inside a header or before a constraint.
+            # The prompt stays llama-server's, unless a constraint must hold from the reply's first token.
             reply_start = reply_format.way_to_answer(rendered)
-            if constrained or TAG.match((reply_format.channel_marks or [""])[0]):
+            if constrained:
                 rendered, reply_start = rendered + reply_start, ""
         text = rendered.removeprefix(self._bos * self._tokenizer.wants_bos)
         for spelling, disguise in disguises.items():
@@ -130,7 +129,7 @@ class ChatEncoder:
         if not disguises:
             return tokenizer.encode(rendered, control=True)
         specials = tokenizer.specials(rendered)
-        for index, part in enumerate(_split(rendered, specials)):
+        for index, part in enumerate(split_at(rendered, specials)):
             if index % 2:
                 tokens.append(specials[part])
             else:
@@ -141,7 +140,7 @@ class ChatEncoder:
     def _as_text(self, disguised: str, disguises: dict[str, str]) -> list[int]:
         """llama.cpp matches a special token that prints whatever it is told, so those are cut in two."""
         spellings, pieces = {disguise: spelling for spelling, disguise in disguises.items()}, [""]
-        for index, part in enumerate(_split(disguised, spellings)):
+        for index, part in enumerate(split_at(disguised, spellings)):
             text = spellings[part] if index % 2 else part
             if index % 2 and not self._tokenizer.is_control(self._tokenizer.specials(text)[text]):
                 pieces[-1:] = pieces[-1] + text[:-1], text[-1]
@@ -149,12 +148,6 @@ class ChatEncoder:
                 pieces[-1] += text
         later = (token for piece in pieces[1:] for token in self._tokenizer.encode_continuation(piece))
         return [*self._tokenizer.encode(pieces[0], control=False), *later]
-
-
-def _split(text: str, separators: Iterable[str]) -> list[str]:
-    """The separators are kept, at the odd indices."""
-    pattern = "|".join(map(re.escape, sorted(separators, key=len, reverse=True))) or "(?!)"
-    return re.split(f"({pattern})", text)
 
 
 def _with_bos(tokenizer: Tokenizer, tokens: list[int]) -> list[int]:
