@@ -135,7 +135,7 @@ def test_every_schedule_gives_the_same_bits(isa, name, seed, rows, width, thread
 def test_winograd_sums_fit_their_bytes_at_the_extremes(isa, signs, byte):
     blocks, _ = random_weights(np.random.default_rng(0), "Q4_K", (32,), 256)
     blocks[:, 4:16], blocks[:, 16:] = 0xFF, byte
-    inputs = np.tile(np.repeat(signs, 4), (1, 32)).astype("f4")
+    inputs = np.tile(np.repeat(signs, 4), (winograd.NARROW + 1, 32)).astype("f4")
     folded = multiply(isa, "Q4_K", blocks, inputs, schedule=Schedule(winograd=True))
     assert np.array_equal(folded, multiply(isa, "Q4_K", blocks, inputs))
 

@@ -45,7 +45,7 @@ def test_a_copy_gives_the_same_bits(isa, name, seed, rows, width, threads):
 
     blocks[...] = 0
     CustomOp.from_buffer(node.op_params).copy = ctypes.addressof(copy)
-    assert np.array_equal(run(replace(kernel, repacked=True), isa, node, threads), expected)
+    assert np.array_equal(run(kernel.on_copy, isa, node, threads), expected)
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def slow_copying(monkeypatch):
     del blocks  # it had to last until now
 
 
-@pytest.mark.parametrize(("seconds", "least", "most"), [(1.0, 2, 10), (0.1, 436, 446)])
+@pytest.mark.parametrize(("seconds", "least", "most"), [(4.0, 2, 10), (0.1, 960, 970)])
 def test_copying_waits_until_the_passes_would_earn_it_back(slow_copying, seconds, least, most):
     repacker, copy = slow_copying
     passes = next(count for count in range(1, 1000) if repacker.after_pass(seconds) or copy.kernel)

@@ -5,7 +5,7 @@ multiplies a few tiles of rows by one group.
 """
 
 import ctypes
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from . import winograd
@@ -40,10 +40,11 @@ class Matmul:
     routed: bool = False  # whether a tensor of ids names each slot's matrix
     schedule: Schedule = DEFAULT_SCHEDULE
     repacked: bool = False  # whether the node's parameters point to a copy of the weights from `repack.py`
+    narrow: bool = False  # too few tokens for Winograd's tile to pay on weights that must be transposed
 
     @staticmethod
     def serving(node: Tensor, routed: bool, schedule: Schedule = DEFAULT_SCHEDULE) -> "Matmul | None":
-        """The kernel for this node, if all of it is understood. The batch's width plays no part."""
+        """The kernel for this node, if all of it is understood. The batch's width changes no bit."""
         weights, inputs, ids, *others = node.sources()
         if not weights or not inputs or any(others) or weights.type not in _FORMAT_NAMES:
             return None
@@ -57,10 +58,16 @@ class Matmul:
             and ((ids.type, ids.nb[0]) == (I32_TYPE, 4) if ids else not routed)
             and not any(node.op_params[1:])  # the first only asks for 32-bit sums; the rest are hints
         )
-        return Matmul(format_.name, length, routed, schedule) if understood else None
+        narrow = schedule.winograd and format_ is winograd.FORMAT and node.ne[1] <= winograd.NARROW
+        return Matmul(format_.name, length, routed, schedule, narrow=narrow) if understood else None
+
+    @property
+    def on_copy(self) -> "Matmul":
+        """The kernel that takes over once the weights are repacked."""
+        return replace(self, repacked=True, narrow=False)
 
     def scratch(self, isa: InstructionSet, node: Tensor) -> Scratch:
-        slots, tile = node.ne[1] * node.ne[2], self._tile(isa)
+        slots, tile = node.ne[1] * node.ne[2], self.on_copy._tile(isa)  # which needs no less
         return Scratch(
             slots * tile.token_bytes,
             self._tables_offset(tile) + slots * (ctypes.sizeof(_Slot) + ctypes.sizeof(_Group)),
@@ -169,7 +176,7 @@ class Matmul:
         largest_level = 127
         if winograd.can_fold(isa, format_):  # either tile rounds alike, as a schedule must not change a bit
             kind, largest_level = (
-                winograd.WinogradTile if self.schedule.winograd else kind,
+                winograd.WinogradTile if self.schedule.winograd and not self.narrow else kind,
                 winograd.LARGEST_LEVEL,
             )
         return kind(isa, format_, self.length, self.schedule.strands, self.repacked, largest_level)

@@ -13,7 +13,7 @@ import sys
 import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, takewhile
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -34,8 +34,8 @@ from .tile import CACHE_LINE
 Bytes = NDArray[np.uint8]
 _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _PIECE_BYTES = 1 << 21  # at most, for one thread at a time
-_STEP_BYTES = 1 << 24  # at least, between two looks at the clock
-_EXPECTED_PASSES = 64  # still to come, at any moment: about one answer
+_STEP_BYTES = 1 << 24  # between two looks at the clock; the first steps are smaller, as they may not pay
+_EXPECTED_PASSES = 20  # still to come, besides half as many as there have been: a short answer
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Repacker:
     def after_pass(self, seconds: float) -> None:
         """Copy for about as long as the pass took, so that text keeps coming."""
         self._pass_seconds += seconds
-        self._worth = self._saving * (self._pass_seconds + _EXPECTED_PASSES * seconds)
+        self._worth = self._saving * (self._pass_seconds / 2 + _EXPECTED_PASSES * seconds)
         self._copy_until(perf_counter() + seconds)
 
     def settle(self) -> None:
@@ -127,10 +127,9 @@ class Repacker:
             # The file's pages should stay cached too, for the next command.
             if not self._pieces or machine.available_memory() < 2 * self._total_bytes - self.copied_bytes:
                 return False
+            step = min(max(self.copied_bytes, _PIECE_BYTES), _STEP_BYTES)
             starts = accumulate((each.destination.nbytes for each in self._pieces), initial=0)
-            pieces = [
-                each for each, _ in zip(self._pieces, takewhile(lambda start: start < _STEP_BYTES, starts))
-            ]
+            pieces = [each for each, _ in zip(self._pieces, takewhile(lambda start: start < step, starts))]
             entries = [entry_address(_Repack(each.matrix.kernel.format), self._isa) for each in pieces]
             started = perf_counter()
             with ThreadPoolExecutor(self._threads) as pool:
@@ -138,7 +137,7 @@ class Repacker:
             self._copy_seconds += perf_counter() - started
             for (_, kernel, copy), _, _, is_last in pieces:
                 if is_last:
-                    copy.kernel = entry_address(replace(kernel, repacked=True), self._isa)
+                    copy.kernel = entry_address(kernel.on_copy, self._isa)
                 self.copied_bytes += self._pieces.popleft().destination.nbytes
             return True
 

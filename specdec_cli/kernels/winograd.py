@@ -16,6 +16,8 @@ from .integer_tile import Step, SuperBlockInput, SuperBlockTile
 from .isa import Avx512Vnni, InstructionSet
 from .panel import EACH_BYTE, Panel
 
+FORMAT = FORMATS["Q4_K"]
+NARROW = 16  # tokens
 LARGEST_LEVEL = 120  # of an activation, so that a byte still holds its sum with a weight of up to 15
 _FOLDED = 6  # of a part's eight words; folding all would leave the multipliers idle
 # Even words go into the dot product's signed operand, and odd ones into its unsigned one.
@@ -29,7 +31,7 @@ class _FoldedInput(SuperBlockInput):
 
 
 def can_fold(isa: InstructionSet, format_: Format) -> bool:
-    return isinstance(isa, Avx512Vnni) and format_ is FORMATS["Q4_K"]
+    return isinstance(isa, Avx512Vnni) and format_ is FORMAT
 
 
 class WinogradTile(SuperBlockTile):
