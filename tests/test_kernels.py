@@ -74,6 +74,13 @@ def random_weights(random, name, shape, length):
     return guarded(blocks), gguf.dequantize(blocks, kind).astype("f8")
 
 
+def random_operands(seed, name, rows, width):
+    random = np.random.default_rng(seed)
+    blocks, _ = random_weights(random, name, (rows,), 512)
+    inputs = random.normal(0, 1, (width, 512)).astype("f4")
+    return blocks, inputs
+
+
 def multiply(isa, name, blocks, inputs, threads=1, ids=None, schedule=DEFAULT_SCHEDULE):
     shape = (*(inputs.shape[:-1] if ids is None else ids.shape), blocks.shape[-2])
     sources = [weight_tensor(blocks, FORMATS[name]), tensor(guarded(inputs)), ids is not None and tensor(ids)]
@@ -119,9 +126,7 @@ def test_product_matches_numpy_and_ignores_width(isa, name, seed, rows, width, t
 @quick
 @given(seed=seeds, rows=st.integers(1, 700), width=st.integers(1, 140), threads=st.sampled_from([1, 3]))
 def test_every_schedule_gives_the_same_bits(isa, name, seed, rows, width, threads):
-    random = np.random.default_rng(seed)
-    blocks, _ = random_weights(random, name, (rows,), 512)
-    inputs = random.normal(0, 1, (width, 512)).astype("f4")
+    blocks, inputs = random_operands(seed, name, rows, width)
     first, *others = (
         multiply(isa, name, blocks, inputs, threads, schedule=each)
         for each in (DEFAULT_SCHEDULE, *schedules_for("avx512-vnni", "znver5"))

@@ -11,7 +11,7 @@ import pytest
 from ggml_nodes import guarded, run, tensor, weight_tensor
 from hypothesis import given
 from hypothesis import strategies as st
-from test_kernels import NATIVE, every_set, multiply, quick, random_weights, seeds
+from test_kernels import NATIVE, every_set, multiply, quick, random_operands, random_weights, seeds
 
 from specdec_cli import open_session
 from specdec_cli.base import machine
@@ -34,9 +34,7 @@ QUANTISED = [name for name, each in FORMATS.items() if not isinstance(each, Floa
 @quick
 @given(seed=seeds, rows=st.integers(1, 300), width=st.integers(1, 60), threads=st.sampled_from([1, 3]))
 def test_a_copy_gives_the_same_bits(isa, name, seed, rows, width, threads):
-    random = np.random.default_rng(seed)
-    blocks, _ = random_weights(random, name, (rows,), 512)
-    inputs = random.normal(0, 1, (width, 512)).astype("f4")
+    blocks, inputs = random_operands(seed, name, rows, width)
     expected, weights = multiply(isa, name, blocks, inputs), weight_tensor(blocks, FORMATS[name])
     node = tensor(guarded(np.zeros_like(expected)), weights, tensor(inputs))
     repacker, kernel = Repacker(isa, threads, 0.2), Matmul.serving(node, False, Schedule(winograd=True))
