@@ -4,13 +4,13 @@ import contextlib
 from dataclasses import replace
 from functools import lru_cache
 
-from ..base.errors import PromptTooLong, SpecdecError
+from ..base.errors import EmptyPrompt, PromptTooLong, SpecdecError
 from ..base.limits import MAX_BYTES_PER_TOKEN
 from ..engine.prefill import common_length
 from ..llama.tokenizer import Tokenizer
 from ..models.file import ModelFile
 from ..text.messages import text_of
-from ..text.prompt import EMPTY_PROMPT, ChatEncoder, Prompt, raw_prompt
+from ..text.prompt import ChatEncoder, Prompt, raw_prompt
 from .request import Request
 
 
@@ -25,7 +25,7 @@ class Prompter:
         if not request.prompt or not (
             request.raw or texts[-1].strip() or request.messages[-1]["role"] == "tool"
         ):
-            raise SpecdecError(EMPTY_PROMPT)
+            raise EmptyPrompt("the prompt is empty")
         if (size := sum(map(len, texts))) > self._limit * MAX_BYTES_PER_TOKEN:
             raise self._too_long(f"over {size // MAX_BYTES_PER_TOKEN:,}")
         if request.raw:
