@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperCommand
 
 from ..base.errors import SpecdecError
+from .flags import as_flag
 
 if TYPE_CHECKING:
     from .settings import Setting
@@ -33,7 +34,7 @@ class Command(TyperCommand):
         except SpecdecError as error:
             for model in filter(None, map(settings.get, ("target", "draft"))):
                 if str(error).startswith(str(model.value).partition(":")[0]):
-                    raise SpecdecError(f"{model.origin}: {error}") from None
+                    raise SpecdecError(f"{model.origin}: {error.worded(as_flag)}") from None
             raise
 
 

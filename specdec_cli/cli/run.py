@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 from ..api.prompting import Prompter
 from ..api.request import Request
 from ..api.session import open_session
-from ..base.errors import DeviceLost, SpecdecError
+from ..base.errors import DeviceLost, EmptyPrompt, SpecdecError
 from ..llama.model import open_tokenizer
 from ..loading.finding import find_files
 from ..models.discovery import places_named
 from ..text.messages import text_of
-from ..text.prompt import EMPTY_PROMPT
 from ..text.reading import joined, read_argument, read_file, read_stream
 from . import stdin
 from .console import print_json, reporting
@@ -53,7 +52,7 @@ def gather_prompt(prompt: str, files: list[Path], no_stdin: bool, raw: bool) -> 
         ):
             piped = read_stream(sys.stdin.buffer, "the piped input", raw)
     if not (text := joined([piped, *parts[:-1]], parts[-1], raw)):
-        raise SpecdecError(EMPTY_PROMPT)
+        raise EmptyPrompt("the prompt is empty")
     return Gathered(text, len(piped.splitlines()))
 
 

@@ -9,6 +9,7 @@ import typer
 from ..base.errors import SpecdecError
 from .app import INTERRUPTED
 from .commands import app
+from .flags import error_message
 from .safe import one_line
 
 FAILURE = 1
@@ -22,7 +23,7 @@ def exit_status() -> int:
             return int(app(prog_name="specdec", standalone_mode=False) or 0)
         finally:
             sys.stdout.flush()
-    except (KeyboardInterrupt, typer.Abort):
+    except KeyboardInterrupt, typer.Abort:
         return INTERRUPTED
     except BrokenPipeError:  # stdout's, since stderr and traces deal with their own
         _discard_stdout()
@@ -38,7 +39,7 @@ def exit_status() -> int:
         print(error.format_message(), file=sys.stderr)
         return int(error.exit_code)
     except SpecdecError as error:
-        return _fail(str(error))
+        return _fail(error_message(error))
     except MemoryError:
         return _fail("out of memory; lower --ctx or choose a smaller model")
     except OSError as error:
