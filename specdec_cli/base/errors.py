@@ -19,7 +19,7 @@ class SpecdecError(Exception):
 
 
 class OutOfMemory(SpecdecError):
-    """llama.cpp could not make a context or run a pass. It does not say why, but that is the usual cause."""
+    """llama.cpp could not make a context. It does not say why, but lack of memory is the usual cause."""
 
 
 class Fatal(SpecdecError):

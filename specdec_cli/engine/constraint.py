@@ -23,7 +23,7 @@ class Matcher(Protocol):
     def forced(self) -> int | None:
         """The token that begins the text that must follow, if there is such text."""
 
-    def after(self, token: int) -> "Matcher":
+    def after(self, token: int) -> Matcher:
         """The token must be allowed."""
 
 

@@ -3,6 +3,7 @@
 from time import perf_counter
 
 from ..base.errors import ContextFull, OutOfMemory, SpecdecError
+from ..base.wording import Option
 from .policy import Policy
 from .protocols import Cache, Logits
 from .rounds import Pick, Round, Seconds
@@ -31,14 +32,14 @@ class Engine:
         """
         try:
             plans = self._scheduler.schedule()
-            if self._scheduler.outgrown:
-                return self._end(self._scheduler.outgrown, "its cache cannot grow")
-            started = perf_counter()
-            self._policy.add_guesses(plans)
-            planned = perf_counter()
-            outputs = self.target.evaluate([plan.feed for plan in plans])
         except OutOfMemory as error:
             return self._end(self._scheduler.running, str(error))
+        if self._scheduler.outgrown:
+            return self._end(self._scheduler.outgrown, "its cache cannot grow")
+        started = perf_counter()
+        self._policy.add_guesses(plans)
+        planned = perf_counter()
+        outputs = self.target.evaluate([plan.feed for plan in plans])
         verified = perf_counter()
         self._policy.observe(plans, outputs, verified - planned)
         rounds = {plan.sequence: accept(plan, logits) for plan, logits in zip(plans, outputs) if plan.nodes}
@@ -57,7 +58,9 @@ class Engine:
         sequences = [*sequences]
         for sequence in sequences:
             self.remove(sequence)
-        error = ContextFull(f"memory does not hold the prompt ({cause}); shorten it, or lower --gpu-layers")
+        error = ContextFull(
+            f"memory does not hold the prompt ({cause})", "shorten it", t"lower {Option('gpu_layers')}"
+        )
         return {
             each: Round(Node(each.tokens[-1]), [], [], not each.started, error=error) for each in sequences
         }

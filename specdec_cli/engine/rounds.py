@@ -68,7 +68,7 @@ class Statistics:
 
     def add(self, round_: Round) -> None:
         if not round_.first:  # that one's time is the prompt's
-            self.seconds = Seconds(*map(add, self.seconds, round_.seconds))
+            self.seconds = Seconds(*map(add, self.seconds, round_.seconds, strict=True))
         self.rounds += 1
         for guess in round_.guesses:
             self.drafted_by_source[guess.source] += 1

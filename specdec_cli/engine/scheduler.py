@@ -44,9 +44,9 @@ class Scheduler:
         self._reserve()
         cache, plans, rows = self._cache, [], self._cache.batch_rows
         for sequence in admitted:
-            sequence.reused = (
-                cache.length(sequence.slot) - sequence.prefilled if sequence in self.running else 0
-            )
+            if sequence in self.running and not sequence.has_run:
+                sequence.has_run = True
+                sequence.reused = cache.length(sequence.slot) - sequence.prefilled
         for sequence in sorted(self.running, key=lambda each: self._uncached(each) > 1):
             start, tokens = cache.length(sequence.slot), sequence.tokens
             count = min(cache.chunk(sequence.slot, tokens), rows)

@@ -19,7 +19,8 @@ class Sequence:
     draft_prompt: Callable[[], list[int]] | None = None  # for a draft with another vocabulary
     slot: int = -1  # in the target's cache, while it runs
     prefilled: int = 0  # prompt tokens that were evaluated for it just before it came
-    reused: int = 0  # prompt tokens that were cached already
+    reused: int = 0  # prompt tokens that were cached when it first ran
+    has_run: bool = False  # it stays true if the sequence is sent back to wait for memory
 
     @property
     def wanted(self) -> int:

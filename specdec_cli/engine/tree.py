@@ -1,7 +1,5 @@
 """The tree of guesses. Its root is the last token of the text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 Probabilities = dict[int, float]  # for some tokens, that of being the target's next pick

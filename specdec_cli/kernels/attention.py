@@ -40,7 +40,7 @@ class Attention:
     listed: bool  # whether a tensor of cell ids says what the mask's columns stand for
 
     @staticmethod
-    def serving(node: Tensor) -> "Attention | None":
+    def serving(node: Tensor) -> Attention | None:
         """The kernel for this node, if all of it is understood. The batch's width plays no part."""
         queries, keys, values, mask, sinks, cell_ids, *others = node.sources()
         if not (queries and keys and values and mask) or any(others):
@@ -132,7 +132,7 @@ class Attention:
                 blended = (sums_of(query).load(sums_type) - _anchor(total).splat(self.value_size)).to(F32)
                 node.row(head, token).store(blended * inverse.splat(self.value_size))
 
-    def _weigh(self, row: "_Row", sink: Value) -> Value:
+    def _weigh(self, row: _Row, sink: Value) -> Value:
         """Turn a query's scores into unnormalised softmax weights, and return their total."""
         code, floats = sink.code, vector(F32, CELLS)
         highest = Variable(sink.splat(CELLS))

@@ -3,17 +3,15 @@
 Integers are signed, and `//`, `%` and `>>` do what they do in Python. Pointers count bytes.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 from llvmlite import ir
 
-Type: TypeAlias = Any
-Operand: TypeAlias = "Value | int | float"
+type Type = Any
+type Operand = Value | int | float
 
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()

@@ -30,7 +30,7 @@ class Tensor(ctypes.Structure):
         ("data", c_void_p),
     ]
 
-    def sources(self) -> list["Tensor | None"]:
+    def sources(self) -> list[Tensor | None]:
         return [Tensor.from_address(address) if address else None for address in self.src]
 
     def float_params(self) -> list[float]:

@@ -119,7 +119,7 @@ class Hook:
         self._is_mapped, self._repacker = is_mapped, repacker
         self.isa, self._schedule, self.ops, self._is_weight = isa, schedule, ops, is_weight
         self.declined = False  # whether a matmul or attention was left to llama.cpp
-        self.error: Exception | None = None  # raised inside the callback, where it could not propagate
+        self._error: Exception | None = None  # raised inside the callback, where it could not propagate
         self._workspace = Workspace(threads)
         questions = (_Question(_Ask(partial(self._answer, each))) for each in (self._entry, self._copy))
         self._state = _State(self._workspace.address, *questions)
@@ -132,6 +132,15 @@ class Hook:
         if node.op in (self.ops.matmul, self.ops.expert_matmul) and self._reads_weights(node):
             return Matmul.serving(node, node.op == self.ops.expert_matmul, self._schedule)
         return None
+
+    def take_error(self) -> Exception | None:
+        """What went wrong in the last pass, if anything. The next pass then decides about each node anew."""
+        error = self._error
+        self._error = None
+        if error:
+            for question in (self._state.kernel, self._state.copy):
+                ctypes.memset(question.answers, 0, ctypes.sizeof(question.answers))
+        return error
 
     def run_alone(self, kernel: Kernel, node: Tensor) -> None:
         """Compute a node on the calling thread, outside any graph."""
@@ -149,7 +158,7 @@ class Hook:
         try:
             return find(Tensor.from_address(address))
         except Exception as error:
-            self.error = error
+            self._error = error
             return None
 
     def _entry(self, node: Tensor) -> int | None:

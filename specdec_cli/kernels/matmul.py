@@ -43,7 +43,7 @@ class Matmul:
     narrow: bool = False  # too few tokens for Winograd's tile to pay on weights that must be transposed
 
     @staticmethod
-    def serving(node: Tensor, routed: bool, schedule: Schedule = DEFAULT_SCHEDULE) -> "Matmul | None":
+    def serving(node: Tensor, routed: bool, schedule: Schedule = DEFAULT_SCHEDULE) -> Matmul | None:
         """The kernel for this node, if all of it is understood. The batch's width changes no bit."""
         weights, inputs, ids, *others = node.sources()
         if not weights or not inputs or any(others) or weights.type not in _FORMAT_NAMES:
@@ -62,7 +62,7 @@ class Matmul:
         return Matmul(format_.name, length, routed, schedule, narrow=narrow) if understood else None
 
     @property
-    def on_copy(self) -> "Matmul":
+    def on_copy(self) -> Matmul:
         """The kernel that takes over once the weights are repacked."""
         return replace(self, repacked=True, narrow=False)
 

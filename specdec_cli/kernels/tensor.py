@@ -25,7 +25,7 @@ class TensorValue:
     def stride(self, axis: int) -> Value:
         return (self._address + (Tensor.nb.offset + 8 * axis)).load(I64)
 
-    def source(self, index: int) -> "TensorValue":
+    def source(self, index: int) -> TensorValue:
         return TensorValue((self._address + (Tensor.src.offset + 8 * index)).load(POINTER))
 
     def row(self, first: Value, second: Value) -> Value:

@@ -44,7 +44,7 @@ class Workspace:
 
     def reserve(self, need: Scratch) -> None:
         """Grow to hold `need`. Only call this while no kernel runs."""
-        size = Scratch(*map(max, self._size, need))
+        size = Scratch(*map(max, self._size, need, strict=True))
         if size == self._size:
             return
         shared, stride = _whole_pages(size.shared), _whole_pages(CURSOR_BYTES + size.per_thread)

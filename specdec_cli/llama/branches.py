@@ -12,7 +12,7 @@ class SpareIds:
     def __init__(self, ids: range) -> None:
         self.owners: dict[int, Branches | None] = dict.fromkeys(ids)
 
-    def take(self, context: Context, taker: "Branches") -> int:
+    def take(self, context: Context, taker: Branches) -> int:
         idle = [each for each, owner in self.owners.items() if not (owner and owner.is_using(each))]
         taken = min(idle, key=lambda each: (self.owners[each] is not taker, self.owners[each] is not None))
         if (owner := self.owners[taken]) and owner is not taker:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..base import machine, storage
-from ..base.errors import ServerLost, SpecdecError, gist
+from ..base.errors import CheckKilled, ServerLost, SpecdecError, gist
 from ..kernels.ggml import KernelsUnavailable
 from . import library
 from .devices import Offload
@@ -79,8 +79,8 @@ def ask_child(module: str, probe: Probe, announce: Callable[[str], None]) -> Rep
             raise
     # Neither says anything about a feature, so nothing may be stored.
     if -child.returncode in _STOPPED_FROM_OUTSIDE:
-        raise SpecdecError(
-            "the first-use check was killed, perhaps for lack of memory; close programs and retry"
+        raise CheckKilled(
+            "the first-use check was killed, perhaps for lack of memory", "close programs and retry"
         )
     if report.server_lost:
         raise ServerLost(report.error)

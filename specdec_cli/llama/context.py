@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,18 +16,16 @@ from numpy.typing import NDArray
 from ..base.cores import governor
 from ..base.errors import DeviceLost, OutOfMemory, SpecdecError
 from ..base.signals import Hold
+from ..base.wording import Option
 from ..engine.protocols import MAX_WIDTH, Logits
 from . import hooking
 from .devices import without_accelerators
 from .library import api, log, native_call
 from .model import STOCK, Model
-
-if TYPE_CHECKING:
-    from ..kernels.hook import Hook
+lazy from ..kernels.hook import Hook
 
 State = NDArray[np.uint8]
 Hidden = NDArray[np.float32]
-_BAD_BATCH = -1
 _LONG_BATCH = 64  # rows
 _CATCHING_UP = 4  # rows without logits that a pass may have while decoding
 _PARTIAL = 1  # leaves out of a state what `truncate` can roll back by itself
@@ -57,7 +55,7 @@ class Context:
     handle: Any
 
     def __init__(
-        self, model: Model, shape: Shape, observer: Any = None, lender: "Context | None" = None
+        self, model: Model, shape: Shape, observer: Any = None, lender: Context | None = None
     ) -> None:
         """An `observer` is shown each node in place of our hook, so llama.cpp computes them all.
 
@@ -227,12 +225,13 @@ class Context:
                 api.llama_set_n_threads(self.handle, count, count)
             with self._abortable(hold) if batch.n_tokens > _LONG_BATCH else contextlib.nullcontext():
                 status = self._call(function, self.handle, batch)
+            kernel_error = self.hook.take_error() if self.hook else None
             hold.raise_pending()
-        if self.hook and self.hook.error:
-            raise SpecdecError(f"our kernels failed ({self.hook.error!r}); run with --kernels stock")
+        if kernel_error:
+            remedy = t"if that happens again, use {Option('kernels', STOCK)}"
+            raise SpecdecError(f"our kernels failed ({kernel_error!r})", remedy)
         if status:
-            kind = OutOfMemory if status < _BAD_BATCH else SpecdecError
-            raise log.failure(f"llama.cpp failed to evaluate a batch (status {status})", kind=kind)
+            raise log.failure(f"llama.cpp failed to evaluate a batch (status {status})")
 
     def _saved(self, size: int, save: Any, *arguments: int) -> State:
         state = np.empty(size, np.uint8)

@@ -13,13 +13,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 from ..base.errors import DeviceLost, ServerLost, gist
 from ..base.signals import holding
+from ..base.wording import Option
 from .library import bind, log
 
-Result = TypeVar("Result")
 _AbortHook = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _PATIENCE = 2.0  # seconds that Ctrl-C waits for a call, which may hang on the network
 
@@ -33,7 +33,7 @@ class _DeviceThread:
         bind("ggml_set_abort_callback", ctypes.c_void_p, _AbortHook)(self._hook)
         self._thread.start()
 
-    def call(self, function: Callable[[], Result]) -> Result:
+    def call[Result](self, function: Callable[[], Result]) -> Result:
         outcome: Future[Result] = Future()
         awaited: list[Future[Any]] = [outcome, self._lost]
         with holding() as hold:
@@ -60,7 +60,9 @@ class _DeviceThread:
             self._lose(ServerLost("an RPC server stopped answering; restart it, and then this command"))
         elif threading.current_thread() is self._thread:
             cause = f"{gist(message.partition(': ')[2])}: {log.reason()}"
-            self._lose(DeviceLost(f"the GPU failed ({cause}); lower --gpu-layers or --ctx"))
+            self._lose(
+                DeviceLost(f"the GPU failed ({cause})", t"lower {Option('gpu_layers')} or {Option('ctx')}")
+            )
         else:
             return print(message, file=sys.stderr)  # as ggml would, before it aborts
         while True:
@@ -71,12 +73,12 @@ class _DeviceThread:
             self._lost.set_result(error)
 
 
-def on_device_thread(function: Callable[..., Result], *arguments: Any) -> Result:
+def on_device_thread[Result](function: Callable[..., Result], *arguments: Any) -> Result:
     """After a `DeviceLost`, every later call raises it too."""
     return _device_thread().call(partial(function, *arguments))
 
 
-def directly(function: Callable[..., Result], *arguments: Any) -> Result:
+def directly[Result](function: Callable[..., Result], *arguments: Any) -> Result:
     return function(*arguments)
 
 

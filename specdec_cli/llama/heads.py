@@ -18,7 +18,7 @@ from .model import Model
 from .rollback import CHAIN, TREE, Rollback
 
 
-def new_head(model: Model, target: Model, rollback: Rollback, sizing: Sizing) -> "Head":
+def new_head(model: Model, target: Model, rollback: Rollback, sizing: Sizing) -> Head:
     """`rollback` is the target's."""
     kind = {"eagle3": EagleHead, "dflash": BlockHead}.get(
         model.metadata("general.architecture"), MultiTokenHead

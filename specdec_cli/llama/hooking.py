@@ -2,16 +2,17 @@
 
 from ctypes import c_bool, c_char_p, c_int, c_void_p
 from functools import cache
-from typing import TYPE_CHECKING
+
+lazy from llvmlite import binding
 
 from ..kernels.ggml import KernelsUnavailable, Ops, Tensor, confirm_layout
 from ..kernels.schedule import Schedule, schedules_for
 from .library import RELEASE, TESTED_RELEASE, bind
 from .model import Model
-
-if TYPE_CHECKING:
-    from ..kernels.hook import Hook
-    from ..kernels.repack import Repacker
+lazy from ..kernels import compiler
+lazy from ..kernels.hook import Hook
+lazy from ..kernels.isa import INSTRUCTION_SETS
+lazy from ..kernels.repack import Repacker
 
 _WEIGHTS = 1  # ggml's name for what a buffer is used for
 
@@ -21,8 +22,6 @@ def host_kernels() -> tuple[str, str]:
     if RELEASE != TESTED_RELEASE:
         raise KernelsUnavailable(f"they are tested with llama-cpp-python {TESTED_RELEASE}, not {RELEASE}")
     try:
-        from ..kernels import compiler
-
         isa = compiler.host_instruction_set()
     except (ImportError, OSError, RuntimeError) as error:
         raise KernelsUnavailable(f"llvmlite does not work: {error}") from None
@@ -30,24 +29,16 @@ def host_kernels() -> tuple[str, str]:
 
 
 def host_schedules(isa: str) -> list[Schedule]:
-    from llvmlite import binding
-
     return schedules_for(isa, binding.get_host_cpu_name())
 
 
-def new_hook(model: Model) -> "Hook":
-    from ..kernels.hook import Hook
-    from ..kernels.isa import INSTRUCTION_SETS
-
+def new_hook(model: Model) -> Hook:
     isa, placement = INSTRUCTION_SETS[model.placement.kernels], model.placement
     return Hook(isa, placement.schedule, _ops(), placement.threads, _is_weight, _is_mapped, model.repacker)
 
 
-def start_repacking(model: Model, saving: float) -> "Repacker":
+def start_repacking(model: Model, saving: float) -> Repacker:
     """Contexts made from now on go over to repacked weights, which save that share of a pass."""
-    from ..kernels.isa import INSTRUCTION_SETS
-    from ..kernels.repack import Repacker
-
     model.repacker = Repacker(INSTRUCTION_SETS[model.placement.kernels], model.placement.threads, saving)
     return model.repacker
 

@@ -58,10 +58,10 @@ class Profile:
         checkpoint = self.checkpoint_seconds if rollback is CHECKPOINT else None
         return Costs(dict(self.seconds), checkpoint, self.rebuild_seconds, adaptive, self.novelty_seconds)
 
-    def is_too_slow_for(self, target: "Profile") -> bool:
+    def is_too_slow_for(self, target: Profile) -> bool:
         return self.token_seconds > _SLOWEST_DRAFT * target.token_seconds
 
-    def agreement(self, draft: "Profile") -> float:
+    def agreement(self, draft: Profile) -> float:
         """A first estimate of how often a draft is right. A short text cannot rule a real draft out."""
         pairs = [
             sorted((ours, draft.predictions[at]))

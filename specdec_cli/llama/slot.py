@@ -69,7 +69,7 @@ class Slot:
         self._checkpoint_at = len(tokens) - 1 - _PROMPT_MARGIN if len(tokens) > self._checkpoints_from else 0
         self._pauses, self.reserved = [known, self._checkpoint_at], len(tokens)
 
-    def share(self, source: "Slot", length: int) -> None:
+    def share(self, source: Slot, length: int) -> None:
         """Start again from the first cells of another slot."""
         self.rewind(0)
         if length:

@@ -1,0 +1,61 @@
+"""A pass that fails is an error, and leaves the session able to run the next one."""
+
+import pytest
+from fakes import FakeModel, run, sequence
+
+from specdec_cli import SpecdecError, open_session
+from specdec_cli.engine.sampling import Sampling
+from specdec_cli.kernels.workspace import Workspace
+from specdec_cli.llama.library import api
+
+OPTIONS = {"max_tokens": 24, "seed": 1}
+
+
+def fail_once(monkeypatch, owner, name, failure, after_calls):
+    """Make a function call `failure` in its own place, once."""
+    original = getattr(owner, name)
+    calls = []
+
+    def replacement(*arguments):
+        calls.append(arguments)
+        return failure() if len(calls) == after_calls + 1 else original(*arguments)
+
+    monkeypatch.setattr(owner, name, replacement)
+
+
+def run_out_of_memory():
+    raise MemoryError
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen35"])
+def test_a_memory_error_in_the_hook_fails_one_pass(tiny, monkeypatch, kind):
+    with open_session(tiny(kind), "none") as session:
+        expected = session.generate("Hello", **OPTIONS).wait().token_ids
+    with open_session(tiny(kind), "none") as session:
+        fail_once(monkeypatch, Workspace, "reserve", run_out_of_memory, after_calls=2)
+        with pytest.raises(SpecdecError, match="MemoryError"):
+            session.generate("Hello", **OPTIONS).wait()
+        assert session.generate("Hello", **OPTIONS).wait().token_ids == expected
+
+
+@pytest.mark.parametrize("status", [1, -1, -2, -3])
+def test_a_failed_decode_is_an_error_and_not_a_full_context(tiny, monkeypatch, status):
+    with open_session(tiny(), plain=True) as session:
+        expected = session.generate("Hello", **OPTIONS).wait().token_ids
+        fail_once(monkeypatch, api, "llama_decode", lambda: status, after_calls=3)
+        reply = session.generate("Hello", **OPTIONS)
+        with pytest.raises(SpecdecError, match=f"status {status}"):
+            reply.wait()
+        assert reply.finish_reason is None
+        assert session.generate("Hello", **OPTIONS).wait().token_ids == expected
+
+
+def test_a_preempted_sequence_keeps_its_count_of_cached_tokens():
+    sequences = [sequence(Sampling(), seed, tokens=60, prompt=(seed + 1, 2, 3)) for seed in range(2)]
+    target = FakeModel(0, slots=2, cells=80)
+    opened = []
+    original = target.open
+    target.open = lambda tokens: opened.append(len(tokens)) or original(tokens)
+    run(target, sequences)
+    assert max(opened) > 3, "no sequence was sent back to wait"
+    assert [one.reused for one in sequences] == [0, 0]
