@@ -1,13 +1,17 @@
 """Pipes, signals, broken installs and the cache folder, in real processes."""
 
 import os
+import re
 import resource
+import shutil
 import signal
 
 import pytest
 from processes import finish, run, start, wait_for
 
 from specdec_cli.base import storage
+
+C_LOCALE = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
 
 
 def test_a_closed_pipe_is_a_quiet_end(tiny):
@@ -31,8 +35,47 @@ def test_ctrl_c_during_a_long_prompt_exits_130(real, tmp_path):
 
 
 def test_a_c_locale_gives_the_same_text(tiny):
-    legacy = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
-    assert run("run", "-m", tiny(says="é🙂".encode()), "ça va", env=legacy).out == "é🙂\n"
+    model = tiny(says="é🙂".encode())
+    assert run("run", "-m", model, "ça va", env=os.environ | C_LOCALE).out == "é🙂\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "expected"),
+    [
+        (["run", "--show-prompt", "ça"], {}, "«Sois bref, café»"),
+        (["run", "--show-prompt", "-f", "été.txt"], {"SPECDEC_SYSTEM": "Zoë"}, "«Zoë»«naïve»"),
+        (["run", "-q", "ça"], {}, "a\n"),
+        (["run", "-f", "où.txt"], {}, "où.txt: No such file"),
+        (["run", "--temp", "é"], {}, "'é' is not a number"),
+        (["inspect", "--draft", "où.gguf"], {}, "où.gguf does not exist"),
+        (["models", "--json", "--for", "modèle.gguf"], {}, "brouillon-\\u00e9"),
+        (["serve", "--help"], {}, "HOST:PORT,…"),
+    ],
+)
+def test_a_c_locale_changes_no_byte_of_a_command(tiny, specdec, tmp_path, arguments, variables, expected):
+    for name in ("modèle.gguf", "brouillon-é.gguf"):
+        shutil.copy(tiny(says="aé🙂".encode()), tmp_path / name)
+    specdec("inspect", "-m", tmp_path / "modèle.gguf")
+    files = {
+        "été.txt": "naïve",
+        "modèle.jinja": "{% for message in messages %}«{{ message.content }}»{% endfor %}",
+        "réglages.toml": 'target = "modèle.gguf"\nchat_template = "modèle.jinja"\ndraft = "none"\n'
+        'system = "Sois bref, café"\nstop = "é"\n',
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    usual = os.environ | variables | {"SPECDEC_CONFIG": "réglages.toml"}
+    result = run(*arguments, cwd=tmp_path, env=usual | C_LOCALE)
+    assert expected in result.out + result.err
+    assert result == run(*arguments, cwd=tmp_path, env=usual)
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["--version"]])
+def test_help_waits_for_no_heavy_library(arguments):
+    result = run(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = set(re.findall(r"\| +([a-z]\w*)", result.err))
+    assert result.status == 0 and "typer" in imported
+    assert not imported & {"pydantic", "numpy", "rich", "llama_cpp", "jinja2"}
 
 
 def test_help_works_when_llama_cpp_does_not_load(tiny, tmp_path):

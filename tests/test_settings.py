@@ -32,6 +32,9 @@ def test_what_is_typed_overrules_a_setting_that_stands_against_it(specdec, count
     settings.write_text('system = "Be brief."\nno_think = true\nstop = ["#", "z"]\nquiet = true\n')
     assert "Be brief." in specdec("run", "-m", counter, "--show-prompt", "Go").out
     assert specdec("run", "-m", counter, "--raw", "--think", "!") == (0, '"\n', "")
+    assert specdec("run", "-m", counter, "--raw", "!") == (0, '"\n', "")
+    settings.write_text('view = "markdown"')
+    assert specdec("run", "-m", counter, "--explain", "--show-prompt", "Go").status == 0
 
 
 @pytest.mark.parametrize(
@@ -46,6 +49,19 @@ def test_what_is_typed_overrules_a_setting_that_stands_against_it(specdec, count
         ('session = "a"', ["key session", "no such setting"]),
         ('draft = "absent.gguf"', ["key draft", "does not exist"]),
         ('chat_template = "absent"', ["key chat_template", "not a file"]),
+        ("temp = nan", ["key temp", "not nan"]),
+        ("temp = true", ["key temp", "'true' is not a number"]),
+        ('quiet = "maybe"', ["key quiet", "'maybe' is not true or false"]),
+        ("system = 1.10", ["key system", "in quotes"]),
+        ('stop = ["a", false]', ["key stop", "not false", "in quotes"]),
+        ('draft = "a\\u0000"', ["key draft", "NUL"]),
+        ('[run]\napi_key = "a"', ["key run.api_key", "run has no such option"]),
+        ("[inspect]\ntemp = 1", ["key inspect.temp", "inspect has no such option"]),
+        ("[server]\nport = 1", ["key server", "[serve]"]),
+        ("[[run]]\ntemp = 1", ["key run", "the only tables"]),
+        ("[temp]", ["key temp", "the only tables"]),
+        ("temp = 1\ntemperature = 0", ["key temperature", "same setting as temp"]),
+        ("[chat]\ntop-k = 1\ntop_k = 2", ["key chat.top_k", "same setting as top-k"]),
         ("target = big.gguf", ["not TOML", "line 1"]),
     ],
 )
@@ -55,9 +71,46 @@ def test_a_bad_setting_names_its_file_and_key(specdec, counter, settings, text, 
     assert specdec("run", "--help").status == 0
 
 
-def test_a_bad_variable_is_named(specdec, counter, monkeypatch):
-    monkeypatch.setenv("SPECDEC_TOP_P", "2")
-    assert specdec("run", "-m", counter, "Go").fails_with("SPECDEC_TOP_P", "must be from")
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("TOP_P", "2.5"), ("TEMP", "0,7"), ("CTX", "4k"), ("KERNELS", "fast"), ("NO_THINK", "never")],
+)
+def test_a_bad_variable_is_named_with_its_value(specdec, counter, monkeypatch, name, value):
+    monkeypatch.setenv(f"SPECDEC_{name}", value)
+    assert specdec("run", "-m", counter, "Go").fails_with(f"SPECDEC_{name}", value)
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        ("SPECDEC_SYTEM", "did you mean SPECDEC_SYSTEM?"),
+        ("SPECDEC_MODEL", "did you mean SPECDEC_TARGET?"),
+        ("SPECDEC_CAHCE", "did you mean SPECDEC_CACHE?"),
+        ("specdec_temp", "did you mean SPECDEC_TEMP?"),
+        ("SPECDEC_RELAXED", "no such setting."),
+    ],
+)
+def test_a_variable_that_is_no_setting_is_named(specdec, counter, monkeypatch, name, ending):
+    monkeypatch.setenv(name, "secret")
+    result = specdec("run", "-m", counter, "--show-prompt", "-q", "Go")
+    assert result.status == 0
+    assert result.err.startswith(f"{name} is not used") and result.err.endswith(f"{ending}\n")
+    assert "secret" not in result.err
+
+
+def test_a_key_that_its_command_cannot_use_is_named(specdec, counter, settings):
+    settings.write_text("port = 1\nparallel = 2\n[run]\nparallel = 4\n[chat]\nparallel = 4\n")
+    result = specdec("run", "-m", counter, "--show-prompt", "Go")
+    assert result.status == 0
+    assert result.err == f"{settings}, key run.parallel is not used, as run has no such option.\n"
+
+
+def test_the_usual_file_may_be_absent_but_not_a_broken_link(specdec, counter, settings, monkeypatch):
+    monkeypatch.delenv("SPECDEC_CONFIG")
+    monkeypatch.setattr("platformdirs.user_config_dir", lambda *_, **__: settings.parent)
+    assert specdec("run", "-m", counter, "--show-prompt", "Go").status == 0
+    settings.symlink_to("moved.toml")
+    assert specdec("run", "-m", counter, "--show-prompt", "Go").fails_with(str(settings), "No such file")
 
 
 def test_the_spellings_of_other_tools(specdec, tiny):

@@ -1,4 +1,4 @@
-"""What shells and hands do to a command: closed streams, loops, repeated options, and files in the way."""
+"""What shells and hands do to a command: closed streams, loops, and files in the way."""
 
 import json
 import os
@@ -76,7 +76,7 @@ def test_a_trace_never_replaces_a_file_of_another_kind(specdec, tiny, tmp_path, 
     assert path.read_bytes() == content
 
 
-@pytest.mark.parametrize("module", ["typer", "numpy", "llama_cpp"])
+@pytest.mark.parametrize("module", ["typer", "pydantic", "numpy", "llama_cpp"])
 def test_ctrl_c_during_an_import_is_quiet(counter, tmp_path, module):
     (tmp_path / f"{module}.py").write_text(
         "import signal\ntry: signal.raise_signal(signal.SIGINT)\nexcept BaseException: raise ImportError"
@@ -126,7 +126,7 @@ def test_a_stop_string_stops_where_its_text_occurs(specdec, tiny, stop, text):
 
 def test_hf_names_the_model_and_a_near_miss_is_no_call_for_help(specdec, counter):
     assert specdec("run", "-hf", counter, "Go").out == COUNT
-    assert specdec("run", "-hfr", counter, "Go").fails_with("-h", status=2)
+    assert specdec("run", "-hfr", counter, "Go").fails_with("-hfr", status=2)
     assert "Usage" in specdec("run", "-h").out
 
 

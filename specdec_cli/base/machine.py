@@ -6,6 +6,7 @@ import platform
 import re
 from functools import cache
 from pathlib import Path
+lazy import resource  # Windows does not have it.
 
 import psutil
 
@@ -38,8 +39,6 @@ def peak_memory() -> int:
     """The most that this process has had resident, mapped weights included."""
     if platform.system() == "Windows":
         return int(getattr(psutil.Process().memory_info(), "peak_wset"))  # noqa: B009
-    import resource
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
 
 

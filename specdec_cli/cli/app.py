@@ -5,21 +5,29 @@ import os
 import signal
 import sys
 
+lazy from .status import exit_status
+lazy from .streams import prepare_streams
+
 INTERRUPTED = 130
 
 
 def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores it
         signal.signal(signal.SIGINT, exit_at_once)
+    if sys.getfilesystemencoding() != "utf-8" and not sys.flags.utf8_mode and os.name == "posix":
+        _restart_in_utf8_mode()
     gc.set_threshold(50_000)  # imports make many objects and little garbage, so collect less often
-    from .status import exit_status
-    from .streams import prepare_streams
-
     prepare_streams()
     status = exit_status()
     if status == INTERRUPTED:
         exit_at_once()  # without waiting for a download's or the quantiser's threads
     sys.exit(status)
+
+
+def _restart_in_utf8_mode() -> None:
+    """Arguments, variables and paths are UTF-8 in every locale. Python fixes their encoding as it starts."""
+    os.environ["PYTHONUTF8"] = "1"  # for the processes that we start
+    os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
 def exit_at_once(*_: object) -> None:

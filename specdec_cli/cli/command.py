@@ -1,34 +1,29 @@
 """What every command does around its own work: filling in settings, and being quiet if asked to."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
-from typer.core import TyperCommand
 
 from ..base.errors import SpecdecError
 from .flags import as_flag
+from .parsing import ParsingCommand, overruled_values, takes_text
+lazy from . import console
+lazy from .settings import Setting, read_settings
 
-if TYPE_CHECKING:
-    from .settings import Setting
 
-
-class Command(TyperCommand):
-    def make_parser(self, ctx: Any) -> Any:
-        """Take `-h` only as a whole word, or a mistyped `-hfr` would print the help and succeed."""
-        parser = super().make_parser(ctx)
-        parser._long_opt["-h"] = parser._short_opt.pop("-h")
-        return parser
-
+class Command(ParsingCommand):
     def invoke(self, ctx: Any) -> Any:
-        from . import console
-        from .settings import read_settings
-
-        options = _options_to_set(ctx, self.params)
-        settings = read_settings(self.name or "", options)
+        options = {option.name: option for option in self.params}
+        found, warnings = read_settings(self.name or "", options)
+        for warning in warnings:
+            console.say(warning, "yellow")
+        settings = {name: setting for name, setting in found.items() if _takes_a_setting(ctx, name)}
         for name, setting in settings.items():
             ctx.params[name] = _parsed(ctx, options[name], setting)
         console.set_quiet(bool(ctx.params.get("quiet")))
+        for sentence in overruled_values(ctx):
+            console.remark(sentence)
         try:
             return super().invoke(ctx)
         except SpecdecError as error:
@@ -38,28 +33,39 @@ class Command(TyperCommand):
             raise
 
 
-def _options_to_set(ctx: Any, options: list[Any]) -> dict[str, Any]:
-    """Not those that were typed, or that something typed stands against."""
+def _takes_a_setting(ctx: Any, name: str) -> bool:
+    """Not if the option was typed, or if something typed stands against it."""
     given = ctx.params.get
     going_on = given("session") and Path(given("session")).exists()  # with its own system message
     overruled = {
         "system": given("raw") or going_on,
         "chat_template": given("raw"),
-        "no_think": given("think"),
+        "no_think": given("think") or given("raw"),
+        "view": given("explain"),
     }
-    untyped = (each for each in options if ctx.get_parameter_source(each.name).name == "DEFAULT")
-    return {each.name: each for each in untyped if not overruled.get(each.name)}
+    return ctx.get_parameter_source(name).name == "DEFAULT" and not overruled.get(name)
 
 
-def _parsed(ctx: Any, option: Any, setting: "Setting") -> Any:
+def _parsed(ctx: Any, option: Any, setting: Setting) -> Any:
     """As if it had been typed."""
     values = setting.value if option.multiple and isinstance(setting.value, list) else [setting.value]
     try:
-        if any(isinstance(each, list | dict) for each in values):
-            raise typer.BadParameter("it takes a single value")
-        parsed = option.process_value(ctx, [*map(str, values)] if option.multiple else str(setting.value))
+        texts = [_as_typed(option, value) for value in values]
+        parsed = option.process_value(ctx, texts if option.multiple else texts[0])
         if option.name == "chat_template" and not Path(parsed).is_file():
             raise typer.BadParameter(f"{parsed} is not a file")
     except typer.BadParameter as error:
         raise SpecdecError(f"{setting.origin}: {error.message.rstrip('.')}") from None
     return parsed
+
+
+def _as_typed(option: Any, value: object) -> str:
+    if isinstance(value, list | dict):
+        raise typer.BadParameter(f"it takes a single value, not {value!r:.60}")
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    # TOML has already changed such a value: 1.10 has become 1.1.
+    if takes_text(option) and type(value) not in (str, int):
+        raise typer.BadParameter(f"it takes text, not {text}; put it in quotes")
+    if "\0" in text:
+        raise typer.BadParameter("it holds a NUL character, which is not text")
+    return text

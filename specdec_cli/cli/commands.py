@@ -1,6 +1,7 @@
-"""The commands and their help. Each imports its work when it runs, which keeps `--help` quick."""
+"""The commands and their help. Their work is imported lazily, which keeps `--help` quick."""
 
 from typing import Annotated
+lazy from importlib import metadata
 
 import typer
 
@@ -19,9 +20,20 @@ from .options import (
     flag,
     with_groups,
 )
-from .trace import check_outputs
+from .parsing import ParsingGroup
+lazy from . import batch as batch_command
+lazy from . import bench as bench_command
+lazy from . import chat as chat_command
+lazy from . import inspect as inspect_command
+lazy from . import models as models_command
+lazy from . import run as run_command
+lazy from . import serve as serve_command
+lazy from . import verify as verify_command
+lazy from .conversation import Conversation
+lazy from .trace import check_outputs
 
 app = typer.Typer(
+    cls=ParsingGroup,
     help="Faster text from local GGUF models, by speculative decoding that changes no token.",
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -32,9 +44,7 @@ app = typer.Typer(
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"specdec {version('specdec-cli')}")
+        print(f"specdec {metadata.version('specdec-cli')}")
         raise typer.Exit
 
 
@@ -75,20 +85,20 @@ def run(
     specdec run --draft tiny.gguf --target big.gguf "Why is the sky blue?"
     git diff | specdec run "Write a commit message"
     """
-    from . import run
-    from .conversation import Conversation
-
     check_outputs(watching.trace, [session, prompt_cache], [*(files or ()), *generation.files])
     if raw and session:
         raise typer.BadParameter("a raw prompt has no roles, so it cannot join a --session")
-    if words and len(words) > 1 and run.is_a_model(words[0]):
+    if words and len(words) > 1 and run_command.is_a_model(words[0]):
         raise typer.BadParameter(f"{words[0]} is a model; put -m before it, or quote the whole prompt")
     request, conversation = generation.request(raw, prompt_cache), Conversation(session)
-    text, piped_lines = run.gather_prompt(options.typed_prompt(words, prompt), files or [], no_stdin, raw)
+    typed = options.typed_prompt(words, prompt)
+    text, piped_lines = run_command.gather_prompt(typed, files or [], no_stdin, raw)
     if show_prompt:
-        run.show_prompt(target, run.asking(request, text, conversation), machine, as_json)
+        run_command.show_prompt(target, run_command.asking(request, text, conversation), machine, as_json)
     else:
-        run.run(request, text, piped_lines, conversation, (target, draft), plain, watching, machine, as_json)
+        run_command.run(
+            request, text, piped_lines, conversation, (target, draft), plain, watching, machine, as_json
+        )
 
 
 @app.command(cls=Command)
@@ -120,11 +130,11 @@ def batch(
     \b
     specdec batch "Translate this into French" < sentences.txt | jq -r .text
     """
-    from .batch import batch
-
     check_outputs(trace, [prompt_cache], [*(prompts or ()), *(files or ()), *generation.files])
     request, prompt = generation.request(raw, prompt_cache), options.typed_prompt(words, prompt)
-    batch(prompt, prompts or [], files or [], request, parallel, (target, draft), plain, trace, machine)
+    batch_command.batch(
+        prompt, prompts or [], files or [], request, parallel, (target, draft), plain, trace, machine
+    )
 
 
 @app.command(cls=Command)
@@ -141,10 +151,10 @@ def chat(
     machine: Machine,
 ) -> None:
     """Hold a conversation. Type /help in it for its commands."""
-    from .chat import chat
-
     check_outputs(watching.trace, [session, prompt_cache], generation.files)
-    chat((target, draft), plain, generation.request(prompt_cache=prompt_cache), session, watching, machine)
+    chat_command.chat(
+        (target, draft), plain, generation.request(prompt_cache=prompt_cache), session, watching, machine
+    )
 
 
 @app.command(cls=Command)
@@ -166,9 +176,7 @@ def serve(
 
     The options for generating are the defaults of requests.
     """
-    from .serve import serve
-
-    serve((target, draft), plain, listening, parallel, cache_ram, generation.request(), machine)
+    serve_command.serve((target, draft), plain, listening, parallel, cache_ram, generation.request(), machine)
 
 
 @app.command(cls=Command)
@@ -193,9 +201,11 @@ def bench(
     \b
     specdec bench --target big.gguf --draft tiny.gguf --draft small.gguf
     """
-    from .bench import bench
-
-    bench(target, draft or [], plain, prompts, generation.request(raw), machine, as_json, markdown, details)
+    if as_json and markdown:
+        raise typer.BadParameter("give --json or --markdown, not both")
+    bench_command.bench(
+        target, draft or [], plain, prompts, generation.request(raw), machine, as_json, markdown, details
+    )
 
 
 @app.command(cls=Command)
@@ -218,9 +228,7 @@ def verify(
 
     Unless told otherwise, it compares 40 tokens a run, with seeds from 0. It exits 1 on a fault.
     """
-    from .verify import verify
-
-    verify(target, draft, prompts, seeds, generation.request(raw), machine, as_json, details)
+    verify_command.verify(target, draft, prompts, seeds, generation.request(raw), machine, as_json, details)
 
 
 @app.command(cls=Command)
@@ -237,9 +245,7 @@ def inspect(
     details: options.Details = False,
 ) -> None:
     """Say whether a pair will work here, and how fast. It exits 1 if the draft does not fit the target."""
-    from .inspect import inspect
-
-    inspect(target, draft, remeasure, machine, as_json, details)
+    inspect_command.inspect(target, draft, remeasure, machine, as_json, details)
 
 
 @app.command(cls=Command)
@@ -252,9 +258,9 @@ def models(
     as_json: AsJson = False,
 ) -> None:
     """List the models already on this machine, by names that --target takes."""
-    from . import models
-
+    if clear_cache and target is not None:
+        raise typer.BadParameter("--clear-cache deletes what is cached for all models, so it takes no --for")
     if clear_cache:
-        models.clear_cache(as_json)
+        models_command.clear_cache(as_json)
     else:
-        models.list_models(target, as_json)
+        models_command.list_models(target, as_json)

@@ -6,16 +6,14 @@ import signal
 import sys
 import textwrap
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from rich.console import Console
+lazy from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from ..base.reporting import Reporter
 from .app import exit_at_once
 from .safe import one_line, printable
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
+lazy from ..llama.library import log
 
 # No markup or highlighting: names and text from users and models stay as they are.
 out = Console(markup=False, highlight=False, emoji=False)
@@ -110,8 +108,6 @@ class ConsoleReporter(Reporter):
 def reporting(verbose: bool = False) -> Iterator[ConsoleReporter]:
     """The part of a command that works. Ctrl-C raises in here, so that the terminal is put back in order."""
     if verbose:
-        from ..llama.library import log
-
         log.listener = lambda line: print(printable(line), end="", file=sys.stderr)
     reporter, abrupt = ConsoleReporter(), signal.getsignal(signal.SIGINT) is exit_at_once
     try:
@@ -124,11 +120,7 @@ def reporting(verbose: bool = False) -> Iterator[ConsoleReporter]:
         reporter.clear()
 
 
-def _new_bar() -> "Progress":
-    from rich import progress
-
-    label = progress.TextColumn("{task.description}", style="dim", markup=False)
-    columns = (label, progress.BarColumn(24), progress.TaskProgressColumn())
-    return progress.Progress(
-        *columns, console=err, transient=True, refresh_per_second=4, redirect_stdout=False
-    )
+def _new_bar() -> Progress:
+    label = TextColumn("{task.description}", style="dim", markup=False)
+    columns = (label, BarColumn(24), TaskProgressColumn())
+    return Progress(*columns, console=err, transient=True, refresh_per_second=4, redirect_stdout=False)

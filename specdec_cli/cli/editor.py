@@ -3,6 +3,11 @@
 import sys
 from collections.abc import Iterator
 
+lazy from prompt_toolkit import PromptSession
+lazy from prompt_toolkit.completion import WordCompleter
+lazy from prompt_toolkit.key_binding import KeyBindings
+lazy from prompt_toolkit.output import create_output
+
 from ..base.errors import SpecdecError
 from ..text.reading import read_stream
 from . import stdin
@@ -18,11 +23,6 @@ def lines(commands: list[str]) -> Iterator[str]:
 
 
 def _typed(commands: list[str]) -> Iterator[str]:
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.completion import WordCompleter
-    from prompt_toolkit.key_binding import KeyBindings
-    from prompt_toolkit.output import create_output
-
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     editor: PromptSession[str] = PromptSession(

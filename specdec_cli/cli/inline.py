@@ -2,10 +2,8 @@
 
 import re
 from functools import cache
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from markdown_it import MarkdownIt
+lazy from markdown_it import MarkdownIt
 
 Spans = list[tuple[str, str]]  # text and its style
 _STYLES = {"strong": "bold", "em": "italic", "s": "strike", "link": "underline"}
@@ -42,9 +40,7 @@ def inline_spans(text: str) -> tuple[Spans, bool]:
 
 
 @cache
-def _parser() -> "MarkdownIt":
-    from markdown_it import MarkdownIt
-
+def _parser() -> MarkdownIt:
     # No escapes, entities or HTML: a backslash or a tag in an answer is nearly always meant.
     parser = MarkdownIt("zero").enable(["emphasis", "strikethrough", "backticks", "link"])
     parser.normalizeLink = str  # type: ignore[method-assign, assignment]

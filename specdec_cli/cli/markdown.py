@@ -4,7 +4,6 @@ For prose that is a word, or the end of an emphasis. For code it is a line, and 
 """
 
 import re
-from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
@@ -12,9 +11,7 @@ from .inline import Spans, inline_spans
 from .screen import Screen
 from .views import FENCE, PlainView, closes
 from .wrapping import Wrapper
-
-if TYPE_CHECKING:
-    from .highlighting import Highlighter
+lazy from .highlighting import Highlighter
 
 _RULE = re.compile(r" {0,3}([-*_])( *\1){2,} *")
 _MARKER = re.compile(
@@ -103,8 +100,6 @@ class MarkdownView(PlainView):
         self._style = None
 
     def _begin_code(self, opening: re.Match[str]) -> None:
-        from .highlighting import Highlighter
-
         self._fence, self._fence_indent = opening["marks"], opening.start("marks")
         self._highlighter = Highlighter(opening["language"])
 

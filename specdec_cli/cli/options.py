@@ -3,20 +3,21 @@
 import dataclasses
 import functools
 import inspect
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from ..base.errors import SpecdecError
 from ..base.limits import LIMITS
-
-if TYPE_CHECKING:
-    from ..api.request import Request
+lazy from ..api.request import Request
+lazy from ..models.discovery import places
+lazy from ..text.reading import read_argument, read_file
 
 _ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t"}
 _LLAMA_CPP_DEFAULTS = {
@@ -46,13 +47,20 @@ def flag(name: str, text: str, *aliases: str) -> Any:
 
 
 def file(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar="FILE", readable=False)
+    return typer.Option(*names, help=text, metavar="FILE", parser=_path)
+
+
+def _path(typed: str) -> Path:
+    """Windows' shells leave `~/` to the program, as others do after `--file=`."""
+    if not typed:
+        raise ValueError("the name of the file is empty")
+    if typed.startswith(("~/", "~" + os.sep)):
+        return Path(os.path.expanduser(typed))  # noqa: PTH111, since Path's own may raise
+    return Path(typed)
 
 
 def _model(text: str, *names: str) -> Any:
     def complete(incomplete: str) -> list[str]:
-        from ..models.discovery import places
-
         typed = Path(incomplete + "*")
         paths = (path for path in typed.parent.glob(typed.name) if path.is_dir() or path.suffix == ".gguf")
         names = [each.name for each in places() if each.name.startswith(incomplete)]
@@ -193,15 +201,14 @@ class Generation:
             _file_unless(self.grammar, "(?s).*::="),
         ]
 
-    def request(self, raw: bool = False, prompt_cache: Path | None = None) -> "Request":
+    def request(self, raw: bool = False, prompt_cache: Path | None = None) -> Request:
         """With the files read, and no prompt yet."""
-        from ..api.request import Request
-        from ..text.reading import read_argument, read_file
-
         if self.schema is not None and self.grammar is not None:
             raise typer.BadParameter("give --schema or --grammar, not both")
         if self.think and self.no_think:
             raise typer.BadParameter("give --think or --no-think, not both")
+        if raw and self.no_think:
+            raise typer.BadParameter("--no-think works through the chat template, which --raw leaves out")
         values = {name: value for name, value in vars(self).items() if name != "no_think"}
         for name, path in zip(("chat_template", "schema", "grammar"), self.files):
             values[name] = (
@@ -223,7 +230,7 @@ def typed_prompt(words: list[str] | None, option: str | None) -> str:
 
 def _file_unless(argument: str | None, inline: str) -> Path | None:
     """The file that an argument names, unless it matches this pattern and so is the text itself."""
-    return None if not argument or re.match(inline, argument) else Path(argument)
+    return None if not argument or re.match(inline, argument) else _path(argument)
 
 
 @dataclass
@@ -252,6 +259,10 @@ class Watching:
     ] = None
     explain: Annotated[bool, flag("--explain", "Show rejected guesses, struck through.")] = False
     trace: Trace = None
+
+    def __post_init__(self) -> None:
+        if self.explain and self.view not in (None, View.GUESSES):
+            raise typer.BadParameter(f"--explain shows the guesses, so it cannot go with --view {self.view}")
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

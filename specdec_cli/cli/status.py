@@ -20,7 +20,8 @@ def exit_status() -> int:
         return _fail("stdout is closed, so the output would be lost; redirect it to a file or /dev/null")
     try:
         try:
-            return int(app(prog_name="specdec", standalone_mode=False) or 0)
+            # On Windows, Typer would expand `$`, `%`, `~` and `*` in a prompt.
+            return int(app(prog_name="specdec", standalone_mode=False, windows_expand_args=False) or 0)
         finally:
             sys.stdout.flush()
     except KeyboardInterrupt, typer.Abort:

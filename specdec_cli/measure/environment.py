@@ -8,7 +8,7 @@ from ..base import machine
 from ..llama import library
 from ..loading.pair import Loaded
 
-Curve = dict[str, float]  # milliseconds of a pass, by width
+type Curve = dict[str, float]  # milliseconds of a pass, by width
 
 
 @dataclass
