@@ -15,6 +15,7 @@ from tiny_models import CHATML, CONTROLS, CYCLE, byte_tokens, write_model
 from specdec_cli import SpecdecError
 from specdec_cli.models import vocabulary
 from specdec_cli.models.conversion import Conversion
+from specdec_cli.models.hub import Remote, cached_gguf, choose_files
 from specdec_cli.models.reference import DEFAULT_DRAFT, DEFAULT_TARGET
 
 CONFIG = {
@@ -138,6 +139,30 @@ def test_what_cannot_be_fetched_gets_one_line_before_any_weights_move(hub, refer
     assert not [
         path for method, path in hub.requests if method == "GET" and path.endswith((".safetensors", ".gguf"))
     ]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["m-Q4_K_S.gguf", "m-Q5_K_M.gguf", "m-F16.gguf"],
+        ["m-Q8_0.gguf", "m-Q4_0.gguf", "m-Q4_K_S.gguf"],
+        ["m-UD-Q4_K_XL.gguf", "m.iq4_xs.gguf", "m-Q5_K_S.gguf", "m-Q3_K_M.gguf", "m-IQ2_XXS.gguf"],
+        ["m-MXFP4_MOE.gguf", "m-Q6_K.gguf", "m-TQ1_0.gguf", "m-BF16.gguf", "m-f32.gguf", "7b.gguf"],
+        ["Q5_K_M/m-00001-of-00001.gguf", "F16/m-Q2_K-00001-of-00001.gguf", "m-fp16.gguf"],
+    ],
+    ids=lambda names: names[0],
+)
+def test_without_a_preferred_quant_the_nearest_to_q4_k_m_is_chosen(names, tmp_path, monkeypatch):
+    """Each list is in order of choice, on the Hub and in the cache alike."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    snapshot = tmp_path / "models--some--repo/snapshots" / COMMIT
+    for count, name in enumerate(reversed(names), 1):
+        listed = ["mmproj-Q4_K_M.gguf", *names[-count:]]
+        monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, listed=listed, **__: listed)
+        assert choose_files(Remote("some/repo")) == [name]
+        (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+        (snapshot / name).touch()
+        assert cached_gguf(Remote("some/repo")) == snapshot / name
 
 
 def test_the_default_pair_is_announced_and_on_a_terminal_asked_for(hub):

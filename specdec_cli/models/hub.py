@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import constants
+lazy from huggingface_hub import errors
+lazy from tqdm import tqdm
 
 from ..base import machine
 from ..base.errors import SpecdecError
@@ -18,8 +21,12 @@ from .file import SHARD_NAME, shard_names
 
 _PREFERRED = ("Q4_K_M", "Q8_0", "Q4_0")
 _QUANT = re.compile(
-    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}\b|_[A-Z0-9]{1,3}(?=_))*|B?FP?16|FP?32|MXFP4)"
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}\b|_[A-Z0-9]{1,3}(?=_))*|B?FP?16|FP?32|MXFP[48]|NVFP4|FP8)"
 )
+_WIDTH = re.compile(r"\d+")
+# What a suffix adds to the bits per weight that a quant's digit promises, roughly, with scales counted.
+_EXTRA_BITS = {"K_S": 0.6, "K": 0.85, "K_M": 0.85, "K_L": 1.1, "K_XL": 1.2, "0": 0.5, "1": 1.0}
+_EXTRA_BITS_OF_I_QUANTS = {"XXS": 0.1, "XS": 0.3, "S": 0.45, "NL": 0.5, "M": 0.7}
 _SIDECAR = re.compile(r"mmproj|imatrix|(eagle3|dflash|dspark)[-.]", re.IGNORECASE)
 _HEAD = re.compile(r"(?i:^mtp-)|mtp[-.]")  # in capitals, it usually marks a whole model that keeps its head
 _FOR_CONVERSION = re.compile(
@@ -88,8 +95,6 @@ def download_size(remote: Remote, names: Iterable[str]) -> int:
 
 
 def download(remote: Remote, names: Iterable[str], reporter: Reporter) -> list[Path]:
-    from tqdm import tqdm
-
     repo, _, revision = remote
 
     class Progress(tqdm):  # type: ignore[misc]
@@ -126,7 +131,24 @@ def _choose_gguf(names: Iterable[str], quant: str | None) -> str | None:
         matches += (name for name in models if _quant_of(name).upper() == tag.upper())
         # Like llama.cpp, take any whole word: Q4_K_XL finds UD-Q4_K_XL, and F16 does not find BF16.
         matches += filter(re.compile(rf"(^|[-./]){re.escape(tag)}[-./]", re.IGNORECASE).search, models)
-    return next(iter(matches if quant else matches + models), None)
+    if not quant:
+        matches += sorted(models, key=_distance_from_preferred)
+    return next(iter(matches), None)
+
+
+def _distance_from_preferred(name: str) -> float:
+    """In bits per weight. A file whose name gives no quant comes last."""
+    return abs(_bits_per_weight(name) - _bits_per_weight(_PREFERRED[0]))
+
+
+def _bits_per_weight(name: str) -> float:
+    quant = _quant_of(name).removeprefix("UD-")
+    width = _WIDTH.search(quant)
+    if not (width and _QUANT.fullmatch(quant)):
+        return math.inf
+    suffix = quant[width.end() :].removeprefix("_")
+    extra = _EXTRA_BITS_OF_I_QUANTS if quant.startswith("I") else _EXTRA_BITS
+    return int(width[0]) + extra.get(suffix, 0.5)
 
 
 def _is_sidecar(path: str) -> bool:
@@ -150,8 +172,6 @@ def _quant_of(name: str) -> str:
 
 @contextlib.contextmanager
 def _explained(repo: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         yield
