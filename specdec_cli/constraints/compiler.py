@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
 
 from ..base.errors import SpecdecError
 from ..engine.constraint import Matcher
@@ -11,10 +11,10 @@ from ..llama.tokenizer import Tokenizer
 from ..text.calls import CallFormat
 from ..text.tools import Tool, name_of
 from .calls import Trigger, UntilTrigger, call_grammar
-from .gbnf import Alphabet
-
-if TYPE_CHECKING:
-    from .json_matcher import Vocabulary
+lazy from . import checker
+lazy from .gbnf import Alphabet
+lazy from .json_matcher import Vocabulary
+lazy from .schema_limits import too_deep
 
 
 class Language(NamedTuple):
@@ -33,7 +33,7 @@ class Calling(NamedTuple):
 
 
 class ConstraintCompiler:
-    """Keeps the tables of one tokenizer. The libraries for schemas are imported only when one is given."""
+    """Keeps the tables of one tokenizer. Several threads may compile, and check answers, at once."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -59,39 +59,35 @@ class ConstraintCompiler:
     def _compile_calls_anew(
         self, form: CallFormat, sources: tuple[tuple[str, str], ...], several: bool, after_text: bool
     ) -> Calling:
-        from .schema import Schema
-
-        schemas = {}
+        schemas = dict(sources)
         for name, source in sources:
-            try:
-                schemas[name] = Schema(source)
-            except SpecdecError as error:
-                raise SpecdecError(f"tools: for {name}, {error}") from None
-        opening = form.opening.removeprefix(form.trigger * after_text)
-        rules = {name: schema.rule for name, schema in schemas.items()}
+            if schemas[name] != source:
+                raise SpecdecError(f"tools: two are named {name}, with different parameters", "rename one")
+        labelled = {f"tools: for {name}, ": source for name, source in schemas.items()}
+        rules = dict(zip(schemas, checker.schema_rules(labelled), strict=True))
+        opening = form.opening.removeprefix(form.trigger) if after_text else form.opening
         start: Matcher = self._vocabulary.matcher(
             call_grammar(form, opening, rules, several, self._tokenizer)
         )
         if after_text:
             start = UntilTrigger(Trigger(form, start, self._tokenizer))
-        return Calling(start, form, {name: schema.violation for name, schema in schemas.items()})
+        violations: dict[str, Callable[[str], str | None]] = {
+            name: partial(checker.violation, source) for name, source in schemas.items()
+        }
+        return Calling(start, form, violations)
 
     def _compile_anew(self, schema: str | None, grammar: str | None) -> Language:
         if schema is None:
             return Language(self._alphabet.matcher(grammar or ""))
-        from .schema import Schema
-
-        checked = Schema(schema)
-        return Language(self._vocabulary.matcher(checked.grammar), checked.violation)
+        [rule] = checker.schema_rules({"": schema})
+        return Language(self._vocabulary.matcher(f"start: {rule}"), partial(checker.violation, schema))
 
     @cached_property
     def _alphabet(self) -> Alphabet:
         return Alphabet(self._tokenizer)
 
     @cached_property
-    def _vocabulary(self) -> "Vocabulary":
-        from .json_matcher import Vocabulary
-
+    def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self._tokenizer)
 
 
@@ -105,7 +101,7 @@ def _arguments_schema(tool: Tool) -> str:
         "title",
         "description",
     }
-    return json.dumps(
+    return _as_json(
         schema | ({"additionalProperties": False} if lists_none and not schema.get("required") else {})
     )
 
@@ -115,6 +111,8 @@ def _as_json(schema: Any) -> str:
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     try:
-        return schema if isinstance(schema, str) else json.dumps(schema, default=dict)
-    except (ValueError, TypeError, RecursionError) as error:
+        return schema if isinstance(schema, str) else json.dumps(schema, default=dict, ensure_ascii=False)
+    except RecursionError:
+        raise too_deep() from None
+    except (ValueError, TypeError) as error:
         raise SpecdecError(f"the schema is not a JSON object: {error}") from None

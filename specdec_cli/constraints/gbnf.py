@@ -41,7 +41,7 @@ class Alphabet:
         possible[self.bytes] = allowed | (self.bytes >= telling)
         return np.concatenate([self._by_first_byte[byte] for byte in np.flatnonzero(possible)])
 
-    def matcher(self, grammar: str) -> "GrammarMatcher":
+    def matcher(self, grammar: str) -> GrammarMatcher:
         telling = 256
         if "<" in _QUOTED.sub("", grammar):  # it names tokens, which are allowed whatever they spell
             telling = 0
@@ -80,7 +80,7 @@ class GrammarMatcher:
         # A last token is no sure guess: the model may prefer a longer one that runs on past the forced text.
         return tokens[0] if len(tokens) > 1 or len(self._forced_text) > 1 else None
 
-    def after(self, token: int) -> "GrammarMatcher":
+    def after(self, token: int) -> GrammarMatcher:
         piece, known = self._alphabet.tokenizer.pieces[token], vars(self).get("_forced_text", self._known)
         rest = known[len(piece) :] if known.startswith(piece) else b""
         return GrammarMatcher(self._sampler.after(token), self._alphabet, self._telling, rest)

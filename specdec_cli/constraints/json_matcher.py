@@ -1,6 +1,5 @@
 """Decoding under a JSON Schema, through llguidance."""
 
-import json
 from functools import cached_property
 from typing import Any
 
@@ -11,36 +10,17 @@ from ..base.errors import SpecdecError, gist
 from ..engine.constraint import MaskMatcher
 from ..engine.protocols import Mask
 from ..llama.tokenizer import Tokenizer
+from .large_stack import on_large_stack
 
-# Fixed spacing cannot trap a model in endless blanks, and makes punctuation and keys free guesses.
-_STYLE: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_LEFT_TO_THE_VALIDATOR: Any = {"lenient": True, "coerce_one_of": True}
-# The defaults keep a server's steps short, by giving up in the middle of a reply.
-_NO_STEP_LIMITS = llguidance.LLParserLimits(
-    max_items_in_row=1 << 30,
-    step_lexer_fuel=1 << 40,
-    step_max_items=1 << 30,
-    max_lexer_states=1 << 30,
+# llguidance's defaults give up on large real schemas in the middle of a reply. By its own figures for fuel
+# and items, these let one token take about half a second.
+_STEP_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=200_000,
+    step_lexer_fuel=5_000_000,
+    step_max_items=2_000_000,
+    max_lexer_states=500_000,
     verbose_errors=False,
 )
-
-
-def compile_schema(schema: dict[str, Any]) -> str:
-    grammar: str = llguidance.LLMatcher.grammar_from_json_schema(schema, _STYLE, _LEFT_TO_THE_VALIDATOR)
-    failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar)
-    if failed:
-        raise SpecdecError(f"the schema cannot be used: {gist(messages[0])}")
-    return grammar
-
-
-def schema_rule(schema: dict[str, Any]) -> str:
-    """The same as the body of a rule, for a grammar in Lark."""
-    return "%json " + json.dumps(schema | {"x-guidance": _STYLE | _LEFT_TO_THE_VALIDATOR})
-
-
-def takes_pattern(pattern: str) -> bool:
-    grammar = llguidance.LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
-    return not llguidance.LLMatcher.validate_grammar_with_warnings(grammar)[0]
 
 
 class Vocabulary:
@@ -59,8 +39,10 @@ class Vocabulary:
     def __call__(self, text: bytes) -> list[int]:
         return self._tokenizer.encode_continuation(text.decode())
 
-    def matcher(self, grammar: str) -> "JsonMatcher":
-        native = llguidance.LLMatcher(self._native, grammar, log_level=0, limits=_NO_STEP_LIMITS)
+    def matcher(self, grammar: str) -> JsonMatcher:
+        native = on_large_stack(
+            lambda: llguidance.LLMatcher(self._native, grammar, log_level=0, limits=_STEP_LIMITS)
+        )
         if native.is_error():
             raise SpecdecError(f"the schema cannot be used: {gist(native.get_error())}")
         return JsonMatcher(native, len(self.tokens))
@@ -68,11 +50,10 @@ class Vocabulary:
 
 class JsonMatcher(MaskMatcher):
     def __init__(self, native: Any, vocabulary_size: int) -> None:
-        self._native, self._size = native, vocabulary_size
-
-    @property
-    def complete(self) -> bool:
-        return bool(self._native.is_accepting())
+        self._native = native
+        self._size = vocabulary_size
+        # Ask now: another thread may want to know while the engine has the native matcher borrowed.
+        self.complete = bool(native.is_accepting())
 
     @cached_property
     def mask(self) -> Mask:
@@ -83,7 +64,7 @@ class JsonMatcher(MaskMatcher):
     def forced(self) -> int | None:
         return next(iter(self._native.deep_copy().compute_ff_tokens()), None)
 
-    def after(self, token: int) -> "JsonMatcher":
+    def after(self, token: int) -> JsonMatcher:
         native = self._native.deep_copy()
         native.consume_token(token)
         return JsonMatcher(native, self._size)

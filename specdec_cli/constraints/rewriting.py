@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from .json_matcher import takes_pattern
+from .schema import uuid_pattern
+from .schema_grammar import takes_pattern
+from .subschemas import Json
 
-Json = dict[str, Any]
 _MAPS = {"properties", "patternProperties", "$defs", "definitions"}  # each of their values is a schema
 _CHOICES = {"anyOf", "oneOf"}
 _CHILDREN = {*_CHOICES, "allOf", "items", "prefixItems", "additionalItems", "additionalProperties"}
@@ -49,8 +50,7 @@ def _make_enforceable(schema: Json, root: Json) -> None:
         looser = _without_lookarounds(schema.pop("pattern"))
         schema |= {"pattern": looser} if takes_pattern(looser) else {}
     if uuid := re.fullmatch(r"uuid([1-8])", schema.get("format", "")):  # as pydantic names them
-        groups = ("X{8}", "X{4}", uuid[1] + "X{3}", "[89ab]X{3}", "X{12}")
-        schema.setdefault("pattern", f"^{'-'.join(groups)}$".replace("X", "[0-9a-f]"))
+        schema.setdefault("pattern", uuid_pattern(uuid[1]))
     names = schema.get("propertyNames")
     if isinstance(names, dict) and not schema.keys() & {"properties", "patternProperties"}:
         keys = next((part["enum"] for part in (names, *_parts(names, root)) if "enum" in part), None)
