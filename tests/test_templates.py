@@ -77,7 +77,7 @@ def test_a_template_is_told_the_date(shown):
 
 
 def test_a_template_that_loses_the_users_text_is_refused(shown):
-    assert shown('{"chat_template": "not Jinja"}', "Hi").fails_with("leaves the user's text out")
+    assert shown('{"chat_template": "not Jinja"}', "Hi").fails_with("leaves out the text of message 1")
 
 
 def rendered(source, *messages):

@@ -1,4 +1,4 @@
-"""Templates, prompts and the text stream."""
+"""Prompts and the text stream."""
 
 from pathlib import Path
 
@@ -7,45 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import BOS, END, START, THINK
 
-from specdec_cli import SpecdecError, open_session
+from specdec_cli import open_session
 from specdec_cli.api.request import Request
 from specdec_cli.llama.model import open_tokenizer
-from specdec_cli.text import sandbox
-from specdec_cli.text.sandbox import SandboxedTemplate
 from specdec_cli.text.stream import TextStream
 from specdec_cli.text.thinking import ReplyFormat
-
-
-def render(source):
-    return SandboxedTemplate(source).render(messages=[{"role": "user", "content": "{{ 1 + 1 }} é"}])
-
-
-def test_generation_tags_render_and_content_stays_text():
-    assert (
-        render("{% generation %}{{ messages[0].content | tojson }}{% endgeneration %}") == '"{{ 1 + 1 }} é"'
-    )
-
-
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ("{{ messages.__class__ }}", "__class__"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "stopped"),
-        (
-            "{% set n = namespace(s='x') %}{% for a in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
-            "stopped",
-        ),
-        ("{{ 'x' * 99999999999 }}", "too large"),
-        ("{{ 9 ** 999999999 }}", "too large"),
-        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
-        ("{{ raise_exception('No system role') }}", "No system role"),
-        ("{% if %}", "expression"),
-    ],
-)
-def test_a_bad_template_is_refused_or_stopped(monkeypatch, source, cause):
-    monkeypatch.setattr(sandbox, "_SECONDS", 0.3)
-    with pytest.raises(SpecdecError, match=cause):
-        render(source)
 
 
 @pytest.mark.parametrize("wanted", [True, False])

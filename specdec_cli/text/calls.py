@@ -39,6 +39,10 @@ class CallFormat:
         return bool(TAG.match(self.opening))
 
     @property
+    def has_ids(self) -> bool:
+        return any(CALL_ID in part for part in (self.opening, self.middle, self.between or "", self.closing))
+
+    @property
     def trigger(self) -> str:
         """The start of `opening` that shows a call to have begun."""
         found = TAG.match(self.opening) or re.match(r"\W*\w*", self.opening)
@@ -59,7 +63,7 @@ class CallFormat:
         while head := re.compile(f"{_pattern(before)}({name}){_pattern(self.middle)}").match(text, position):
             try:
                 position = json.JSONDecoder().raw_decode(text, head.end())[1]
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 position = len(text)
             calls.append((head[1], text[head.end() : position]))
             before = self.between or self.closing

@@ -3,19 +3,65 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..base.errors import SpecdecError
+from ..base.errors import PromptTooLong, SpecdecError
 
 TAG = re.compile(r"<[^<>\s]+>|\[[A-Z/_ ]+\]")  # as templates mark the parts of a conversation
 Message = Mapping[str, Any]  # "role", "content" as text or as parts, and any keys that a template reads
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # where templates look for a past thought
+# Where clients put more for the model to read. Other keys, such as ids and times, are the client's own notes.
+CONTENT_KEYS = (
+    *("text", "parts", "refusal", "function_call", "tool_responses", "tools", "context", "documents"),
+    *("image", "images", "image_url", "audio", "input_audio", "video", "file", "files", "attachments"),
+)
+MOST_MESSAGES = 8192
+_MOST_VALUES = 250_000
+_DEEPEST = 100
+
+
+class _CheckedMessages(tuple[Message, ...]):
+    """A request is checked again whenever a copy of it is made, and these need no second look."""
 
 
 def checked_messages(messages: object) -> tuple[Message, ...]:
+    if isinstance(messages, _CheckedMessages):
+        return messages
     if not isinstance(messages, Iterable) or isinstance(messages, Mapping | bytes | str):
         raise SpecdecError(f"a prompt must be text or a list of messages, not {type(messages).__name__}")
-    return tuple(_checked(message, f"message {number}") for number, message in enumerate(messages, 1))
+    numbered = enumerate(messages, 1)
+    return _CheckedMessages(_checked(message, f"message {number}") for number, message in numbered)
+
+
+def checked_size(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> int:
+    """The characters of text in a request. One that would take long even to render is refused."""
+    if len(messages) > MOST_MESSAGES:
+        raise PromptTooLong(
+            f"the conversation has {len(messages):,} messages, and the limit is {MOST_MESSAGES:,}",
+            "leave out earlier ones",
+        )
+    characters = 0
+    values = 0
+    level: list[Any] = [*messages, *tools]
+    for depth in range(_DEEPEST):
+        values += len(level)
+        if values > _MOST_VALUES:
+            raise PromptTooLong(f"the messages and tools hold more than the limit of {_MOST_VALUES:,} values")
+        below: list[Any] = []
+        for value in level:
+            if isinstance(value, str):
+                characters += len(value)
+            elif isinstance(value, Mapping):
+                below.extend(value.values())
+                if depth > 0:  # The keys of a message itself are not written out.
+                    characters += sum(len(str(key)) for key in value)
+            elif isinstance(value, list | tuple):
+                below.extend(value)
+        if not below:
+            return characters
+        level = below
+    raise SpecdecError(f"a message or a tool is nested deeper than the limit of {_DEEPEST} levels")
 
 
 def text_of(message: Message) -> str:
@@ -33,6 +79,8 @@ def _checked(message: object, name: str) -> Message:
         raise SpecdecError(f'{name} must have a "role" and a "content", but is {message!r:.40}')
     if not isinstance(message.get("role"), str) or not message["role"]:
         raise SpecdecError(f'{name} needs a "role", such as "user"')
+    if not isinstance(message.get("name"), str | None):
+        raise SpecdecError(f'{name} has a "name" that is not text')
     content, calls = message.get("content"), message.get("tool_calls")
     message = {key: value for key, value in message.items() if key != "tool_calls"}
     if calls:
@@ -62,6 +110,9 @@ def _checked_part(part: object, name: str) -> dict[str, str]:
         raise SpecdecError(
             f'{name} has a part that is not {{"type": "text", "text": ...}}: {part!r:.40}; only text works'
         )
+    for key in CONTENT_KEYS:
+        if key != "text" and part.get(key):
+            raise SpecdecError(f'{name} has a text part with "{key}" in it; only text works')
     return {"type": "text", "text": part["text"]}
 
 

@@ -12,7 +12,9 @@ from typing import Any
 
 from ..base.errors import SpecdecError
 from .calls import ARGUMENTS, CALL_ID, ID_PATTERN, NAME, CallFormat, learn_call_format, sample_calls
-from .messages import Message, parts_of, text_of
+from .delivery import delivered
+from .messages import THOUGHT_KEYS, Message, parts_of, text_of
+from .repairs import Conversation
 from .sandbox import SandboxedTemplate, TemplateError
 from .tools import Tool
 
@@ -26,7 +28,6 @@ _PARAMETERS = {
 _TOOL = {"type": "function", "function": {"name": NAME, "description": _OTHER, "parameters": _PARAMETERS}}
 _TOOL_VARIABLES = ("tools", "xml_tools")  # the second is in SmolLM3's first template
 _REASONING = "reasoning_content"
-_REASONING_KEYS = (_REASONING, "thinking", "reasoning")  # where templates look for a past thought
 # llama-server keeps past thoughts by default, and templates have these names for that.
 _KEEP_THOUGHTS = dict.fromkeys(("preserve_reasoning", "preserve_thinking"), True)
 _KEEP_THOUGHTS |= dict.fromkeys(("clear_thinking", "truncate_history_thinking", "drop_thinking"), False)
@@ -43,24 +44,37 @@ class ChatTemplate:
         think: bool,
         tools: Sequence[Tool] = (),
         calls: CallFormat | None = None,
+        thought_length: Callable[[str], int] = lambda answer: 0,
     ) -> str:
-        """The prompt for the assistant's next turn. `calls` is needed for tools and for past calls."""
-        messages = [_with_calls(each, calls) for each in messages] if calls else messages
-        messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
-        if len(messages) > 1 and messages[0]["role"] == "system" and not self._shows_role("system"):
-            system, first, *rest = messages
-            messages = [{**first, "content": f"{text_of(system)}\n{text_of(first)}"}, *rest]
-        for role in {each["role"] for each in messages} - {"system", "user", "assistant"}:
-            if not self._shows_role(role):
+        """The prompt for the assistant's next turn. `calls` is needed for tools and for past calls.
+
+        `thought_length` says how much of a past answer's start is a thought, which the template may drop.
+        """
+        messages = [
+            {**message, "role": "system"} if message["role"] == "developer" else message
+            for message in messages
+        ]
+        self._check_roles(messages)
+
+        def render(conversation: Conversation) -> str:
+            turns = conversation.messages
+            if calls:
+                turns = [_with_calls(turn, calls) for turn in turns]
+            turns = [self._adapted(turn) for turn in turns]
+            return self._render(turns, think, **self._offering(conversation.tools))
+
+        return delivered(Conversation(messages, tools, thought_length), render)
+
+    def _check_roles(self, messages: Sequence[Message]) -> None:
+        shown = {"system", "user", "assistant"}
+        for number, message in enumerate(messages, 1):
+            role = message["role"]
+            if role not in shown and not self._shows_role(role):
                 raise SpecdecError(
-                    f"the chat template has no role {role!r:.40}; use system, user or assistant"
+                    f"the chat template has no role {role!r:.40}, which message {number} has",
+                    "use system, user or assistant",
                 )
-        rendered = self._render([self._adapted(each) for each in messages], think, **self._offering(tools))
-        if not (self._takes_text or self._takes_parts):
-            raise SpecdecError(
-                "the chat template leaves the user's text out; --chat-template takes another Jinja template"
-            )
-        return rendered
+            shown.add(role)
 
     def sample(self, answered: bool = False, thought: bool = False) -> str:
         """What it writes after a question: up to the reply or, if `answered`, through it."""
@@ -104,7 +118,7 @@ class ChatTemplate:
             return {**adapted, _REASONING: ""} if self._needs_thoughts else adapted
         if self._takes_thoughts_as_parts:
             return {**message, "content": [{"type": "thinking", "thinking": thought}, *parts_of(message)]}
-        return dict.fromkeys(_REASONING_KEYS, thought) | adapted
+        return dict.fromkeys(THOUGHT_KEYS, thought) | adapted
 
     @cached_property
     def _takes_text(self) -> bool:
@@ -137,8 +151,7 @@ class ChatTemplate:
     def _shows_role(self, role: str) -> bool:
         message = {"role": role, "content": _OTHER, "tool_call_id": CALL_ID}
         answered = sample_calls(1) if role == "tool" else _ANSWERED
-        messages = [message, _ASKED] if role == "system" else [_ASKED, answered, message]
-        rendered = self._probe([self._adapted(each) for each in messages])
+        rendered = self._probe([self._adapted(turn) for turn in (_ASKED, answered, message)])
         return _OTHER in rendered and QUESTION in rendered
 
     def _probe(self, messages: Sequence[Message], generation_prompt: bool = True, **more: Any) -> str:
@@ -166,9 +179,9 @@ def _with_calls(message: Message, form: CallFormat) -> Message:
     if calls and form.in_content:
         del adapted["tool_calls"]
         adapted["content"] = f"{text_of(message).rstrip()}\n{form.written(calls)}".lstrip()
-    elif calls and CALL_ID in repr(form):
+    elif calls and form.has_ids:
         adapted["tool_calls"] = [{**call, "id": _short_id(call["id"])} for call in calls]
-    elif message["role"] == "tool" and CALL_ID in repr(form):
+    elif message["role"] == "tool" and form.has_ids:
         adapted["tool_call_id"] = _short_id(str(message.get("tool_call_id", "")))
     return adapted
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from os.path import commonprefix
+from itertools import takewhile
 
 from .messages import TAG
 from .template import ANSWER, THOUGHT, ChatTemplate
@@ -29,7 +29,8 @@ class ReplyFormat:
     @cached_property
     def channel_marks(self) -> tuple[str, str] | None:
         """The text before and after the name, where `opening` and `header` differ only in a channel."""
-        before = commonprefix([self.opening, self.header]).lstrip()  # noqa: RUF071, as they are no paths
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(self.opening, self.header))
+        before = "".join(character for character, _ in shared).lstrip()
         after = TAG.findall(self.header)[-1:]
         return (before, after[0]) if len(before) > 2 and after and self.opening.endswith(after[0]) else None
 
@@ -39,6 +40,16 @@ class ReplyFormat:
 
     def is_opened_by(self, prompt: str) -> bool:
         return bool(self.opening) and prompt.rstrip().endswith(self.opening.lstrip())
+
+    def thought_length(self, answer: str) -> int:
+        """How much of a past answer's start is a thought. A marker anywhere else is only text."""
+        if self.restart or not self.closing:
+            return 0
+        thought, closing, rest = answer.partition(self.closing)
+        is_opened = bool(self.opening) and thought.lstrip().startswith(self.opening.strip())
+        # Where the prompt opened the thought, the answer has only the closing marker, on a line of its own.
+        stands_alone = thought.endswith("\n") and rest.startswith("\n") and self.opening not in thought
+        return len(thought + closing) if closing and (is_opened or stands_alone) else 0
 
     def way_to_answer(self, prompt: str) -> str:
         """What must follow this prompt for the answer to come next, with no thought."""

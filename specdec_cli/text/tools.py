@@ -5,11 +5,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..base.errors import SpecdecError
+from ..base.errors import PromptTooLong, SpecdecError
 
 Tool = Mapping[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
 AUTO, NONE, REQUIRED = "auto", "none", "required"
 _MOST_TOOLS = 128
+_MOST_CHARACTERS = 1 << 20  # of all the tools, as JSON
+_TOOL_KEYS = ("type", "function", "cache_control")  # Every prompt is cached, so the last asks for nothing.
+_FUNCTION_KEYS = ("name", "description", "parameters", "strict")  # Every call is held to its schema.
 
 
 def checked_tools(tools: object) -> tuple[Tool, ...]:
@@ -18,6 +21,11 @@ def checked_tools(tools: object) -> tuple[Tool, ...]:
     checked = tuple(_checked(tool, f"tools[{index}]") for index, tool in enumerate(tools or ()))
     if len({name_of(tool) for tool in checked}) < len(checked):
         raise SpecdecError("tools must have different names")
+    if (size := len(json.dumps(checked, ensure_ascii=False))) > _MOST_CHARACTERS:
+        raise PromptTooLong(
+            f"the tools have {size:,} characters as JSON, and the limit is {_MOST_CHARACTERS:,}",
+            "offer fewer or shorter ones",
+        )
     return checked
 
 
@@ -40,8 +48,8 @@ def name_of(tool: Tool) -> str:
 
 
 def _checked(tool: object, place: str) -> Tool:
-    function = tool.get("function") if isinstance(tool, Mapping) and tool.get("type") == "function" else None
-    if not isinstance(function, Mapping):
+    function = tool.get("function") if isinstance(tool, Mapping) else None
+    if not (isinstance(tool, Mapping) and tool.get("type") == "function" and isinstance(function, Mapping)):
         raise SpecdecError(
             f'{place} must be {{"type": "function", "function": {{...}}}}; no other kind works'
         )
@@ -49,6 +57,15 @@ def _checked(tool: object, place: str) -> Tool:
         function["name"], str
     ):
         raise SpecdecError(f"{place} needs a name of letters, digits, _ and -")
+    for given, known in ((tool, _TOOL_KEYS), (function, _FUNCTION_KEYS)):
+        for key, value in given.items():
+            if value and key not in known:
+                raise SpecdecError(
+                    f"{place} has the key {key!r:.40}, which the model would not see",
+                    'a "function" takes "name", "description" and "parameters"',
+                )
+    if not isinstance(function.get("description") or "", str):
+        raise SpecdecError(f"{place} needs a description that is text")
     parameters = function.get("parameters") or {"type": "object", "properties": {}}
     if hasattr(parameters, "model_json_schema"):
         parameters = parameters.model_json_schema()

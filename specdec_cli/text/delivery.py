@@ -1,0 +1,216 @@
+"""The rule that every text of a request is in its prompt, or else the request is refused.
+
+A template may skip a message or cut a text without a word. So it first renders a proof, in which each text
+stands between two numbered marks. If one is missing, the conversation is repaired and tried again.
+"""
+
+import json
+import re
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from ..base.errors import SpecdecError
+from .messages import CONTENT_KEYS, THOUGHT_KEYS, Message
+from .repairs import REPAIRS, Conversation, Repair
+from .sandbox import OTHER_TEMPLATE, TemplateError
+
+# Some templates take these words out of a message and obey them.
+_SWITCH = re.compile(r"(/(?:no_?think|think|system_override)(?![\w/-]|\.\w))")
+
+type Render = Callable[[Conversation], str]
+type Rewrite = Callable[[str, str], str]  # from a text and its place, such as "message 3", to another text
+
+
+def delivered(conversation: Conversation, render: Render) -> str:
+    """The prompt, with all of the conversation in it but for past thoughts."""
+    delivery = _Delivery(conversation, render)
+    best = delivery.prove(())
+    for repair in REPAIRS:
+        if not (best.error or best.lost):
+            break
+        if repair(best.arranged) == best.arranged:
+            continue
+        proof = delivery.prove((*best.repairs, repair))
+        # An error does not say what is wrong, so repairs add up until there is none.
+        if best.error or (not proof.error and len(proof.lost) < len(best.lost)):
+            best = proof
+    return delivery.prompt(best)
+
+
+@dataclass
+class _Proof:
+    repairs: Sequence[Repair]
+    hidden: frozenset[int]  # the texts that the template is not shown, since it would change them
+    arranged: Conversation
+    error: TemplateError | None = None
+    found: dict[int, str] = field(default_factory=dict)  # each text as the template wrote it, in that order
+    lost: list[int] = field(default_factory=list)
+    changed: frozenset[int] = frozenset()  # those of the lost of which something is left
+
+
+class _Delivery:
+    """Texts are numbered in the order in which `_rewritten` meets them."""
+
+    def __init__(self, conversation: Conversation, render: Render) -> None:
+        self._conversation = conversation
+        self._render = render
+        self._word = "m" + uuid.uuid4().hex[:15]  # It begins each mark, and no text can be made to hold it.
+        self._places: list[str] = []
+        self._hidden_pieces: list[str] = []
+
+    def prove(self, repairs: Sequence[Repair], hidden: frozenset[int] = frozenset()) -> _Proof:
+        arranged, texts = self._arranged(repairs, hidden, marked=True)
+        proof = _Proof(repairs, hidden, arranged)
+        try:
+            pieces = re.split(rf"{self._word}(\d+)([az])", self._render(arranged))
+        except TemplateError as error:
+            proof.error = error
+            return proof
+        marks = list(zip(map(int, pieces[1::3]), pieces[2::3]))
+        for (number, side), following, text in zip(marks, marks[1:], pieces[3::3]):
+            if side == "a" and following == (number, "z") and _is_spelling(text, texts[number]):
+                proof.found.setdefault(number, text)
+        proof.lost = [number for number in range(len(texts)) if number not in proof.found]
+        proof.changed = frozenset(number for number, _ in marks if number not in proof.found)
+        if proof.changed and not hidden:
+            return self.prove(repairs, proof.changed)
+        return proof
+
+    def prompt(self, proof: _Proof) -> str:
+        if proof.error:
+            raise proof.error
+        if proof.lost:
+            self._refuse(proof.lost[0])
+        prompt = self._render(self._arranged(proof.repairs, proof.hidden, marked=False)[0])
+        # The marks hid from the template how each text begins and ends, so it may have done otherwise now.
+        position = 0
+        for number, text in proof.found.items():
+            for piece in map(str.strip, _SWITCH.split(text)[::2]):
+                start = prompt.find(piece, position)
+                if start >= 0:
+                    position = start + len(piece)
+                elif piece not in prompt:
+                    self._refuse(number)
+        return re.sub(rf"{self._word}(\d+)h", lambda match: self._hidden_pieces[int(match[1])], prompt)
+
+    def _arranged(
+        self, repairs: Sequence[Repair], hidden: frozenset[int], marked: bool
+    ) -> tuple[Conversation, list[str]]:
+        """The conversation for the template, and the texts in it."""
+        texts: list[str] = []
+        self._places = []
+
+        def rewrite(text: str, place: str) -> str:
+            number = len(texts)
+            core = text.strip()
+            before = text[: len(text) - len(text.lstrip())]
+            after = text[len(before) + len(core) :]
+            if number in hidden:
+                core = self._hide(core)
+            texts.append(core)
+            self._places.append(place)
+            if marked:
+                core = f"{self._word}{number}a{core}{self._word}{number}z"
+            return before + core + after
+
+        self._hidden_pieces = []
+        conversation = _rewritten(self._conversation, rewrite, marked)
+        for repair in repairs:
+            conversation = repair(conversation)
+        return conversation, texts
+
+    def _hide(self, text: str) -> str:
+        """Put made-up words in the place of all but the switches."""
+        pieces = _SWITCH.split(text)
+        for index in range(0, len(pieces), 2):
+            if pieces[index].strip():
+                word = f"{self._word}{len(self._hidden_pieces)}h"
+                self._hidden_pieces.append(pieces[index].strip())
+                pieces[index] = pieces[index].replace(pieces[index].strip(), word, 1)
+        return "".join(pieces)
+
+    def _refuse(self, number: int) -> NoReturn:
+        raise SpecdecError(f"the chat template leaves out {self._places[number]}", OTHER_TEMPLATE)
+
+
+def _is_spelling(written: str, text: str) -> bool:
+    """Whether the template wrote this text: as it is or quoted, with or without its switches and blanks."""
+    if written == text:
+        return True
+    quoted = json.dumps(text, ensure_ascii=False)[1:-1]
+    twice_quoted = json.dumps(quoted, ensure_ascii=False)[1:-1]
+    forms = (text, quoted, twice_quoted, json.dumps(text)[1:-1], repr(text)[1:-1])
+    return _words(written) in map(_words, forms)
+
+
+def _words(text: str) -> list[str]:
+    return _SWITCH.sub("", text).split()
+
+
+def _rewritten(conversation: Conversation, rewrite: Rewrite, marked: bool) -> Conversation:
+    """This says what the rule covers. Where there is no text to mark, a `marked` one gets an empty text."""
+
+    def text(value: str, place: str) -> str:
+        return rewrite(value, place) if value.strip() else value
+
+    def other(value: Any, place: str) -> Any:
+        if isinstance(value, str):
+            return text(value, place)
+        mark = rewrite("", place)
+        if not marked:
+            return value
+        if isinstance(value, Mapping):
+            return {**value, mark: mark}
+        return [*value, mark] if isinstance(value, list) else mark
+
+    def answer(value: str, place: str) -> str:
+        start = conversation.thought_length(value)
+        return value[:start] + text(value[start:], place)
+
+    def message(original: Message, name: str) -> Message:
+        result = dict(original)
+        is_answer = original["role"] == "assistant"
+        content = answer if is_answer else text
+        place = f"the text of {name} (role {original['role']!r:.40})"
+        if isinstance(original["content"], str):
+            result["content"] = content(original["content"], place)
+        else:
+            result["content"] = [
+                {**part, "text": content(part["text"], place)} for part in original["content"]
+            ]
+        keys = [*CONTENT_KEYS] if is_answer else [*CONTENT_KEYS, *THOUGHT_KEYS]
+        if original["role"] != "tool":  # A result's name only repeats that of its call.
+            keys.append("name")
+        for key in filter(original.get, keys):
+            result[key] = other(original[key], f'the "{key}" of {name}')
+        if "tool_calls" in original:
+            result["tool_calls"] = [call(item, f"a tool call of {name}") for item in original["tool_calls"]]
+        return result
+
+    def call(original: Mapping[str, Any], place: str) -> Mapping[str, Any]:
+        function = original["function"]
+        name = text(function["name"], place)
+        return {**original, "function": {"name": name, "arguments": other(function["arguments"], place)}}
+
+    def descriptions(value: Any, place: str) -> Any:
+        if isinstance(value, list):
+            return [descriptions(item, place) for item in value]
+        if not isinstance(value, Mapping):
+            return value
+        return {
+            key: text(item, place)
+            if key == "description" and isinstance(item, str)
+            else descriptions(item, place)
+            for key, item in value.items()
+        }
+
+    messages = [message(item, f"message {number}") for number, item in enumerate(conversation.messages, 1)]
+    tools = []
+    for tool in conversation.tools:
+        name = tool["function"]["name"]
+        marked_name = text(name, f"the tool {name}")
+        function = descriptions(tool["function"], f"a description in the tool {name}")
+        tools.append({**tool, "function": {**function, "name": marked_name}})
+    return conversation._replace(messages=messages, tools=tools)
