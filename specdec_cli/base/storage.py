@@ -1,18 +1,21 @@
-"""The cache folder: atomic writes, and entries that are read only if private and intact."""
+"""The cache folder, whose entries are read only if they are private and intact."""
 
 import contextlib
 import hashlib
 import os
 import re
-import tempfile
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 import platformdirs
 
+from .part_files import atomic_path as atomic_path
+from .part_files import is_being_written, remove_abandoned_parts
+from .part_files import temporary_path as temporary_path
+
 SECTIONS = ("models", "kernels", "profiles", "drafts")
 _OUR_NAMES = re.compile(r"[0-9a-f]{32}\.entry|specdec-\w+\.part|.+--.+\.v\d+\.gguf")
+_PACKAGES = Path(__file__).parents[1]
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -27,33 +30,16 @@ def make_section(section: str) -> Path:
 
 
 def cached_files() -> list[Path]:
-    """What we put in the cache, and nothing else that may share its folder."""
+    """What we put in the cache and have finished writing, and nothing else that may share its folder."""
+    _tidy(cache_root())
     paths = (path for section in SECTIONS for path in (cache_root() / section).glob("*"))
-    return sorted(path for path in paths if _OUR_NAMES.fullmatch(path.name) and path.is_file())
-
-
-@contextlib.contextmanager
-def temporary_path(folder: Path) -> Iterator[Path]:
-    handle, name = tempfile.mkstemp(dir=folder, prefix="specdec-", suffix=".part")
-    os.close(handle)
-    try:
-        yield Path(name)
-    finally:
-        Path(name).unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def atomic_path(destination: Path) -> Iterator[Path]:
-    """Yield a temporary path that becomes `destination` only if the block completes."""
-    with temporary_path(destination.parent) as temporary:
-        yield temporary
-        with temporary.open("r+b") as written:
-            os.fsync(written.fileno())
-        temporary.replace(destination)
+    ours = (path for path in paths if _OUR_NAMES.fullmatch(path.name) and path.is_file())
+    return sorted(path for path in ours if not is_being_written(path))
 
 
 def read_entry(section: str, key: str) -> bytes | None:
     """What `write_entry` stored under this key, or None if it is absent, damaged or not ours alone."""
+    _tidy_once(cache_root())
     path = _entry_path(section, key)
     try:
         with path.open("rb") as file:
@@ -76,8 +62,19 @@ def write_entry(section: str, key: str, payload: bytes) -> None:
 @cache
 def source_version(package: str) -> str:
     """A digest of one of our packages, so that what it cached goes stale when its code changes."""
-    sources = sorted((Path(__file__).parents[1] / package).glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    folder = _PACKAGES / package
+    digest = hashlib.sha256()
+    for path in sorted(folder.rglob("*.py")):
+        digest.update(_digest(path.relative_to(folder).as_posix(), path.read_bytes()))
+    return digest.hexdigest()
+
+
+def _tidy(root: Path) -> None:
+    for section in SECTIONS:
+        remove_abandoned_parts(root / section)
+
+
+_tidy_once = cache(_tidy)
 
 
 def _entry_path(section: str, key: str) -> Path:

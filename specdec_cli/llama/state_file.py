@@ -12,7 +12,7 @@ import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
 from ..base.errors import SpecdecError
-from ..base.storage import temporary_path
+from ..base.part_files import remove_abandoned_parts, temporary_path
 
 _START, _END = b"qsgg", b"specdec prompt cache"  # the first is llama.cpp's
 _HEAD = struct.Struct("<4sII")  # the start, llama.cpp's version, and how many tokens follow
@@ -39,6 +39,7 @@ def check_replaceable(path: Path) -> None:
 @contextlib.contextmanager
 def open_state(path: Path, maker: str) -> Iterator[StoredState | None]:
     """None unless it was written under the same description of the model and the build."""
+    remove_abandoned_parts(path.resolve().parent)
     if not path.exists() or path.stat().st_size < _HEAD.size + _TAIL.size:
         yield None
         return
