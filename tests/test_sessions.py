@@ -26,6 +26,21 @@ SAVED = """[
   }
 ]"""
 
+# As other programs write them.
+FOREIGN = r"""[
+  {"role": "system", "content": "Sei kurz.", "name": "rules"},
+  {"content": [{"type": "text", "text": "Hi", "cache_control": {"ttl": 1e999}}], "role": "user"},
+  {"role": "assistant", "content": null, "tool_calls": [
+    {"index": 0, "id": 7, "function": {"name": "f", "arguments": "{\"a\":1.10}", "strict": true}}]},
+  {"role": "tool", "tool_call_id": 7, "content": "ok", "cost": 0.1000000000000000000001, "odd": "\ud800"},
+  {"role": "assistant", "content": "Hallo", "tool_calls": []}
+]"""
+
+
+def as_written(text):
+    """Keys in their order, and numbers in their spelling."""
+    return json.loads(text, object_pairs_hook=tuple, parse_float=list, parse_constant=pytest.fail)
+
 
 def contents(path):
     return [each["content"] for each in json.loads(path.read_text(encoding="utf-8"))]
@@ -47,6 +62,19 @@ def test_a_saved_conversation_goes_on_whole(specdec, counter, file, encoding, mo
     specdec("run", *arguments, "Next")
     specdec("chat", *arguments, stdin=b"Last\n")
     assert contents(file) == ["Sei kurz.", "Grüße,\n東京", "Hallo", "Next", '!"', "Last", '!"']
+
+
+def test_earlier_messages_stay_exactly_as_they_were(specdec, counter, file, tmp_path):
+    file.write_text(FOREIGN)
+    copy = tmp_path / "copy.json"
+    arguments = ("-m", counter, "-n", 1)
+    specdec("chat", *arguments, stdin=f"/load {file}\nOne\n/regen\n/save {copy}\n".encode())
+    specdec("run", *arguments, "--session", file, "--system", "Sei kurz.", "One")
+    specdec("chat", *arguments, "--session", file, stdin=b"Two\n/regen\n")
+    assert contents(copy)[5:] == ["One", "!"]
+    assert contents(file)[5:] == ["One", "!", "Two", "!"]
+    for path in (file, copy):
+        assert as_written(path.read_text())[:5] == as_written(FOREIGN)
 
 
 def test_runs_on_a_session_give_the_text_of_one_chat(specdec, tiny, tmp_path):

@@ -19,6 +19,7 @@ from ..text.conversation_file import read_conversation, save_new
 from . import editor
 from .console import ConsoleReporter, remark, reporting, say
 from .conversation import Conversation
+from .flags import as_flag
 from .live import show_reply
 from .options import Machine, View, Watching
 from .summary import plural, print_summary, summary_line
@@ -93,9 +94,9 @@ class Chat:
                 elif name:
                     self._answer(line)
             except DeviceLost as error:  # it stays, so that the conversation can be saved
-                say(f"{error}. /save keeps the conversation.", "red")
+                say(f"{error.worded(as_flag)}. /save keeps the conversation.", "red")
             except SpecdecError as error:
-                say(str(error), "red")
+                say(error.worded(as_flag), "red")
             except KeyboardInterrupt:
                 if not sys.stdin.isatty():
                     raise
@@ -147,7 +148,8 @@ class Chat:
             request = conversation.request(self._options, text, again)
             self._last = reply = session.submit(request)
         except SpecdecError as error:
-            raise SpecdecError(f"Not sent: {error}. The conversation is kept; /save it, or /clear.") from None
+            cause = error.worded(as_flag)
+            raise SpecdecError(f"Not sent: {cause}. The conversation is kept; /save it, or /clear.") from None
         # Regenerated and cleared replies count too, so that none repeats another's noise.
         self._options = replace(self._options, reply_number=request.reply_number + 1)
         try:
@@ -206,5 +208,5 @@ class Chat:
         try:
             save_new(path, self._conversation.messages(self._options.system))
         except SpecdecError as error:
-            raise SpecdecError(f"Not saved: {error}. Name another file.") from None
+            raise SpecdecError(f"Not saved: {error.worded(as_flag)}. Name another file.") from None
         say(f"Saved to {path}.")

@@ -22,12 +22,14 @@ class Conversation:
     def messages(self, system: str | None, again: bool = False) -> list[Message]:
         """For answering `again`, they end before the latest exchange."""
         stored = without_ending(self.file.read(), self._withdrawn) if self.file else []
-        return with_system(without_ending([*stored, *self._messages], self._latest * again), system)
+        messages = [*stored, *self._messages]
+        return with_system(without_ending(messages, self._latest) if again else messages, system)
 
     def request(self, options: Request, text: str, again: bool = False) -> Request:
         """The next turn. Its number gives it other noise than the turns before it had."""
         messages = self.messages(options.system, again)
-        number = max(sum(each["role"] == "assistant" for each in messages), options.reply_number)
+        answers = [message for message in messages if message["role"] == "assistant"]
+        number = max(len(answers), options.reply_number)
         return replace(
             options, prompt=[*messages, {"role": "user", "content": text}], system=None, reply_number=number
         )
@@ -42,10 +44,11 @@ class Conversation:
         self._messages += self._latest
         if self.file:
             self.file.add(self._messages, system, self._withdrawn)
-            self._messages, self._withdrawn = [], []
+            self._messages = []
+            self._withdrawn = []
 
     @staticmethod
-    def of(messages: list[Message]) -> "Conversation":
+    def of(messages: list[Message]) -> Conversation:
         conversation = Conversation(None)
         conversation._messages = messages
         return conversation

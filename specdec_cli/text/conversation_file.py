@@ -6,24 +6,31 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+lazy from filelock import FileLock
+
 from ..base.errors import SpecdecError
-from ..base.storage import atomic_path
+from ..base.json_text import from_json, to_json
+from ..base.part_files import atomic_path, remove_abandoned_parts
 from .messages import Message, checked_messages
 from .reading import read_file
 
 
 def read_conversation(path: Path) -> list[Message]:
-    """An empty file, as `mktemp` makes, is an empty conversation."""
+    """The messages as they stand in the file, so that writing them back changes nothing.
+
+    An empty file, as `mktemp` makes, is an empty conversation.
+    """
     if path.exists() and not path.is_file():
         raise SpecdecError(f"{path} is a folder or device, not a conversation; name a file")
     try:
-        messages = json.loads(read_file(path).strip() or "[]")
+        messages = from_json(read_file(path).rstrip() or "[]")
         if isinstance(messages, list):
-            return list(checked_messages(messages))
+            checked_messages(messages)
+            return messages
         cause = "it holds no list of messages"
     except json.JSONDecodeError as error:
         cause = f"line {error.lineno} is not JSON"
-    except (SpecdecError, RecursionError) as error:
+    except SpecdecError as error:
         cause = str(error).partition(";")[0]
     except OSError as error:
         raise SpecdecError(f"{path} cannot be read: {error.strerror}") from None
@@ -44,8 +51,12 @@ def with_system(messages: Sequence[Message], system: str | None) -> list[Message
     """None leaves the conversation's own system message, and an empty text removes it."""
     if system is None:
         return list(messages)
-    turns = messages[1:] if messages and messages[0]["role"] == "system" else messages
-    return [*[{"role": "system", "content": system}] * bool(system), *turns]
+    has_system = bool(messages) and messages[0]["role"] == "system"
+    turns = list(messages[1:] if has_system else messages)
+    if not system:
+        return turns
+    earlier = messages[0] if has_system else {"role": "system"}  # It may have other keys, which stay.
+    return [{**earlier, "content": system}, *turns]
 
 
 def without_ending(messages: list[Message], ending: Sequence[Message]) -> list[Message]:
@@ -56,12 +67,13 @@ class SessionFile:
     """Several commands may go on with one file. Each adds its turns to whatever is there by then."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._real = path, path.resolve()  # a link stays a link
+        self.path = path
+        self._real = path.resolve()  # a link stays a link
         self.read()
         if not self._real.parent.is_dir():
             raise SpecdecError(f"{path} cannot be written, as its folder does not exist")
         with self._locked():  # an unwritable folder should show before the answer, not after it
-            pass
+            remove_abandoned_parts(self._real.parent)
 
     def read(self) -> list[Message]:
         return read_conversation(self.path) if self.path.exists() else []
@@ -74,16 +86,13 @@ class SessionFile:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        from filelock import FileLock
-
         with _explained(self.path), FileLock(self._real.with_name(f".{self._real.name}.lock")):
             yield
 
 
 def _write(path: Path, messages: Sequence[Message]) -> None:
     with atomic_path(path) as temporary:
-        # A lone surrogate, which JSON from elsewhere may hold, becomes its escape again.
-        temporary.write_text(json.dumps(messages, ensure_ascii=False, indent=2), "utf-8", "backslashreplace")
+        temporary.write_text(to_json(messages, readable=True), "utf-8")
         if path.exists():
             shutil.copymode(path, temporary)
 
