@@ -146,6 +146,31 @@ def test_a_bad_line_gets_an_error_record_and_the_rest_go_on(specdec, counter, mo
     assert "6 lines failed" in result.err
 
 
+def test_a_table_is_answered_row_by_row_and_keeps_its_columns(specdec, tiny, tmp_path):
+    table = tmp_path / "t.csv"
+    table.write_text('id,prompt,team\n007,"Two,\nlines",red\n008,,blue\n')
+    common = ("-m", tiny(), "--temp", 0, "-n", 9)
+    result = specdec("batch", *common, "--prompts", table)
+    good, bad = records(result)
+    assert good["token_ids"] == specdec("run", *common, "Two,\nlines", "--json").json["token_ids"]
+    assert (good["id"], good["extra"]) == ("007", {"team": "red"})
+    assert (bad["id"], bad["extra"], bad["line"]) == ("008", {"team": "blue"}, 4)
+    assert result.err.count("'team'") == 1
+
+
+def test_a_table_without_prompts_is_refused_before_the_model_is_loaded(specdec, tmp_path):
+    table = tmp_path / "t.csv"
+    table.write_text("title,body\na,b\n")
+    assert specdec("batch", "-m", tmp_path / "absent.gguf", "--prompts", table).fails_with("'title', 'body'")
+
+
+def test_ids_and_other_keys_come_back_as_they_were_written(specdec, counter):
+    line = b'{"id": 1e999, "prompt": "Go", "price": 0.10, "odd": "\\ud800"}'
+    output = specdec("batch", "-m", counter, "-n", 1, stdin=line).out
+    assert output.startswith('{"id": 1e999, "text": "!"')
+    assert output.endswith('"extra": {"price": 0.10, "odd": "\\ud800"}}\n')
+
+
 def test_output_that_breaks_the_schema_is_an_error(specdec, tiny):
     result = specdec("batch", "-m", tiny(), "--schema", '{"const": "abcdef"}', "-n", 3, stdin=b"a\nb")
     assert (

@@ -1,12 +1,13 @@
 """`specdec batch`."""
 
-import json
+import contextlib
+import io
+import itertools
 import queue
 import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from io import BufferedReader
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -16,17 +17,21 @@ from ..api.reply import Reply
 from ..api.request import Request
 from ..api.session import Session, open_session
 from ..base.errors import SpecdecError
-from ..base.signals import holding
+from ..base.json_text import to_json
+from ..base.lines import write_line
 from ..text.messages import Message, text_of
-from ..text.prompt_list import Entry, read_entries
+from ..text.prompt_list import Entry, listed, read_entries
 from ..text.reading import joined, read_argument, read_file
+from ..text.table import ID
 from . import stdin
 from .console import ConsoleReporter, err, is_live, remark, reporting
+from .flags import as_flag
 from .options import Machine
 from .summary import plural, reply_record
 from .trace import Trace, open_trace
 
-_READ_AHEAD = 64  # lines
+_EXTRA = "extra"  # the key of a record that holds the other keys or columns of its input
+_READ_AHEAD = 64  # prompts
 _LOGGED_EVERY = 10.0  # seconds, where stderr is no terminal
 
 
@@ -38,15 +43,23 @@ class _Input:
             raise SpecdecError(
                 "there are no prompts; pipe them in, one a line, or name a file with --prompts"
             )
-        streams = [(path.open("rb"), str(path)) for path in paths]
-        self._queue: queue.Queue[Entry | Exception | None] = queue.Queue(_READ_AHEAD)
-        threading.Thread(
-            target=self._read, args=[streams or [(stdin.detached(), "stdin")]], daemon=True
-        ).start()
+        self.notices = deque[str]()  # The reading thread leaves them here for the main one to print.
         self.failure: Exception | None = None
+        self._queue: queue.Queue[Entry | Exception | None] = queue.Queue(_READ_AHEAD)
+        with contextlib.ExitStack() as opened:
+            sources = [self._from_file(path, opened.enter_context(path.open("rb"))) for path in paths]
+            if not paths:
+                piped = opened.enter_context(stdin.detached())
+                sources.append(read_entries(piped, "stdin", self.notices.append))
+            arguments = [itertools.chain(*sources), opened.pop_all()]
+        threading.Thread(target=self._read, args=arguments, daemon=True).start()
 
     def has_input(self) -> bool:
         return not self._queue.empty()
+
+    def report_notices(self, reporter: ConsoleReporter) -> None:
+        while self.notices:
+            reporter.notice(self.notices.popleft())
 
     def __iter__(self) -> Iterator[Entry]:
         with stdin.announcing_a_wait("Waiting for prompts on stdin; --prompts names a file instead."):
@@ -56,13 +69,18 @@ class _Input:
             item = self._queue.get()
         self.failure = item
 
-    def _read(self, streams: list[tuple[BufferedReader, str]]) -> None:
+    def _from_file(self, path: Path, stream: io.BufferedReader) -> Iterator[Entry]:
+        entries = read_entries(stream, str(path), self.notices.append)
+        # A wrong header should show before the model is loaded. A pipe could keep us waiting here.
+        first = list(itertools.islice(entries, 1)) if path.is_file() else []
+        return itertools.chain(first, entries)
+
+    def _read(self, entries: Iterator[Entry], opened: contextlib.ExitStack) -> None:
         try:
-            for stream, name in streams:
-                with stream:
-                    for entry in read_entries(stream, name):
-                        self._queue.put(entry)
-        except (SpecdecError, OSError) as error:
+            with opened:
+                for entry in entries:
+                    self._queue.put(entry)
+        except Exception as error:  # The main thread must hear of any failure, or it waits for ever.
             self._queue.put(error)
         else:
             self._queue.put(None)
@@ -120,15 +138,23 @@ def batch(
         load_seconds, progress = perf_counter() - started, _Progress(session, reporter, trace)
         if parallel not in (None, 1) and not session.shares_passes(request):
             reporter.notice("Here a shared pass could change an answer, so the prompts run one at a time.")
+        has_named_extra = False
         for outcome in session.submit_many(completed(), request, parallel, source.has_input, progress.watch):
-            record = _record(session, entries.popleft(), outcome, load_seconds)
-            progress.failed += "error" in record
-            progress.answered += "error" not in record
+            entry = entries.popleft()
+            record = _record(session, entry, outcome, load_seconds)
+            source.report_notices(reporter)
+            if _EXTRA in record and not has_named_extra:
+                has_named_extra = True
+                names = listed(record[_EXTRA])
+                reporter.remark(f'The model does not see {names}; each record keeps them under "{_EXTRA}".')
             if sys.stdout.isatty():
                 reporter.clear()
-            with holding():  # one write, which Ctrl-C cannot cut
-                sys.stdout.write(json.dumps(record) + "\n")
-                sys.stdout.flush()
+            _write(record, entry, progress.answered + progress.failed)
+            if "error" in record:
+                progress.failed += 1
+            else:
+                progress.answered += 1
+        source.report_notices(reporter)
         reporter.clear()
         if source.failure:
             raise source.failure
@@ -154,10 +180,27 @@ def _surrounded(
 
 
 def _record(session: Session, entry: Entry, outcome: Outcome, load_seconds: float) -> dict[str, Any]:
-    record, problem = (
-        {"id": entry.fields.get("id", entry.line)},
-        outcome if isinstance(outcome, SpecdecError) else outcome.problem,
-    )
+    record = {ID: entry.id}
     if isinstance(outcome, Reply):
         record |= vars(reply_record(session, outcome, load_seconds))
-    return record | ({"line": entry.line, "error": f"line {entry.line}: {problem}"} if problem else {})
+    if extra := {name: value for name, value in entry.fields.items() if name != ID}:
+        record[_EXTRA] = extra
+    problem = outcome.worded(as_flag) if isinstance(outcome, SpecdecError) else outcome.problem
+    if problem:
+        record |= {"line": entry.line, "error": f"{entry.place}: {problem}"}
+    return record
+
+
+def _write(record: dict[str, Any], entry: Entry, records_written: int) -> None:
+    try:
+        write_line(sys.stdout.fileno(), to_json(record))
+    except io.UnsupportedOperation:  # A program that calls us has replaced stdout with an object of its own.
+        print(to_json(record), flush=True)
+    except BrokenPipeError:  # The reader has all that it wants.
+        raise
+    except OSError as error:
+        raise SpecdecError(
+            f"the output cannot be written ({error.strerror}), so the batch stops after "
+            f"{plural(records_written, 'whole record')}",
+            f"the input from {entry.place} on is not answered",
+        ) from None

@@ -1,24 +1,27 @@
 """`--trace`: a JSON line for each round."""
 
 import contextlib
-import json
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import typer
 
 from ..base.errors import SpecdecError
+from ..base.json_text import to_json
+from ..base.lines import is_regular_file, write_line
+from ..base.locks import try_lock
 from .streams import is_same_file
-
-if TYPE_CHECKING:
-    from ..engine.rounds import Round
-    from ..llama.tokenizer import Tokenizer
+lazy from ..engine.rounds import Round
+lazy from ..llama.tokenizer import Tokenizer
 
 _LINE_START = b'{"round": '
 _LONGEST_LINE = 1 << 20
+_PRIVATE = 0o600
+_LOCK_TRIES = 100
+_LOCK_PAUSE = 0.01  # seconds
 
 
 def check_outputs(trace: Path | None, others: list[Path | None], inputs: Iterable[Path | None]) -> None:
@@ -51,14 +54,12 @@ class Trace:
         self._descriptor = descriptor
         self.failure: OSError | None = None
 
-    def write(self, round_: "Round", number: int, tokenizer: "Tokenizer", reply: int | None = None) -> None:
-        line = (
-            json.dumps(_record(round_, number, tokenizer) | ({"reply": reply} if reply else {})).encode()
-            + b"\n"
-        )
+    def write(self, round_: Round, number: int, tokenizer: Tokenizer, reply: int | None = None) -> None:
+        if self.failure:
+            return
+        record = _record(round_, number, tokenizer) | ({"reply": reply} if reply else {})
         try:
-            while line and not self.failure:
-                line = line[os.write(self._descriptor, line) :]
+            write_line(self._descriptor, to_json(record))
         except OSError as error:
             self.failure = error
 
@@ -70,10 +71,33 @@ def open_trace(path: Path | None) -> Iterator[Trace | None]:
         return
     _check_trace_path(path)  # again, since it may name a model that was fetched in the meantime
     shared = _standard_stream(path)  # opening /dev/stderr anew would empty the log that it goes to
-    with os.fdopen(os.dup(shared), "wb") if shared else path.open("wb") as file:
+    with os.fdopen(os.dup(shared), "wb") if shared else open(path, "ab", opener=_open_private) as file:
+        if not shared and is_regular_file(file.fileno()):
+            _start_anew(path, file.fileno())
         yield (trace := Trace(file.fileno()))
     if trace.failure:
         raise SpecdecError(f"the answer is whole, but the trace {path} is not: {trace.failure.strerror}")
+
+
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags, _PRIVATE)
+
+
+def _start_anew(path: Path, descriptor: int) -> None:
+    """Make an earlier trace private, and empty it unless another command is still adding to it."""
+    try:
+        if os.fstat(descriptor).st_mode & 0o077:
+            path.chmod(_PRIVATE)
+    except OSError as error:
+        cause = f"the trace {path} would hold the answer, and cannot be made private ({error.strerror})"
+        raise SpecdecError(cause, "name another file") from None
+    if try_lock(descriptor) is not False:
+        os.ftruncate(descriptor, 0)
+    # Each writer keeps a shared lock. It is refused for as long as another command is emptying the file.
+    for _ in range(_LOCK_TRIES):
+        if try_lock(descriptor, shared=True) is not False:
+            return
+        time.sleep(_LOCK_PAUSE)
 
 
 def _standard_stream(path: Path) -> int | None:
@@ -81,7 +105,7 @@ def _standard_stream(path: Path) -> int | None:
     return next((stream.fileno() for stream in streams if is_same_file(stream, path.stat())), None)
 
 
-def _record(round_: "Round", number: int, tokenizer: "Tokenizer") -> dict[str, object]:
+def _record(round_: Round, number: int, tokenizer: Tokenizer) -> dict[str, object]:
     indices = {guess: index for index, guess in enumerate(round_.guesses)}
     accepted = {pick.guess for pick in round_.picks}
     reached = {guess for guess in round_.guesses if guess.depth == 1 or guess.parent in accepted}

@@ -6,12 +6,25 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from string.templatelib import Template
+from typing import BinaryIO, NamedTuple
 
 from ..base.errors import SpecdecError
 from ..base.limits import MAX_INPUT_BYTES
 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # undecodable bytes become these surrogates
+
+
+class Line(NamedTuple):
+    number: int
+    text: str  # If there is a problem, this is only what could be made of it.
+    problem: SpecdecError | None
+
+
+def located(error: SpecdecError, place: str) -> SpecdecError:
+    """The error with its place in a file put first. Each interface can still word its options."""
+    cause = Template(error.cause) if isinstance(error.cause, str) else error.cause
+    return SpecdecError(t"{place}: " + cause, *error.remedies)
 
 
 def read_stream(stream: BinaryIO, name: str, verbatim: bool = False) -> str:
@@ -38,24 +51,26 @@ def read_stream(stream: BinaryIO, name: str, verbatim: bool = False) -> str:
     return text
 
 
-def read_lines(stream: io.BufferedReader, name: str) -> Iterator[str | SpecdecError]:
-    """Each line as it arrives, or what is wrong with it."""
-    text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "surrogateescape")
+def read_lines(stream: io.BufferedReader, name: str) -> Iterator[Line]:
+    """Each line as it arrives. The stream is closed at the end."""
+    number = 0
     try:
-        while line := text.readline(MAX_INPUT_BYTES + 1):
-            if len(line) > MAX_INPUT_BYTES:
-                while line and not line.endswith("\n"):
-                    line = text.readline(MAX_INPUT_BYTES)
-                yield SpecdecError(f"it is longer than the limit of {MAX_INPUT_BYTES >> 20} MiB")
-            elif bad := _NOT_TEXT.search(line):
-                byte = ord(bad[0]) & 0xFF
-                yield SpecdecError(
-                    f"byte 0x{byte:02X} is not text in {text.encoding.upper()}; save it as UTF-8"
-                )
-            else:
-                yield line
+        with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "surrogateescape") as text:
+            while line := text.readline(MAX_INPUT_BYTES + 1):
+                number += 1
+                problem = None
+                if len(line) > MAX_INPUT_BYTES:
+                    problem = SpecdecError(f"it is longer than the limit of {MAX_INPUT_BYTES >> 20} MiB")
+                    rest = line
+                    while rest and not rest.endswith("\n"):
+                        rest = text.readline(MAX_INPUT_BYTES)
+                elif bad := _NOT_TEXT.search(line):
+                    cause = f"byte 0x{ord(bad[0]) & 0xFF:02X} is not text in {text.encoding.upper()}"
+                    problem = SpecdecError(cause, "save it as UTF-8")
+                # Files that were joined have a byte-order mark at the start of each.
+                yield Line(number, line.removeprefix("\ufeff"), problem)
     except UnicodeDecodeError as error:
-        raise SpecdecError(f"{name} is damaged {error.encoding.upper()}; save it as UTF-8") from None
+        raise SpecdecError(f"{name} is damaged {error.encoding.upper()}", "save it as UTF-8") from None
 
 
 def read_file(path: Path, verbatim: bool = False) -> str:
