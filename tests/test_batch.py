@@ -212,11 +212,8 @@ def test_input_is_taken_only_as_it_is_needed(counter):
         assert session.generate("Go").wait().text == CYCLE.decode()
         with pytest.raises(SpecdecError, match="newer request"):
             list(itertools.islice(replies, 20))
-        assert [type(each).__name__ for each in session.batch(["Go", None, ""])] == [
-            "Reply",
-            "SpecdecError",
-            "SpecdecError",
-        ]
+        outcomes = session.batch(["Go", None, ""])
+        assert [isinstance(outcome, SpecdecError) for outcome in outcomes] == [False, True, True]
 
 
 def test_each_answer_comes_while_the_writer_waits_for_it(counter):

@@ -32,9 +32,16 @@ FOREIGN = r"""[
   {"content": [{"type": "text", "text": "Hi", "cache_control": {"ttl": 1e999}}], "role": "user"},
   {"role": "assistant", "content": null, "tool_calls": [
     {"index": 0, "id": 7, "function": {"name": "f", "arguments": "{\"a\":1.10}", "strict": true}}]},
-  {"role": "tool", "tool_call_id": 7, "content": "ok", "cost": 0.1000000000000000000001, "odd": "\ud800"},
+  {"role": "tool", "tool_call_id": 7, "content": "ok", "cost": 0.1000000000000000000001},
   {"role": "assistant", "content": "Hallo", "tool_calls": []}
 ]"""
+WITH_CALLS = """{% if tools %}Tools: {{ tools | tojson }}{% endif %}
+{% for message in messages %}<|im_start|>{{ message.role }}
+{{ message.content }}{% for call in message.tool_calls or [] %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
 
 
 def as_written(text):
@@ -67,14 +74,23 @@ def test_a_saved_conversation_goes_on_whole(specdec, counter, file, encoding, mo
 def test_earlier_messages_stay_exactly_as_they_were(specdec, counter, file, tmp_path):
     file.write_text(FOREIGN)
     copy = tmp_path / "copy.json"
-    arguments = ("-m", counter, "-n", 1)
-    specdec("chat", *arguments, stdin=f"/load {file}\nOne\n/regen\n/save {copy}\n".encode())
+    template = tmp_path / "template.jinja"
+    template.write_text(WITH_CALLS)
+    arguments = ("-m", counter, "-n", 1, "--chat-template", template)
+    chat = specdec("chat", *arguments, stdin=f"/load {file}\nOne\n/regen\n/save {copy}\n".encode())
+    assert "Not sent" not in chat.err, chat.err
     specdec("run", *arguments, "--session", file, "--system", "Sei kurz.", "One")
     specdec("chat", *arguments, "--session", file, stdin=b"Two\n/regen\n")
     assert contents(copy)[5:] == ["One", "!"]
     assert contents(file)[5:] == ["One", "!", "Two", "!"]
     for path in (file, copy):
         assert as_written(path.read_text())[:5] == as_written(FOREIGN)
+
+
+def test_a_lone_surrogate_in_an_earlier_message_survives(file):
+    file.write_text(r'[{"role": "user", "content": "a\ud800"}]')
+    Conversation(file).add("b", "c", None)
+    assert contents(file) == ["a\ud800", "b", "c"]
 
 
 def test_runs_on_a_session_give_the_text_of_one_chat(specdec, tiny, tmp_path):
