@@ -6,8 +6,11 @@ import pytest
 from tiny_models import CYCLE, write_model
 
 from specdec_cli import open_session
+from specdec_cli.base.errors import CheckKilled, SpecdecError
 from specdec_cli.llama.profile import Profile
+from specdec_cli.loading import pair as loading
 from specdec_cli.models import choice
+from specdec_cli.models.file import read_model_file
 
 COUNT = CYCLE.decode()
 
@@ -105,3 +108,34 @@ def test_a_chosen_draft_that_does_not_run_costs_only_a_notice(specdec, folder, e
     first, second = (specdec("run", "-m", folder / "target.gguf", "Go") for _ in range(2))
     assert first.out == second.out == COUNT + "\n"
     assert "will not be chosen again" in first.err and "stranger.gguf" in second.err
+
+
+def run_while_the_siblings_check_fails(specdec, folder, monkeypatch, error):
+    load_profile = loading.load_profile
+
+    def failing(probe, *arguments):
+        if probe.shards[0].endswith("sibling.gguf"):
+            raise error
+        return load_profile(probe, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "load_profile", failing)
+        result = specdec("run", "-m", folder / "target.gguf", "Go")
+    assert result.out == COUNT + "\n"
+    return result
+
+
+def test_a_draft_whose_check_was_killed_is_tried_again(specdec, folder, eager, monkeypatch):
+    killed = run_while_the_siblings_check_fails(specdec, folder, monkeypatch, CheckKilled("killed"))
+    assert "left out this time" in killed.err
+    result = specdec("run", "-m", folder / "target.gguf", "Go", "--json")
+    assert "sibling.gguf" in result.err and result.json["accepted_by_source"]["draft"]
+
+
+def test_remeasuring_forgives_a_draft_that_failed(specdec, folder, eager, monkeypatch):
+    target = folder / "target.gguf"
+    run_while_the_siblings_check_fails(specdec, folder, monkeypatch, SpecdecError("crashed"))
+    assert choice.choose_draft(read_model_file(target)).path.name == "stranger.gguf"
+    report = specdec("inspect", "-m", target, "--remeasure", "--json").json
+    assert report["draft"]["path"].endswith("sibling.gguf")
+    assert choice.choose_draft(read_model_file(target)).path.name == "sibling.gguf"

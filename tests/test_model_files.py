@@ -1,15 +1,18 @@
 """Local files: what is not a model, what is half a model, and what can draft."""
 
+import contextlib
 import json
 import random
 import shutil
+import sqlite3
 from pathlib import Path
 
 import pytest
+from model_stores import add_to_ollama, use_private_home
 from tiny_models import CYCLE, write_model
 
 from specdec_cli.base import storage
-from specdec_cli.models import hub
+from specdec_cli.models import folders, hub
 
 
 @pytest.mark.parametrize(
@@ -100,11 +103,8 @@ def test_broken_downloads_end_in_a_result_or_one_line(specdec, tiny, tmp_path):
 
 @pytest.fixture
 def stores(tmp_path, monkeypatch):
-    for name in ("HOME", "USERPROFILE", "XDG_CACHE_HOME"):
-        monkeypatch.setenv(name, str(tmp_path))
-    for name, folder in (("SPECDEC_CACHE", "ours"), ("LLAMA_CACHE", "llama"), ("OLLAMA_MODELS", "ollama")):
-        monkeypatch.setenv(name, str(tmp_path / folder))
-    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    use_private_home(tmp_path, monkeypatch)
+    monkeypatch.setenv("SPECDEC_CACHE", str(tmp_path / "ours"))
 
     def place(name, **options):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -170,3 +170,53 @@ def test_clearing_the_cache_deletes_only_what_we_wrote(specdec, stores):
         len([path for path in before if not path.exists()]) == 2
         and (stores / "ours/models/mine.gguf").exists()
     )
+
+
+def listed_names(specdec):
+    return [model["name"] for model in specdec("models", "--json").json["models"]]
+
+
+def test_a_moved_lm_studio_is_found_by_its_pointer_and_its_settings(specdec, stores, tiny):
+    for folder, name in (("new home/models/a/b", "moved.gguf"), ("disk é/a/b", "downloaded.gguf")):
+        (stores / folder).mkdir(parents=True)
+        shutil.copy(tiny(), stores / folder / name)
+    (stores / ".lmstudio-home-pointer").write_text(f"{stores / 'new home'}\r\n")
+    (stores / "new home/settings.json").write_text(json.dumps({"downloadsFolder": str(stores / "disk é")}))
+    assert {"moved.gguf", "downloaded.gguf", "mmproj.gguf"} <= set(listed_names(specdec))
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"downloadsFolder": ""}', '{"downloadsFolder": 3}', "\0"])
+def test_other_programs_broken_settings_change_nothing(specdec, stores, monkeypatch, content):
+    before = listed_names(specdec)
+    write_model(stores / "stray.gguf")
+    monkeypatch.chdir(stores)
+    (stores / ".ollama").mkdir()
+    for name in (".lmstudio/settings.json", ".lmstudio-home-pointer", ".ollama/db.sqlite"):
+        (stores / name).write_text(content)
+    assert listed_names(specdec) == before
+
+
+def test_a_moved_ollama_is_found_by_its_app_and_by_its_service(specdec, stores, tiny):
+    add_to_ollama(stores / "app", "from-app", tiny())
+    (stores / ".ollama").mkdir()
+    with contextlib.closing(sqlite3.connect(stores / ".ollama/db.sqlite", autocommit=True)) as database:
+        database.execute("CREATE TABLE settings AS SELECT ? AS models", [str(stores / "app")])
+    add_to_ollama(stores / "big disk", "from-service", tiny())
+    (overrides := folders._SYSTEMD / "ollama.service.d").mkdir(parents=True)
+    unit = f'[Service]\nEnvironment="OLLAMA_DEBUG=1" "OLLAMA_MODELS={stores / "big disk"}"\n'
+    (overrides / "override.conf").write_text(unit)
+    assert {"from-app:latest", "from-service:latest", "count:latest"} <= set(listed_names(specdec))
+
+
+def test_linked_folders_are_entered_once_and_loops_end(specdec, stores, tiny):
+    before = listed_names(specdec)
+    (outside := stores / "outside").mkdir()
+    shutil.copy(tiny(), outside / "linked.gguf")
+    write_model(stores / "stray.gguf")
+    models = stores / ".lmstudio/models"
+    links = {"one": outside, "two": outside, "self": models, "home": stores, "knot": models / "knot"}
+    for name, destination in links.items():
+        (models / name).symlink_to(destination)
+    (outside / "back").symlink_to(outside)
+    (models / "loop.gguf").symlink_to(models / "loop.gguf")
+    assert sorted(listed_names(specdec)) == sorted([*before, "linked.gguf", "loop.gguf"])

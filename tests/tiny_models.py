@@ -63,6 +63,22 @@ class Builder:
         self.norms(block, "post_attention_norm", "post_ffw_norm")
         self.llama(block, layer)
 
+    def gemma3(self, block, layer):
+        self.settings |= {"attention.sliding_window": 16, "attention.sliding_window_pattern": 2}
+        self.norms(block, "post_attention_norm", "post_ffw_norm")
+        self.norms(block, "attn_q_norm", "attn_k_norm", size=HEAD_SIZE)
+        self.llama(block, layer)
+
+    def olmo2(self, block, layer):
+        self.settings |= {"attention.sliding_window": 16, "attention.sliding_window_pattern": [True, False]}
+        self.norms(block, "post_attention_norm", "post_ffw_norm", "attn_q_norm")
+        self.norms(block, "attn_k_norm", size=KEY_HEADS * HEAD_SIZE)
+        self.attention(block)
+        self.feed_forward(block)
+
+    def mistral3(self, block, layer):
+        self.llama(block, layer)
+
     def deepseek2(self, block, layer):
         """Latent attention."""
         rank, rope = 64, 16
@@ -256,6 +272,8 @@ def write_model(
     builder.tensors.get("output.weight", builder.tensors["token_embd.weight"])[BOS : END + 1] = 0  # never end
     for name in ("blk.0.attn_norm.weight", "blk.1.attn_norm.weight"):
         builder.tensors[name] += builder.random.normal(0, blur, WIDTH)
+        if kind == "olmo2":  # It normalises only after attention.
+            del builder.tensors[name]
     if says:
         builder.follow(dict(zip(says, [*says[1:], END])))
     if head:

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from ..base.errors import EmptyPrompt, PromptTooLong, SpecdecError
 from ..base.limits import MAX_BYTES_PER_TOKEN
+from ..base.wording import Option
 from ..engine.prefill import common_length
 from ..llama.tokenizer import Tokenizer
 from ..models.file import ModelFile
@@ -21,11 +22,10 @@ class Prompter:
         self._chat_encoder = lru_cache(maxsize=2)(lambda template: ChatEncoder(tokenizer, template))
 
     def encode(self, request: Request) -> Prompt:
-        texts = [text_of(message) for message in request.messages]
-        if not request.prompt or not (
-            request.raw or texts[-1].strip() or request.messages[-1]["role"] == "tool"
-        ):
+        if _is_empty(request):
             raise EmptyPrompt("the prompt is empty")
+        request = request.with_messages_of(self._file.modelfile)
+        texts = [text_of(message) for message in request.messages]
         if (size := sum(map(len, texts))) > self._limit * MAX_BYTES_PER_TOKEN:
             raise self._too_long(f"over {size // MAX_BYTES_PER_TOKEN:,}")
         if request.raw:
@@ -47,25 +47,37 @@ class Prompter:
         other = text_of(last).rstrip().rpartition("\n\n")[0] + "\n\n\u2020"
         prompt = other if request.raw else [*earlier, {**last, "content": other.lstrip("\n")}]
         with contextlib.suppress(SpecdecError):  # it may be a little longer than the context
-            tokens = self.encode(replace(request, prompt=prompt, system=None)).tokens
+            # A system text is among the messages by now. An empty one must still hold off a Modelfile's.
+            system = None if request.system else request.system
+            tokens = self.encode(replace(request, prompt=prompt, system=system)).tokens
             return max(common_length(tokens, self.encode(request).tokens) - 1, 0)
         return 0
 
     def _template(self, request: Request) -> str:
         if request.chat_template is not None:
             return request.chat_template
-        metadata = self._file.header.metadata
-        if template := metadata.get("tokenizer.chat_template") or metadata.get(
-            "tokenizer.chat_template.tool_use"
-        ):
-            return str(template)
+        if template := self._file.chat_template:
+            return template
+        cause = "the model has no chat template"
+        if self._file.modelfile.template:
+            cause += " but its Modelfile's TEMPLATE, and specdec runs no Go templates"
         raise SpecdecError(
-            "the model has no chat template; use `run --raw`, --chat-template, or an instruction-tuned model"
+            cause,
+            t"use {Option('raw', True)}",
+            t"give a Jinja template as {Option('chat_template')}",
+            "choose an instruction-tuned model whose GGUF has one",
         )
 
     def _too_long(self, count: str) -> PromptTooLong:
-        limit, trained = self._limit, self._file.trained_context
-        remedy = "shorten it" + f", or raise --ctx (the model takes {trained:,})" * (limit < trained)
-        return PromptTooLong(
-            f"the prompt has {count} tokens and the context holds {limit:,}, the answer included; {remedy}"
-        )
+        cause = f"the prompt has {count} tokens and the context holds {self._limit:,}, the answer included"
+        trained = self._file.trained_context
+        if self._limit >= trained:
+            return PromptTooLong(cause, "shorten it")
+        return PromptTooLong(cause, "shorten it", t"raise {Option('ctx')} (the model takes {trained:,})")
+
+
+def _is_empty(request: Request) -> bool:
+    if not request.prompt:
+        return True
+    last = request.messages[-1]
+    return not (request.raw or text_of(last).strip() or last["role"] == "tool")

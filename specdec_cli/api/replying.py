@@ -15,6 +15,7 @@ from ..engine.rule import TokenRule
 from ..engine.sampling import Sampling
 from ..engine.sequence import Sequence
 from ..loading.pair import Loaded
+from ..models.modelfile import Modelfile
 from ..text.prompt import Prompt, raw_prompt
 from ..text.stream import TextStream
 from ..text.thinking import ReplyFormat
@@ -26,13 +27,17 @@ from .request import Request
 class Replier:
     def __init__(self, target: Loaded, draft: Loaded | None) -> None:
         self._draft = draft
-        self._draft_prompter = Prompter(draft.file, draft.model.tokenizer, sys.maxsize) if draft else None
+        self._draft_prompter = None
+        if draft:  # It must read what the target reads, so a Modelfile of its own is left out.
+            file = replace(draft.file, modelfile=Modelfile())
+            self._draft_prompter = Prompter(file, draft.model.tokenizer, sys.maxsize)
+        self._modelfile = target.file.modelfile
         self._target, self._tokenizer = target, target.model.tokenizer
         self.prompter = Prompter(target.file, self._tokenizer, target.limit)
         self._constraints = ConstraintCompiler(self._tokenizer)
 
     def sampling(self, request: Request) -> Sampling:
-        return request.sampling(self._target.file.header.metadata)
+        return request.with_options_of(self._modelfile).sampling(self._target.file.metadata)
 
     def check(self, options: Request) -> None:
         """Raise now what these options would raise for every prompt."""
@@ -41,6 +46,7 @@ class Replier:
         self.prompter.encode(replace(options, prompt="a"))
 
     def new_reply(self, request: Request, step: Callable[[], object]) -> Reply:
+        request = request.with_options_of(self._modelfile)
         language = (
             self._constraints.compile(request.schema, request.grammar) if request.has_language else None
         )
@@ -67,6 +73,7 @@ class Replier:
         """A draft guesses best after its own template. Failing that, it gets the target's text."""
         assert self._draft and self._draft_prompter
         with contextlib.suppress(SpecdecError):
+            request = request.with_messages_of(self._modelfile)
             return self._draft_prompter.encode(replace(request, chat_template=None)).tokens
         return raw_prompt(self._draft.model.tokenizer, text).tokens or [0]
 

@@ -4,15 +4,19 @@ import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from ..base.errors import SpecdecError
 from ..base.limits import check_numbers
+from ..base.wording import Option
 from ..engine.sampling import Sampling
-from ..text.messages import Message, checked_messages
+from ..models.modelfile import Modelfile
+from ..text.messages import Message, checked_messages, text_of
 from ..text.tools import AUTO, NONE, Tool, checked_choice, checked_tools
 
 _GGUF_KEYS = {"repeat_penalty": "penalty_repeat"}  # where a GGUF's name differs from ours
+_SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,12 @@ class Request:
         check_numbers(self)
         for name in ("system", "chat_template", "grammar"):
             if not isinstance(value := getattr(self, name), str | None):
-                raise SpecdecError(f"{name} must be text, not {type(value).__name__}")
+                raise SpecdecError(t"{Option(name)} must be text, not {type(value).__name__}")
         for name in ("raw", "think", "parallel_tool_calls"):
             if (value := getattr(self, name)) not in (None, True, False):
-                raise SpecdecError(f"{name} must be True or False, not {value!r:.40}")
+                raise SpecdecError(t"{Option(name)} must be True or False, not {value!r:.40}")
         if not isinstance(self.prompt_cache, str | os.PathLike | None):
-            raise SpecdecError(f"prompt_cache must be a path, not {self.prompt_cache!r:.40}")
+            raise SpecdecError(t"{Option('prompt_cache')} must be a path, not {self.prompt_cache!r:.40}")
         vars(self)["stop"] = _checked_stops(self.stop)
         vars(self)["tools"] = tools = checked_tools(self.tools)
         vars(self)["tool_choice"] = checked_choice(self.tool_choice, tools)
@@ -92,6 +96,30 @@ class Request:
         """Whether all of the answer has a fixed form."""
         return self.has_language or self.must_call
 
+    def with_options_of(self, modelfile: Modelfile) -> Request:
+        """Options that were left open are taken from the Modelfile. Stop strings replace its whole list."""
+        defaults = {
+            name: value for name, value in modelfile.request_options.items() if getattr(self, name) is None
+        }
+        if modelfile.stops and not self.stop:
+            defaults["stop"] = modelfile.stops
+        return replace(self, **defaults) if defaults else self
+
+    def with_messages_of(self, modelfile: Modelfile) -> Request:
+        """The system message comes first, then the Modelfile's messages, and then the conversation.
+
+        The Modelfile's SYSTEM gives way to any that the request starts with, even to an empty one.
+        """
+        if self.raw or not (modelfile.system or modelfile.messages):
+            return self
+        messages = self.messages
+        system = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
+        turns = messages[len(system) :]
+        if modelfile.system and not system and self.system is None:
+            system = [{"role": "system", "content": modelfile.system}]
+        opening = _joined_by_role([*system, *modelfile.messages, *turns[:1]])
+        return replace(self, system=None, prompt=[*opening, *turns[1:]])
+
     def sampling(self, metadata: Mapping[str, Any]) -> Sampling:
         """llama.cpp's defaults, then those in a GGUF's metadata, then what was asked for."""
         sampling = Sampling()
@@ -101,6 +129,18 @@ class Request:
                     sampling = replace(sampling, **{name: float(f"{suggested:g}")})  # type: ignore[arg-type]
         asked = {name: getattr(self, name) for name in vars(sampling)}
         return replace(sampling, **{name: value for name, value in asked.items() if value is not None})
+
+
+def _joined_by_role(messages: Sequence[Message]) -> list[Message]:
+    """Ollama makes one turn of neighbouring messages that have the same role."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and joined[-1]["role"] == message["role"] != "tool":
+            earlier = joined.pop()
+            joined.append({**earlier, **message, "content": f"{text_of(earlier)}\n\n{text_of(message)}"})
+        else:
+            joined.append(message)
+    return joined
 
 
 def _checked_stops(stop: object) -> tuple[str, ...]:

@@ -1,13 +1,10 @@
 """`specdec inspect`."""
 
-from pathlib import Path
-
 from ..base.machine import readable_size
 from ..llama.rollback import ROLLBACKS
 from ..loading.finding import check_draft, find_pair
 from ..loading.fitting import Setup
 from ..measure.inspection import FileFacts, Inspection, inspect_pair
-from ..models.discovery import name_of
 from .console import print_json, reporting
 from .options import Machine
 from .tables import Table, cost_table, print_command, print_line, print_table
@@ -17,7 +14,7 @@ def inspect(
     target: str | None, draft: str | None, remeasure: bool, machine: Machine, as_json: bool, details: bool
 ) -> None:
     with reporting(machine.verbose) as reporter:
-        target_file, found = find_pair(target, draft, reporter)
+        target_file, found = find_pair(target, draft, reporter, remeasure=remeasure)
         report = inspect_pair(target_file, found, Setup(**machine.setup(), remeasure=remeasure), reporter)
     if as_json:
         print_json(report)
@@ -76,4 +73,4 @@ def _facts(report: Inspection, details: bool) -> dict[str, str]:
 
 def _file_line(file: FileFacts) -> str:
     size = readable_size(file.bytes)
-    return f"{name_of(Path(file.path))} ({file.architecture}, {size}, {file.vocabulary:,} tokens)"
+    return f"{file.name} ({file.architecture}, {size}, vocabulary of {file.vocabulary:,})"

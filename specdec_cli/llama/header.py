@@ -1,7 +1,9 @@
 """A GGUF file's header, read by ggml in milliseconds and without touching the weights."""
 
+import contextlib
 import ctypes
 import os
+from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +12,9 @@ from typing import Any
 from ..base.errors import BadFile
 from .library import bind, log, native_call
 
-_STRING, _ARRAY = 8, 9
-_NUMBERS: dict[int, Any] = {
+_STRING = 8
+ARRAY = 9
+NUMBER_TYPES: dict[int, Any] = {
     0: ctypes.c_uint8,
     1: ctypes.c_int8,
     2: ctypes.c_uint16,
@@ -26,6 +29,7 @@ _NUMBERS: dict[int, Any] = {
 }
 _LONGEST_ARRAY = 1024  # per-layer settings are kept, a tokenizer's tables are not
 _SAMPLED_TOKENS = 512
+END_OF_TURN_IN_LLAMA3 = 128009  # This token tells that tokenizer from others, so it is always sampled.
 
 
 class _Options(ctypes.Structure):
@@ -39,16 +43,24 @@ class Header:
     expected_size: int  # of the whole file
     vocabulary_size: int
     token_sample: dict[int, bytes]  # evenly spaced; reading every token would take most of the time
+    embedding_rows: dict[str, int]  # by tensor
 
 
 def read_header(path: Path) -> Header:
+    with parsed(path) as file:
+        return _Reader(file).header()
+
+
+@contextlib.contextmanager
+def parsed(path: Path) -> Iterator[int]:
+    """ggml's handle on the header."""
     parse = bind("gguf_init_from_file", c_void_p, c_char_p, _Options)
     with native_call():
         file = parse(os.fsencode(path), _Options(no_alloc=True))
     if not file:
         raise BadFile(path, f"is a cut-off or damaged GGUF ({log.reason()}); download it again")
     try:
-        return _Reader(file).header()
+        yield file
     finally:
         bind("gguf_free", None, c_void_p)(file)
 
@@ -68,29 +80,35 @@ class _Reader:
             end = last + sizes[-1]
         metadata = {key: self._value(index) for key, index in keys.items()}
         vocabulary_size, token_sample = self._tokens(keys.get("tokenizer.ggml.tokens"))
-        return Header(metadata, dict(zip(names, sizes)), end, vocabulary_size, token_sample)
+        embedding_rows = {
+            name: self._get("tensor_ne", ctypes.POINTER(c_int64), index)[1]
+            for index, name in enumerate(names)
+            if name.endswith("token_embd.weight")
+        }
+        return Header(metadata, dict(zip(names, sizes)), end, vocabulary_size, token_sample, embedding_rows)
 
     def _tokens(self, key: int | None) -> tuple[int, dict[int, bytes]]:
         if (
             key is None
-            or self._get("kv_type", c_int, key) != _ARRAY
+            or self._get("kv_type", c_int, key) != ARRAY
             or self._get("arr_type", c_int, key) != _STRING
         ):
             return 0, {}
         size = self._get("arr_n", c_size_t, key)
         stride = 1 << (size // _SAMPLED_TOKENS).bit_length()  # a power of two, so that samples overlap
-        return size, {token: self._get("arr_str", c_char_p, key, token) for token in range(0, size, stride)}
+        sampled = [token for token in (*range(0, size, stride), END_OF_TURN_IN_LLAMA3) if token < size]
+        return size, {token: self._get("arr_str", c_char_p, key, token) for token in sampled}
 
     def _value(self, key: int) -> Any:
         kind = self._get("kv_type", c_int, key)
         if kind == _STRING:
             return _text(self._get("val_str", c_char_p, key))
-        if kind != _ARRAY:
-            return _NUMBERS[kind].from_address(self._get("val_data", c_void_p, key)).value
+        if kind != ARRAY:
+            return NUMBER_TYPES[kind].from_address(self._get("val_data", c_void_p, key)).value
         kind, size = self._get("arr_type", c_int, key), self._get("arr_n", c_size_t, key)
-        if kind not in _NUMBERS or not 0 < size <= _LONGEST_ARRAY:
+        if kind not in NUMBER_TYPES or not 0 < size <= _LONGEST_ARRAY:
             return None
-        return list((_NUMBERS[kind] * size).from_address(self._get("arr_data", c_void_p, key)))
+        return list((NUMBER_TYPES[kind] * size).from_address(self._get("arr_data", c_void_p, key)))
 
     def _get(self, name: str, result: Any, *indices: int) -> Any:
         return bind(f"gguf_get_{name}", result, c_void_p, *[c_int64] * len(indices))(self._file, *indices)

@@ -7,18 +7,18 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..base.errors import DeviceLost, SpecdecError
 from ..base.signals import call_held
 from ..kernels.schedule import DEFAULT_SCHEDULE, Schedule
+from .corrected_header import files_to_load
 from .device_thread import directly, on_device_thread
 from .devices import ON_CPU, Offload, find_devices
+from .header import Header
 from .library import api, bind, log, native_call
 from .tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from ..kernels.repack import Repacker
+lazy from ..kernels.repack import Repacker
 
 STOCK = "stock"
 
@@ -44,7 +44,7 @@ class _Override(ctypes.Structure):
 
 
 class Model:
-    repacker: "Repacker | None" = None
+    repacker: Repacker | None = None
 
     def __init__(
         self,
@@ -53,8 +53,9 @@ class Model:
         with_head: bool = False,
         progress: Callable[[float], None] | None = None,
         allocated: bool = True,
+        header: Header | None = None,
     ) -> None:
-        """A model that is not `allocated` can only tell what it would take."""
+        """A model that is not `allocated` can only tell what it would take. A `header` saves reading it."""
         self.placement, self.call = placement, on_device_thread if placement.gpu_layers else directly
         options = api.llama_model_default_params()
         options.load_mtp = with_head
@@ -62,7 +63,7 @@ class Model:
         if not allocated:
             options.no_alloc, options.load_mode = True, api.LLAMA_LOAD_MODE_NONE
         self._arrays = _set_offload(options, placement.offload)  # llama.cpp keeps pointers to them
-        self.handle = _load(shards, options, progress, self.call)
+        self.handle = _load(shards, options, progress, self.call, header)
         self.target_layers: list[int] = api.llama_model_target_layer_ids(self.handle)[
             : api.llama_model_target_layer_ids_n(self.handle)
         ]  # whose inputs a trained head reads
@@ -83,7 +84,7 @@ class Model:
         api.llama_model_meta_val_str(self.handle, key.encode(), value, len(value))
         return value.value.decode(errors="replace")
 
-    def placed(self, **changes: Any) -> "Model":
+    def placed(self, **changes: Any) -> Model:
         """The same weights, which stay this model's to close, with changes to how they run."""
         view = copy.copy(self)
         view.placement = replace(self.placement, **changes)
@@ -128,10 +129,14 @@ def _set_offload(options: Any, offload: Offload) -> tuple[Any, ...]:
 
 
 def _load(
-    shards: Sequence[Path], options: Any, progress: Callable[[float], None] | None, call: Callable[..., Any]
+    shards: Sequence[Path],
+    options: Any,
+    progress: Callable[[float], None] | None,
+    call: Callable[..., Any],
+    header: Header | None = None,
 ) -> Any:
-    paths = (ctypes.c_char_p * len(shards))(*map(os.fsencode, shards))
-    with native_call() as hold:
+    with files_to_load(shards, header) as files, native_call() as hold:
+        paths = (ctypes.c_char_p * len(files))(*map(os.fsencode, files))
 
         def report(fraction: float, _: object) -> bool:
             if progress:

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 from ..base.errors import SpecdecError
 from ..base.reporting import Reporter
-from ..models.choice import choose_draft, is_worth_a_draft
+from ..models.choice import choose_draft, forgive_drafts, is_worth_a_draft
 from ..models.discovery import name_of
 from ..models.file import ModelFile
-from ..models.pairing import unfit_as_draft, unfit_as_target
+from ..models.pairing import check_target, unfit_as_draft
 from ..models.reference import DEFAULT_DRAFT, DEFAULT_TARGET, confirm_downloads, resolve
 from .fitting import Setup
+from .modelfile_notices import unused_parts
 
-Reference = str | os.PathLike[str]
+type Reference = str | os.PathLike[str]
 NO_DRAFT = "none"
 
 
@@ -35,16 +36,23 @@ def find_files(
         target, named = DEFAULT_TARGET, named if drafts else [DEFAULT_DRAFT] * speculate
         confirm_downloads([target, *named], reporter)
     target_file = resolve(str(target), reporter)
-    if problem := unfit_as_target(target_file):
-        raise SpecdecError(f"{target_file.path} cannot be the target: {problem}")
+    check_target(target_file)
+    for notice in unused_parts(target_file):
+        reporter.notice(notice)
     return target_file, [resolve(draft, reporter) for draft in named]
 
 
 def find_drafts(
-    target: Reference | None, drafts: Sequence[Reference], reporter: Reporter, speculate: bool = True
+    target: Reference | None,
+    drafts: Sequence[Reference],
+    reporter: Reporter,
+    speculate: bool = True,
+    remeasure: bool = False,
 ) -> tuple[ModelFile, list[Draft]]:
     """With none named, and no head of the target's own, the likeliest draft on this machine."""
     target_file, files = find_files(target, drafts, reporter, speculate)
+    if remeasure:
+        forgive_drafts(target_file)
     if files or drafts or not speculate or target_file.has_head:
         return target_file, [Draft(file) for file in files]
     if file := choose_draft(target_file):
@@ -58,18 +66,27 @@ def find_drafts(
 
 
 def find_pair(
-    target: Reference | None, draft: Reference | None, reporter: Reporter, speculate: bool = True
+    target: Reference | None,
+    draft: Reference | None,
+    reporter: Reporter,
+    speculate: bool = True,
+    remeasure: bool = False,
 ) -> tuple[ModelFile, Draft | None]:
-    target_file, drafts = find_drafts(target, [] if draft is None else [draft], reporter, speculate)
+    target_file, drafts = find_drafts(
+        target, [] if draft is None else [draft], reporter, speculate, remeasure
+    )
     return target_file, drafts[0] if drafts else None
 
 
 def run_command(target: ModelFile, *options: str, setup: Setup | None = None) -> str:
     """For a user to copy, and put a prompt after."""
     rpc = ("--rpc", ",".join(setup.rpc)) if setup and setup.rpc and "--gpu-layers" not in options else ()
-    return shlex.join(["specdec", "run", "--target", name_of(target.path), *options, *rpc])
+    return shlex.join(["specdec", "run", "--target", name_of(target), *options, *rpc])
 
 
 def check_draft(draft: ModelFile, target: ModelFile) -> None:
     if problem := unfit_as_draft(draft, target):
-        raise SpecdecError(f"{draft.path} cannot draft: {problem}; see `specdec models --for {target.path}`")
+        raise SpecdecError(
+            f"{draft.modelfile.name or draft.path} cannot draft: {problem}",
+            f"see `specdec models --for {target.modelfile.name or target.path}`",
+        )

@@ -12,6 +12,7 @@ from ..base.errors import SpecdecError
 from ..base.limits import check_numbers
 from ..base.machine import readable_size
 from ..base.reporting import Reporter
+from ..base.wording import Option
 from ..llama.child import Probe
 from ..llama.devices import ON_CPU, Device, Offload, find_devices
 from ..llama.footprint import Footprint, load_footprint
@@ -38,9 +39,18 @@ class Setup:
 
     def __post_init__(self) -> None:
         if self.kernels not in ("auto", "stock"):
-            raise SpecdecError(f"kernels must be auto or stock, not {self.kernels}")
+            raise SpecdecError(t"{Option('kernels')} must be auto or stock, not {self.kernels}")
         check_numbers(self)
         vars(self)["rpc"] = checked_endpoints(self.rpc)
+
+    def with_defaults(self, file: ModelFile) -> Setup:
+        """What was left open is taken from the model's Modelfile."""
+        defaults = file.modelfile.setup_options
+        if "ctx" in defaults:
+            defaults["ctx"] = file.default_context
+        return replace(
+            self, **{name: value for name, value in defaults.items() if getattr(self, name) is None}
+        )
 
 
 class Fit(NamedTuple):
@@ -66,7 +76,7 @@ class Room:
     ram: int
 
     @staticmethod
-    def now(setup: Setup) -> "Room":
+    def now(setup: Setup) -> Room:
         ram = machine.available_memory() - WORKING_BYTES
 
         def usable(device: Device) -> Device:
@@ -79,10 +89,10 @@ class Room:
         """On its devices."""
         return all(need <= device.free_bytes for need, device in zip(fit.bytes_at(cells)[:-1], self.devices))
 
-    def less(self, ram: int) -> "Room":
+    def less(self, ram: int) -> Room:
         return Room(self.devices, self.ram - ram)
 
-    def after(self, fit: Fit, cells: int) -> "Room":
+    def after(self, fit: Fit, cells: int) -> Room:
         """Mapped weights in RAM are not taken off, since they can be paged."""
         needs = fit.bytes_at(cells)[:-1] or [0] * len(self.devices)
         devices = [
@@ -155,7 +165,8 @@ def check_memory(fit: Fit, setup: Setup, room: Room, reporter: Reporter) -> None
         if "position_embd.weight" in file.tensor_bytes:  # llama.cpp would abort past its last row
             raise SpecdecError(
                 f"{file.path.name} has learned {file.trained_context:,} positions, "
-                f"so its context cannot be {setup.ctx:,}; lower --ctx"
+                f"so its context cannot be {setup.ctx:,}",
+                t"lower {Option('ctx')}",
             )
         reporter.notice(
             f"The model was trained on {file.trained_context:,} tokens; past those its text may degrade."
@@ -163,13 +174,17 @@ def check_memory(fit: Fit, setup: Setup, room: Room, reporter: Reporter) -> None
     for need, device in zip(fit.bytes_at(cells)[:-1], room.devices):
         if need > device.free_bytes:
             figures = f"{readable_size(need)} on {device.name}, which has {readable_size(device.free_bytes)}"
-            raise SpecdecError(f"{file.path.name} needs {figures}; lower --gpu-layers or --ctx")
+            raise SpecdecError(
+                f"{file.path.name} needs {figures}", t"lower {Option('gpu_layers')} or {Option('ctx')}"
+            )
     free, left = room.ram + WORKING_BYTES, room.after(fit, cells).ram
     if left < 0:
         figures = (
             f"{readable_size(free - left)} of memory besides its weights, and {readable_size(free)} is free"
         )
-        raise SpecdecError(f"{file.path.name} needs {figures}; lower --ctx or choose a smaller model")
+        raise SpecdecError(
+            f"{file.path.name} needs {figures}", t"lower {Option('ctx')}", "choose a smaller model"
+        )
     if left < (weights := fit.footprint.weights[-1]):
         figures = f"needs {readable_size(free - left + weights)}, and {readable_size(free)} is free"
         reporter.notice(

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..base.errors import ServerLost, SpecdecError
+from ..base.errors import CheckKilled, Fatal, OutOfMemory, ServerLost, SpecdecError
 from ..base.machine import readable_size
 from ..base.reporting import SILENT, Reporter
 from ..drafters.view import View
@@ -64,6 +64,7 @@ class _Plan(NamedTuple):
 def load_pair(
     target: ModelFile, draft: Draft | None, setup: Setup, reporter: Reporter, speculate: bool = True
 ) -> Iterator[tuple[Loaded, Loaded | None]]:
+    setup = setup.with_defaults(target)
     if draft:
         check_draft(draft.file, target)
     head, room = target if speculate and target.has_head else None, Room.now(setup)
@@ -89,6 +90,7 @@ def load_pair(
 
 
 def load(file: ModelFile, setup: Setup, reporter: Reporter) -> contextlib.AbstractContextManager[Loaded]:
+    setup = setup.with_defaults(file)
     room = Room.now(setup)
     return _load(_plan(file, setup, room, reporter), room, reporter)
 
@@ -164,8 +166,14 @@ def _plan_draft(draft: Draft, target: _Plan, room: Room, reporter: Reporter) -> 
     except SpecdecError as error:
         if not draft.chosen:
             raise
-        never_choose(draft.file)
-        reporter.notice(f"The draft is left out, and will not be chosen again: {error}.")
+        if isinstance(error, CheckKilled | OutOfMemory | Fatal):  # These say nothing about the draft.
+            reporter.notice(f"The draft is left out this time: {error}.")
+        else:
+            never_choose(draft.file)
+            reporter.notice(
+                "The draft is left out, and will not be chosen again "
+                f"until `specdec inspect --remeasure`: {error}."
+            )
         return None
     if not plan.profile.is_too_slow_for(target.profile):
         return plan
@@ -197,5 +205,7 @@ def _weights(
 ) -> contextlib.closing[Model]:
     activity = f"Loading {file.path.name}"
     reporter.progress(activity)
-    model = Model(file.shards, placement, head, lambda done: reporter.progress(activity, done, 1))
+    model = Model(
+        file.shards, placement, head, lambda done: reporter.progress(activity, done, 1), header=file.header
+    )
     return contextlib.closing(model)

@@ -26,10 +26,13 @@ class FileFacts:
     architecture: str
     bytes: int
     vocabulary: int
+    name: str
 
     @staticmethod
-    def of(file: ModelFile) -> "FileFacts":
-        return FileFacts(str(file.path), file.architecture, file.size, file.header.vocabulary_size)
+    def of(file: ModelFile) -> FileFacts:
+        return FileFacts(
+            str(file.path), file.architecture, file.size, file.header.vocabulary_size, name_of(file)
+        )
 
 
 @dataclass
@@ -71,6 +74,7 @@ class Inspection:
 
 
 def inspect_pair(target: ModelFile, draft: Draft | None, setup: Setup, reporter: Reporter) -> Inspection:
+    setup = setup.with_defaults(target)
     problem = unfit_as_draft(draft.file, target) if draft else None
     usable, free = None if problem else draft, machine.available_memory()
     with load_pair(target, usable, setup, reporter) as (loaded, drafter):

@@ -37,6 +37,13 @@ def never_choose(draft: ModelFile) -> None:
     storage.write_entry("drafts", _failure_key(draft.path), b"failed")
 
 
+def forgive_drafts(target: ModelFile) -> None:
+    """Let every file that failed be chosen for this target again."""
+    for place in places(target.path.parent):
+        if storage.read_entry("drafts", key := _failure_key(place.path)):
+            storage.write_entry("drafts", key, b"")
+
+
 def is_worth_a_draft(target: ModelFile) -> bool:
     return target.size >= _WORTH_A_HINT
 

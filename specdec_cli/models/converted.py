@@ -6,11 +6,14 @@ import json
 import re
 from pathlib import Path
 
+lazy from filelock import FileLock
+
 from ..base import storage
 from ..base.errors import SpecdecError
 from ..base.reporting import Reporter
 from ..llama.quantise import QUANTS, quantise
 from . import hub
+lazy from .conversion import Conversion
 
 STORE = "specdec"
 _VERSION = 1  # raise it when a conversion would come out differently
@@ -31,10 +34,6 @@ def reference_of(path: Path) -> str | None:
 
 
 def create(remote: hub.Remote, names: list[str], reporter: Reporter) -> Path:
-    from filelock import FileLock
-
-    from .conversion import Conversion
-
     repo, path, quant = remote.repo, _path(remote), (remote.quant or _DEFAULT_QUANT).upper()
     if quant not in (*QUANTS, *_UNQUANTISED):
         raise SpecdecError(

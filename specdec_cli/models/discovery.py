@@ -1,23 +1,22 @@
 """The GGUF files that other tools, and we, keep on this machine."""
 
-import contextlib
-import json
 import os
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import platformdirs
 
 from ..base import cores, storage
-from ..base.errors import BadFile
+from ..base.errors import BadFile, SpecdecError
 from ..llama.architectures import is_known
-from . import converted, hub
+from . import converted, hub, ollama
 from .file import ModelFile, read_model_file, shard_names
-from .pairing import same_tokenizer, unfit_as_draft
+from .folders import files_under, lm_studio_folders, ollama_folders
+from .pairing import adapter_problem, same_tokenizer, unfit_as_draft
 
 _BEST_SIZE_RATIO = 15  # target to draft: smaller drafts guess worse, and larger ones cost too much
 LARGEST_SHARE = 0.5
@@ -31,6 +30,11 @@ class Place(NamedTuple):
     store: str
     name: str  # which `--target` takes
     path: Path
+    manifest: ollama.Manifest | None = None
+
+    def read(self) -> ModelFile:
+        file = read_model_file(self.path)
+        return replace(file, modelfile=self.manifest.read_modelfile()) if self.manifest else file
 
 
 class Found(NamedTuple):
@@ -43,25 +47,55 @@ class Found(NamedTuple):
 
 def places(*folders: Path) -> list[Place]:
     """Where there may be a model: in the known stores, and directly in these folders."""
-    stored = _stored()
-    uses = Counter(name for name, _ in {(each.name.lower(), each.path.resolve()) for each in stored})
-    named = [each if uses[each.name.lower()] == 1 else each._replace(name=str(each.path)) for each in stored]
+    stored = _distinct(_stored())
+    uses = Counter(place.name.lower() for place in stored)
+    named = [
+        place if place.manifest or uses[place.name.lower()] == 1 else place._replace(name=str(place.path))
+        for place in stored
+    ]
     beside = (path for folder in folders for path in _first_shards(folder.glob("*")))
     return _distinct([*named, *(Place("the target's folder", str(path), path) for path in beside)])
 
 
 def places_named(name: str) -> list[Place]:
     """In any letter case, and with or without `.gguf` or Ollama's `:latest`."""
-    stored, typed = _stored(), name.lower()
+    stored = _stored()
+    typed = name.lower()
     for wanted in (typed, f"{typed}:latest", f"{typed}.gguf"):
-        if found := [each for each in stored if wanted in (each.name.lower(), each.path.name.lower())]:
+        if found := [place for place in stored if place.name.lower() == wanted]:
+            return _distinct(found)
+        # A blob's own name stands for the weights alone, since several Modelfiles may share them.
+        if found := [place._replace(manifest=None) for place in stored if place.path.name.lower() == wanted]:
             return _distinct(found)
     return []
 
 
-def name_of(path: Path) -> str:
-    """The shortest way to name a file in a command."""
-    names = [each.name for each in places() if each.path.resolve() == path.resolve()]
+def ollama_places() -> list[Place]:
+    """A name belongs to the first store that has it. In a later one, other weights go by their path."""
+    named: dict[str, Place] = {}
+    shadowed = []
+    for folder in ollama_folders():
+        for manifest in ollama.manifests(folder):
+            blob = manifest.weights.blob
+            first = named.setdefault(
+                manifest.name.lower(), Place(ollama.STORE, manifest.name, blob, manifest)
+            )
+            if first.path.name != blob.name:
+                shadowed.append(Place(ollama.STORE, str(blob), blob))
+    return [*named.values(), *shadowed]
+
+
+def name_of(model: ModelFile | Path) -> str:
+    """The shortest way to name a model in a command. A path cannot tell which Modelfile was meant."""
+    if isinstance(model, Path):
+        path = model
+        candidates = places()
+    elif model.modelfile.name:
+        return model.modelfile.name
+    else:
+        path = model.path
+        candidates = [place for place in places() if not place.manifest]
+    names = [place.name for place in candidates if place.path.resolve() == path.resolve()]
     return min([str(path), *names], key=len)
 
 
@@ -89,7 +123,7 @@ def rank_drafts(found: list[Found], target: ModelFile) -> list[Found]:
         if each.problem or not each.file:
             return float("inf")
         ratio = each.file.size * _BEST_SIZE_RATIO / target.size
-        chats = {"tokenizer.chat_template" in file.header.metadata for file in (each.file, target)}
+        chats = {bool(file.chat_template) for file in (each.file, target)}
         unlike = (1 if same_tokenizer(each.file, target) else _OTHER_TOKENIZER) * _OTHER_TRAINING ** (
             len(chats) - 1
         )
@@ -100,69 +134,50 @@ def rank_drafts(found: list[Found], target: ModelFile) -> list[Found]:
 
 
 def _examine(place: Place) -> Found:
-    store, name, path = place
+    file = None
     try:
-        file = read_model_file(path)
+        file = place.read()
+        kind = file.other_kind()
+        problem = f"it is {kind}" if kind else file.layout_problem() or adapter_problem(file)
     except BadFile as error:
-        return Found(store, name, path, None, f"it {error.problem}")
+        problem = f"it {error.problem}"
+    except SpecdecError as error:
+        problem = str(error)
     except OSError as error:
-        return Found(store, name, path, None, f"it cannot be read: {error.strerror}")
-    kind = file.other_kind()
-    return Found(store, name, path, file, kind and f"it is {kind}")
+        problem = f"it cannot be read: {error.strerror}"
+    return Found(place.store, place.name, place.path, file, problem)
 
 
 def _distinct(candidates: list[Place]) -> list[Place]:
-    first: dict[Path, Place] = {}
-    for each in candidates:
-        first.setdefault(each.path.resolve(), each)
-    return list(first.values())
+    """One place for each file, except that each of Ollama's names is a model of its own."""
+    seen = set()
+    kept = []
+    for place in candidates:
+        if place.manifest or place.path.resolve() not in seen:
+            kept.append(place)
+        seen.add(place.path.resolve())
+    return kept
 
 
 def _stored() -> list[Place]:
-    home, setting = Path.home(), os.environ.get
-    llama_cpp = setting("LLAMA_CACHE") or platformdirs.user_cache_dir("llama.cpp", False, opinion=False)
+    llama_cpp = os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_dir(
+        "llama.cpp", False, opinion=False
+    )
     folders = [
         (converted.STORE, storage.cache_root() / "models"),
         ("Hugging Face", hub.cache_folder()),
         ("llama.cpp", Path(llama_cpp)),
-        ("LM Studio", home / ".lmstudio/models"),
-        ("LM Studio", home / ".cache/lm-studio/models"),
+        *(("LM Studio", folder) for folder in lm_studio_folders()),
     ]
     files = [
         Place(store, (store == converted.STORE and converted.reference_of(path)) or path.name, path)
         for store, folder in folders
-        for path in _first_shards(_files_under(folder))
+        for path in _first_shards(files_under(folder))
     ]
-    ollamas = (
-        Path(setting("OLLAMA_MODELS") or home / ".ollama/models"),
-        Path("/usr/share/ollama/.ollama/models"),
-    )
-    return files + [each for folder in ollamas for each in _ollama_models(folder)]
+    return files + ollama_places()
 
 
 def _first_shards(paths: Iterable[Path]) -> list[Path]:
     return sorted(
         {path.with_name(shard_names(path.name)[0]) for path in paths if path.suffix.lower() == ".gguf"}
     )
-
-
-def _files_under(folder: Path) -> Iterator[Path]:
-    for root, folders, names in os.walk(folder):
-        # Hugging Face's blobs have no names, and its data sets can have very many files.
-        folders[:] = sorted(
-            each for each in folders if not each.startswith(("blobs", "datasets--", ".locks"))
-        )
-        yield from (Path(root, name) for name in sorted(names))
-
-
-def _ollama_models(folder: Path) -> Iterator[Place]:
-    """Blobs are named by their hash. A manifest's path gives the name that `ollama list` prints."""
-    for manifest in _files_under(folder / "manifests"):
-        # Not every file there is a manifest.
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            for layer in json.loads(manifest.read_bytes())["layers"]:
-                if layer["mediaType"] == "application/vnd.ollama.image.model":
-                    blob = folder / "blobs" / layer["digest"].replace(":", "-")
-                    model = manifest.parent.relative_to(folder / "manifests").as_posix()
-                    model = re.sub(r"^([^/]+/library/|registry\.ollama\.ai/)", "", model)
-                    yield Place("Ollama", f"{model}:{manifest.name}", blob)

@@ -2,12 +2,15 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import BadFile
+from ..llama import ollama_layout
 from ..llama.header import Header, read_header
+from .modelfile import Modelfile
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)
 
@@ -39,13 +42,34 @@ _OTHER_TYPES = {
     "adapter": "a LoRA adapter",
     "imatrix": "an importance matrix",
 }
+# Hub repos with GGUFs that llama.cpp reads, by Ollama's architecture and the number of layers.
+_REPLACEMENTS = {
+    ("gemma3", 34): "ggml-org/gemma-3-4b-it-GGUF",
+    ("gemma3", 48): "ggml-org/gemma-3-12b-it-GGUF",
+    ("gemma3", 62): "ggml-org/gemma-3-27b-it-GGUF",
+    ("gptoss", 24): "ggml-org/gpt-oss-20b-GGUF",
+    ("gptoss", 36): "ggml-org/gpt-oss-120b-GGUF",
+}
 
 
 @dataclass
 class ModelFile:
     shards: list[Path]
-    header: Header  # the first shard's
+    header: Header  # the first shard's, as it is on disk
     tensor_bytes: dict[str, int]  # of all shards
+    modelfile: Modelfile = field(default_factory=Modelfile)
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """As llama.cpp gets it, which is with corrections for a file in Ollama's layout."""
+        corrections = ollama_layout.corrections(self.header)
+        return self.header.metadata | corrections.metadata if corrections else self.header.metadata
+
+    @property
+    def chat_template(self) -> str:
+        """Empty if it has none."""
+        key = "tokenizer.chat_template"
+        return str(self.metadata.get(key) or self.metadata.get(f"{key}.tool_use") or "")
 
     @property
     def path(self) -> Path:
@@ -57,7 +81,7 @@ class ModelFile:
 
     @property
     def architecture(self) -> str:
-        return str(self.header.metadata.get("general.architecture", ""))
+        return str(self.metadata.get("general.architecture", ""))
 
     @property
     def layers(self) -> int:
@@ -66,6 +90,11 @@ class ModelFile:
     @property
     def trained_context(self) -> int:
         return self.number("context_length")
+
+    @property
+    def default_context(self) -> int:
+        """Like Ollama, we hold a Modelfile's context to what the model was trained on."""
+        return min(int(self.modelfile.setup_options.get("ctx", self.trained_context)), self.trained_context)
 
     @property
     def has_head(self) -> bool:
@@ -98,7 +127,7 @@ class ModelFile:
         return 2 * pair * (self.number("attention.head_count_kv") or heads) * attending
 
     def setting(self, name: str) -> Any:
-        return self.header.metadata.get(f"{self.architecture}.{name}")
+        return self.metadata.get(f"{self.architecture}.{name}")
 
     def number(self, name: str) -> int:
         """An integer setting: 0 if absent, and the largest if it is given by layer."""
@@ -120,11 +149,23 @@ class ModelFile:
                 if isinstance(layers, list)
                 else f"{self.head_kind} draft head that names no layers to read"
             )
-        if self.setting("attention.causal") is False or self.number("pooling_type") in _POOLINGS:
+        pools = self.number("pooling_type") in _POOLINGS or "dense.0.weight" in self.tensor_bytes
+        if pools or self.setting("attention.causal") is False:
             return "an embedding model, or another that reads its text both ways"
         if not (self.tensor_bytes and self.layers and self.trained_context):
             return "a GGUF without a language model's weights"
         return None
+
+    def layout_problem(self) -> str | None:
+        """Why llama.cpp cannot load this file of Ollama's, and what to fetch instead."""
+        if not (obstacle := ollama_layout.obstacle(self.header)):
+            return None
+        repo = _REPLACEMENTS.get((self.architecture, self.layers))
+        example = f"such as {repo}" if repo else "by naming its Hugging Face repo as owner/repo"
+        return (
+            f"it is in Ollama's own layout, with {obstacle}, which llama.cpp cannot load; "
+            f"fetch a GGUF of the model that was made for llama.cpp, {example}"
+        )
 
 
 def read_model_file(path: Path) -> ModelFile:

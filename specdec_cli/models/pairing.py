@@ -1,20 +1,39 @@
 """Whether a file can be a target, and whether one can draft for another."""
 
+from ..base.errors import SpecdecError
+from ..base.wording import Option
 from .file import ModelFile
 
 _SAME_TOKENS = 0.95  # siblings rename or add a few; a mismatch only costs a rejected guess
 
 
-def unfit_as_target(file: ModelFile) -> str | None:
+def check_target(file: ModelFile) -> None:
+    refusal = f"{file.modelfile.name or file.path} cannot be the target"
     if file.is_head_only:
-        return f"it is {file.head_kind} head alone; pass it as --draft beside its model"
-    kind = file.other_kind()
-    return kind and f"it is {kind}; choose a model that generates text"
+        raise SpecdecError(
+            f"{refusal}: it is {file.head_kind} head alone", t"pass it as {Option('draft')} beside its model"
+        )
+    if kind := file.other_kind():
+        raise SpecdecError(f"{refusal}: it is {kind}", "choose a model that generates text")
+    if problem := file.layout_problem() or adapter_problem(file):
+        raise SpecdecError(f"{refusal}: {problem}")
+
+
+def adapter_problem(file: ModelFile) -> str | None:
+    """Without its adapter it would be another model."""
+    if not file.modelfile.adapters:
+        return None
+    return (
+        f"its Modelfile has an ADAPTER, {file.modelfile.adapters[0]}, and specdec applies none; "
+        f"merge it into {file.path} with llama.cpp's llama-export-lora"
+    )
 
 
 def unfit_as_draft(draft: ModelFile, target: ModelFile) -> str | None:
     if kind := draft.other_kind():
         return f"it is {kind}"
+    if problem := draft.layout_problem():
+        return problem
     if draft.is_head_only and not _is_head_of(draft, target):
         return f"it is {draft.head_kind} head of another model"
     return None if draft.header.vocabulary_size else "it has no tokenizer"

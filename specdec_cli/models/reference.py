@@ -8,8 +8,9 @@ from urllib.parse import unquote
 from ..base.errors import SpecdecError
 from ..base.machine import readable_size
 from ..base.reporting import Reporter
+from ..base.wording import Option
 from . import converted, hub
-from .discovery import places, places_named
+from .discovery import Place, ollama_places, places, places_named
 from .file import ModelFile, read_model_file, typed_path
 from .hub import Remote
 
@@ -27,8 +28,8 @@ _ON_HUB = re.compile(
 
 
 def resolve(reference: str, reporter: Reporter) -> ModelFile:
-    if path := find_locally(reference):
-        return read_model_file(path)
+    if local := find_locally(reference):
+        return read_model_file(local) if isinstance(local, Path) else local.read()
     if remote := _parse(reference):
         return read_model_file(_fetch(remote, reporter))
     if "/" in reference or reference.lower().endswith(".gguf"):
@@ -38,11 +39,17 @@ def resolve(reference: str, reporter: Reporter) -> ModelFile:
     raise SpecdecError(f"{reference} does not exist as a file, and is no model on this machine; {remedy}")
 
 
-def find_locally(reference: str) -> Path | None:
+def find_locally(reference: str) -> Path | Place | None:
     """It makes no network call."""
-    path, remote = typed_path(reference), _parse(reference)
-    if path.exists():
+    path = typed_path(reference)
+    remote = _parse(reference)
+    # A Modelfile is often kept in a folder that has the model's name.
+    if path.exists() and not (path.is_dir() and places_named(reference)):
         return path
+    if remote:  # Ollama's name for a model from the Hub is also a Hub name.
+        for place in ollama_places():
+            if place.name.lower() == reference.lower():
+                return place
     if remote and (cached := hub.cached_gguf(remote) or converted.find(remote)):
         return cached
     # A converted model has a Hub name, and is not here only if it is damaged and must be made again.
@@ -50,7 +57,7 @@ def find_locally(reference: str) -> Path | None:
     if len(named) > 1:
         paths = " and ".join(str(each.path) for each in named[:2])
         raise SpecdecError(f"{reference} names several files, such as {paths}; give the path")
-    return named[0].path if named else None
+    return named[0] if named else None
 
 
 def confirm_downloads(references: list[str], reporter: Reporter) -> None:
@@ -58,9 +65,9 @@ def confirm_downloads(references: list[str], reporter: Reporter) -> None:
     missing = filter(None, (_parse(each) for each in references if not find_locally(each)))
     sizes = {remote.repo: hub.download_size(remote, hub.choose_files(remote)) for remote in missing}
     if listed := " and ".join(f"{repo} ({readable_size(size)})" for repo, size in sizes.items() if size):
-        reporter.notice(f"With no --target, specdec downloads {listed} from Hugging Face, once.")
+        reporter.notice(f"With no target named, specdec downloads {listed} from Hugging Face, once.")
         if not reporter.confirm("Download?"):
-            raise SpecdecError("nothing was downloaded; name a model of your own with --target")
+            raise SpecdecError("nothing was downloaded", t"name a model of your own with {Option('target')}")
 
 
 def _parse(reference: str) -> Remote | None:
