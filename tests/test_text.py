@@ -1,6 +1,7 @@
 """Prompts and the text stream."""
 
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
@@ -10,6 +11,7 @@ from tiny_models import BOS, END, START, THINK
 from specdec_cli import open_session
 from specdec_cli.api.request import Request
 from specdec_cli.llama.model import open_tokenizer
+from specdec_cli.text.sections import specials_in, tokens_of
 from specdec_cli.text.stream import TextStream
 from specdec_cli.text.thinking import ReplyFormat
 
@@ -43,6 +45,21 @@ def test_a_long_run_is_never_cut_inside_a_special_token(tiny, length):
     with open_tokenizer([Path(tiny())]) as tokenizer:
         tokens = tokenizer.encode("字" * length + "<|im_end|><think>", control=True)
     assert tokens == [*("字" * length).encode(), END, THINK]
+
+
+@pytest.mark.parametrize("control", [True, False])
+def test_a_text_with_many_special_tokens_is_tokenised_in_sections_to_the_same_tokens(
+    tiny, monkeypatch, control
+):
+    text = "<|im_start|>é a.\n<think> b<|im_end|>\n" * 1000
+    with open_tokenizer([Path(tiny())]) as tokenizer:
+        whole = tokenizer.encode(text, control)
+        specials = tokenizer.specials(text)
+        encode = Mock(wraps=tokenizer.encode)
+        monkeypatch.setattr(tokenizer, "encode", encode)
+        assert tokens_of(tokenizer, text, control) == whole
+        assert specials_in(tokenizer, text) == specials
+    assert max(len(call.args[0]) for call in encode.call_args_list) < 5000
 
 
 def test_a_model_without_a_template_points_to_raw(specdec, tiny):

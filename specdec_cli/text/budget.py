@@ -29,6 +29,7 @@ _LISTING = frozenset(("list", "sort"))
 class Budget:
     def __init__(self) -> None:
         self._deadline = time.thread_time() + SECONDS
+        self._next_look = time.monotonic() + SECONDS
         self._steps = 0
         self._values: dict[int, Any] = {}  # what the template has made, by id
         self._sizes: dict[int, int] = {}
@@ -122,8 +123,13 @@ class Budget:
         return sizes[0] * sizes[1] if len(sizes) == 2 else 0
 
     def _check_time(self) -> None:
-        if time.thread_time() > self._deadline:
+        """The thread's own clock is slow to read, so it is read only once its time could be up."""
+        if time.monotonic() < self._next_look:
+            return
+        left = self._deadline - time.thread_time()
+        if left <= 0:
             raise SecurityError(f"it was stopped at its limit of {SECONDS:g} s")
+        self._next_look = time.monotonic() + left
 
     def _sweep(self) -> None:
         """Forget the values that only this budget still refers to."""

@@ -10,6 +10,7 @@ from ..base.errors import SpecdecError
 from ..llama.tokenizer import Tokenizer
 from .calls import CallFormat
 from .messages import TAG, Message, checked_size, parts_of, split_at
+from .sections import specials_in, tokens_of
 from .template import ChatTemplate
 from .thinking import ReplyFormat, learn_format, marks_thoughts
 from .tools import Tool
@@ -26,7 +27,7 @@ class Prompt(NamedTuple):
 
 
 def raw_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
-    return Prompt(text, _with_bos(tokenizer, tokenizer.encode(text, control=True)))
+    return Prompt(text, _with_bos(tokenizer, tokens_of(tokenizer, text, control=True)))
 
 
 class _Disguises:
@@ -154,7 +155,7 @@ class ChatEncoder:
         return {**others, "content": [{**part, "text": answer(part["text"])} for part in parts_of(message)]}
 
     def _structural(self, text: str) -> dict[str, int]:
-        specials = self._tokenizer.specials(text)
+        specials = specials_in(self._tokenizer, text)
         return {
             spelling: token for spelling, token in specials.items() if self._is_structural(spelling, token)
         }
@@ -167,8 +168,8 @@ class ChatEncoder:
     def _tokenised(self, rendered: str, disguises: _Disguises) -> list[int]:
         tokenizer, tokens = self._tokenizer, list[int]()
         if not disguises.tokens:
-            return tokenizer.encode(rendered, control=True)
-        specials = tokenizer.specials(rendered)
+            return tokens_of(tokenizer, rendered, control=True)
+        specials = specials_in(tokenizer, rendered)
         for index, part in enumerate(split_at(rendered, specials)):
             if index % 2:
                 tokens.append(specials[part])
@@ -188,7 +189,7 @@ class ChatEncoder:
                 runs[-1].append(part)
         pieces = ["".join(run) for run in runs]
         later = (token for piece in pieces[1:] for token in self._tokenizer.encode_continuation(piece))
-        return [*self._tokenizer.encode(pieces[0], control=False), *later]
+        return [*tokens_of(self._tokenizer, pieces[0], control=False), *later]
 
 
 def _with_bos(tokenizer: Tokenizer, tokens: list[int]) -> list[int]:
