@@ -11,7 +11,7 @@ import pydantic
 import pytest
 from tiny_models import END, END_THINK, THINK
 
-from specdec_cli import SpecdecError, open_session
+from specdec_cli import open_session
 from specdec_cli.constraints.compiler import ConstraintCompiler
 from specdec_cli.engine.sampling import top_tokens
 from specdec_cli.llama.model import open_tokenizer
@@ -272,9 +272,3 @@ def test_text_that_a_grammar_forces_is_guessed(specdec, tiny, eager):
         "run", "-m", tiny(), "Hi", "--json", "--grammar", 'root ::= "The answer is: " [0-9]'
     ).json
     assert record["text"][:-1] == "The answer is: " and record["rounds"] <= 4
-
-
-def test_a_bad_grammar_is_not_echoed_to_the_terminal(tiny, capfd):
-    with open_tokenizer([Path(tiny())]) as tokenizer, pytest.raises(SpecdecError, match="GBNF"):
-        ConstraintCompiler(tokenizer).compile(None, 'root ::= "\x1b[2J')
-    assert capfd.readouterr().err == ""

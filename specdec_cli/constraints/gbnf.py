@@ -1,102 +1,154 @@
-"""Decoding under a GBNF grammar. llama.cpp's own sampler says what is allowed, so it means the same here.
+"""Decoding under a GBNF grammar.
 
-That sampler takes milliseconds over a whole vocabulary, so it is asked only about tokens that can matter.
+A whole vocabulary takes milliseconds to walk, so the grammar is asked only about tokens that can matter.
 """
 
-import re
+import contextlib
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
+from ..base.errors import SpecdecError
+from ..engine.constraint import Matcher
 from ..engine.protocols import Logits, Mask
 from ..engine.sampling import Tokens, top_tokens
-from ..llama.grammar import GrammarSampler
 from ..llama.tokenizer import Tokenizer
+from . import gbnf_syntax
+from .gbnf_automaton import MAX_STEPS, Automaton, State, TooMuchWork
 
-_QUOTED = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#.*')  # strings, classes and comments
-_EXCLUDES_NON_ASCII = re.compile(r"(?s)\[\^.*([^\0-\x7f]|\\[uU]|\\x[89a-fA-F])")
 _ASCII = 128
 _FEW = 256  # tokens that it is quicker to ask about than to rank
 _LONGEST_FORCED = 24  # characters that are looked ahead at a time
 
 
 class Alphabet:
-    """A vocabulary by first character: if the token "a" is not allowed, no token that starts with it is."""
+    """A vocabulary by first byte: if "a" is not allowed, no token that starts with it is."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, pieces = tokenizer, tokenizer.pieces
-        single = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
-        self.bytes = np.array(
-            [byte for byte in single if byte and not tokenizer.ends_reply(single[byte])], int
-        )
-        self.tokens = [single[byte] for byte in self.bytes]
-        first = np.array([piece[0] if piece else 0 for piece in pieces], np.uint8)
+        self.tokenizer = tokenizer
+        self.end_tokens = set(tokenizer.end_tokens)
+        first = np.array([piece[0] if piece else 0 for piece in tokenizer.pieces], np.uint8)
         first[tokenizer.end_tokens] = 0
         self._by_first_byte = [np.flatnonzero(first == byte) for byte in range(256)]
 
-    def starting_with(self, allowed: Mask, telling: int) -> Tokens:
-        """The tokens that are not ruled out, given which of `tokens` are allowed."""
-        possible = np.ones(256, bool)
-        possible[self.bytes] = allowed | (self.bytes >= telling)
-        return np.concatenate([self._by_first_byte[byte] for byte in np.flatnonzero(possible)])
+    def starting_with(self, first_bytes: list[int]) -> Tokens:
+        """These tokens, and those that end a reply."""
+        return np.concatenate([self._by_first_byte[byte] for byte in (0, *first_bytes)])
 
-    def matcher(self, grammar: str) -> GrammarMatcher:
-        telling = 256
-        if "<" in _QUOTED.sub("", grammar):  # it names tokens, which are allowed whatever they spell
-            telling = 0
-        elif any(map(_EXCLUDES_NON_ASCII.match, _QUOTED.findall(grammar))):
-            telling = _ASCII  # with [^é], the first byte of "è" is refused alone, yet allowed with the rest
-        return GrammarMatcher(GrammarSampler.parse(self.tokenizer, grammar), self, telling)
+    def matcher(self, source: str) -> GrammarMatcher:
+        grammar = gbnf_syntax.parse(source, self.tokenizer)
+        automaton = Automaton()
+        try:
+            start = automaton.start(grammar.root)
+        except TooMuchWork:
+            raise SpecdecError(
+                f"the grammar can begin in so many ways that it passes the limit of {MAX_STEPS:,} steps",
+                "take out what its alternatives have in common",
+            ) from None
+        return GrammarMatcher(_Reader(grammar, automaton, self), start)
+
+
+class _Reader:
+    """Reads one model's tokens by one grammar."""
+
+    def __init__(self, grammar: gbnf_syntax.Grammar, automaton: Automaton, alphabet: Alphabet) -> None:
+        self.automaton = automaton
+        self.alphabet = alphabet
+        self._pieces = alphabet.tokenizer.pieces
+        self._grammar = grammar
+
+    def allows(self, state: State, token: int) -> bool:
+        if token in self.alphabet.end_tokens:
+            return state.complete
+        if not self._pieces[token]:
+            return False
+        return self._as_text(state, token) is not None or (state.awaits_token and state.takes_token(token))
+
+    def after(self, state: State, token: int) -> State | None:
+        if token in self.alphabet.end_tokens:
+            return state
+        return state.after_token(token, self._as_text(state, token))
+
+    def _as_text(self, state: State, token: int) -> State | None:
+        if self._grammar.has_token_rules and self._grammar.named_tokens.has_any(token, token):
+            return None
+        return state.after_text(self._pieces[token])
 
 
 class GrammarMatcher:
-    def __init__(self, sampler: GrammarSampler, alphabet: Alphabet, telling: int, known: bytes = b"") -> None:
-        """A first byte below `telling` tells whether a token can be allowed. `known` text must come next."""
-        self._sampler, self._alphabet, self._telling, self._known = sampler, alphabet, telling, known
+    """Where the grammar takes too much work, it allows nothing, which ends the reply with an error."""
 
-    @property
-    def complete(self) -> bool:
-        return bool(self.allows(self._alphabet.tokenizer.end_tokens[:1])[0])
+    def __init__(self, reader: _Reader, state: State | None) -> None:
+        self._reader = reader
+        self._state = state
+        self.complete = state is not None and state.complete
 
     def allows(self, tokens: Sequence[int]) -> Mask:
-        return self._sampler.allows(tokens)
+        self._reader.automaton.begin_question()
+        try:
+            return self._allows(np.asarray(tokens, np.intp))
+        except TooMuchWork:
+            return np.zeros(len(tokens), bool)
 
     def restrict(self, logits: Logits, count: int) -> Logits:
-        tokens = self._alphabet.starting_with(self._next_bytes, self._telling)
-        scores, asked = logits[tokens], 2 * count
-        while True:
-            best = tokens[top_tokens(scores, asked)] if max(4 * asked, _FEW) < len(tokens) else tokens
-            allowed = best[self._sampler.allows(best)]
-            if len(allowed) >= count or len(best) != asked or best is tokens:
-                break
-            asked *= 8
+        self._reader.automaton.begin_question()
         restricted = np.full_like(logits, -np.inf)
+        try:
+            allowed = self._best_allowed(logits, count)
+        except TooMuchWork:
+            return restricted
         restricted[allowed] = logits[allowed]
         return restricted
 
     def forced(self) -> int | None:
-        tokens = self._alphabet.tokenizer.encode_continuation(self._forced_text.decode())
-        # A last token is no sure guess: the model may prefer a longer one that runs on past the forced text.
-        return tokens[0] if len(tokens) > 1 or len(self._forced_text) > 1 else None
+        text = self._forced_text
+        # One character is no sure guess: the model may prefer a longer token that runs on past it.
+        if len(text) < 2:
+            return None
+        return next(iter(self._reader.alphabet.tokenizer.encode_continuation(text.decode())), None)
 
-    def after(self, token: int) -> GrammarMatcher:
-        piece, known = self._alphabet.tokenizer.pieces[token], vars(self).get("_forced_text", self._known)
-        rest = known[len(piece) :] if known.startswith(piece) else b""
-        return GrammarMatcher(self._sampler.after(token), self._alphabet, self._telling, rest)
+    def after(self, token: int) -> Matcher:
+        self._reader.automaton.begin_question()
+        try:
+            state = None if self._state is None else self._reader.after(self._state, token)
+        except TooMuchWork:
+            state = None
+        return GrammarMatcher(self._reader, state)
 
-    @cached_property
-    def _next_bytes(self) -> Mask:
-        return self.allows(self._alphabet.tokens)
+    def _allows(self, tokens: Tokens) -> Mask:
+        if self._state is None:
+            return np.zeros(len(tokens), bool)
+        return np.array([self._reader.allows(self._state, token) for token in tokens.tolist()], bool)
+
+    def _best_allowed(self, logits: Logits, count: int) -> Tokens:
+        if self._state is None:
+            return np.empty(0, np.intp)
+        if self._state.awaits_token:
+            tokens = np.arange(len(logits))
+        else:
+            tokens = self._reader.alphabet.starting_with(self._state.next_bytes)
+        scores = logits[tokens]
+        asked = 2 * count
+        while True:
+            best = tokens[top_tokens(scores, asked)] if max(4 * asked, _FEW) < len(tokens) else tokens
+            allowed: Tokens = best[self._allows(best)]
+            if len(allowed) >= count or len(best) != asked or best is tokens:
+                return allowed
+            asked *= 8
 
     @cached_property
     def _forced_text(self) -> bytes:
-        if len(self._known) >= _LONGEST_FORCED // 2:
-            return self._known
-        alphabet, matcher, text = self._alphabet, self, b""
-        while self._telling and len(text) < _LONGEST_FORCED and matcher._next_bytes.sum() == 1:
-            index = int(matcher._next_bytes.argmax())
-            if alphabet.bytes[index] >= _ASCII or matcher.complete:
-                break
-            matcher, text = matcher.after(alphabet.tokens[index]), text + bytes([alphabet.bytes[index]])
+        self._reader.automaton.begin_question()
+        state = self._state
+        text = b""
+        with contextlib.suppress(TooMuchWork):
+            while state is not None and len(text) < _LONGEST_FORCED:
+                if state.complete or state.awaits_token or len(state.next_bytes) != 1:
+                    break
+                [byte] = state.next_bytes
+                if byte >= _ASCII:
+                    break
+                text += bytes([byte])
+                state = state[byte]
         return text

@@ -12,12 +12,12 @@ from ..engine.protocols import Mask
 from ..llama.tokenizer import Tokenizer
 from .large_stack import on_large_stack
 
-# llguidance's defaults give up on large real schemas in the middle of a reply. By its own figures for fuel
-# and items, these let one token take about half a second.
+# These keep one token from holding the engine for long. llguidance's defaults are lower, and give up on
+# large real schemas in the middle of a reply.
 _STEP_LIMITS = llguidance.LLParserLimits(
     max_items_in_row=200_000,
-    step_lexer_fuel=5_000_000,
-    step_max_items=2_000_000,
+    step_lexer_fuel=2_000_000,
+    step_max_items=500_000,
     max_lexer_states=500_000,
     verbose_errors=False,
 )

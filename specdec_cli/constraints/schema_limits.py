@@ -10,7 +10,7 @@ from .subschemas import IN_PLACE, Json, Subschemas, children
 MAX_NESTING = 100
 MAX_CHAIN = 100
 MAX_FAN_OUT = 20_000
-MAX_REQUIRED_LENGTH = 100_000
+MAX_REQUIRED_LENGTH = 20_000
 
 
 def check_nesting(document: Any) -> None:
