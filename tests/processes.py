@@ -1,5 +1,6 @@
 """The command line in a process of its own."""
 
+import atexit
 import subprocess
 import sys
 import time
@@ -11,7 +12,15 @@ COMMAND = [sys.executable, "-m", "specdec_cli"]
 
 def start(*arguments, **options):
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([*COMMAND, *map(str, arguments)], **streams | options)
+    process = subprocess.Popen([*COMMAND, *map(str, arguments)], **streams | options)
+    atexit.register(_end, process)
+    return process
+
+
+def _end(process):
+    """A test that fails, or that only waits for the status, leaves its process or its pipes behind."""
+    with process:
+        process.kill()
 
 
 def finish(process):

@@ -55,6 +55,10 @@ def test_an_unknown_option_is_named_whole(shown, word, advice):
     assert shown(word, "-q").fails_with(f"No such option: {word}", advice, status=2)
 
 
+def test_an_unknown_command_gets_a_suggestion(specdec):
+    assert specdec("rnu").fails_with("'rnu'. Did you mean 'run'? See --help.", status=2)
+
+
 def test_a_prompt_may_begin_with_a_dash(shown):
     assert "- a list" in shown("--", "- a list").out
     assert "- a list" in shown("-p", "- a list").out

@@ -36,7 +36,9 @@ def exit_status() -> int:
         raise
     except typer.TyperException as error:
         if len(sys.argv) > 1:
-            return _fail(f"{error.format_message().rstrip('.')}; see --help", error.exit_code)
+            message = error.format_message().rstrip(".")
+            advice = " See --help." if message.endswith("?") else "; see --help"
+            return _fail(message + advice, error.exit_code)
         print(error.format_message(), file=sys.stderr)
         return int(error.exit_code)
     except SpecdecError as error:
