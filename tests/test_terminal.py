@@ -82,8 +82,9 @@ def test_a_resize_repeats_nothing_and_a_long_line_gets_no_newline(tiny):
         "Go",
     )
     terminal = Terminal(*arguments, columns=80)
+    terminal.child.expect("tokens/s")  # After a resize, the status stays away until the line ends.
     for columns in (60, 120):
-        terminal.child.expect("tokens/s")
+        terminal.child.expect("(?s).{200}")
         terminal.child.setwinsize(30, columns)
     assert terminal.finish() == 0
     shown = re.sub(rb"\x1b7.*?\x1b8|\x1b\[[\d;]*[a-zA-Z]|\x1bD", b"", terminal.raw).decode()
