@@ -17,12 +17,14 @@ _LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
-def listening(*command: object) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
+def listening(
+    *command: object, stdout: Any = subprocess.DEVNULL, stderr: Any = subprocess.DEVNULL
+) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
     """Yield its port and its process, once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen(words, stdout=stdout, stderr=stderr) as server:
         try:
             while not _is_ready(port):
                 if server.poll() is not None:

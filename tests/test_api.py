@@ -8,12 +8,15 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from tiny_models import CYCLE
 
-from specdec_cli import Reporter, SpecdecError, open_session
+from specdec_cli import Reporter, Session, SpecdecError, open_session
+from specdec_cli.api.reply import Reply
+from specdec_cli.base.errors import ModelChanged
 from specdec_cli.kernels.hook import Hook
 from specdec_cli.llama import library
 from specdec_cli.llama.context import Context
@@ -101,6 +104,59 @@ def test_a_second_thread_is_refused_and_harms_nothing(session, monkeypatch):
     monkeypatch.setattr(Context, "decode", decode_beside_an_intruder)
     assert session.generate("Go", max_tokens=3).wait().text == '!"#'
     assert {"busy" in error for error in errors} == {True}
+
+
+def test_a_failed_pass_ends_the_replies_in_it_and_the_batch_goes_on(session, monkeypatch):
+    decode = library.api.llama_decode
+    statuses = iter([None, -3])
+    monkeypatch.setattr(
+        library.api, "llama_decode", lambda *arguments: next(statuses, None) or decode(*arguments)
+    )
+    outcomes = list(session.batch(["Go"] * 6, parallel=2, max_tokens=9))
+    failed = [outcome for outcome in outcomes if isinstance(outcome, SpecdecError)]
+    assert failed == outcomes[: len(failed)] and 1 <= len(failed) <= 2 and "status -3" in str(failed[0])
+    assert {reply.text for reply in outcomes[len(failed) :]} == {CYCLE.decode()[:9]}
+
+
+def test_a_failure_in_the_work_of_one_reply_ends_it_alone(session, monkeypatch):
+    take = Reply.take
+    monkeypatch.setattr(
+        Reply, "take", lambda reply, round_: 1 / 0 if reply.number == 2 else take(reply, round_)
+    )
+    first, second, third = session.batch(["Go"] * 3, parallel=3, max_tokens=3)
+    assert first.text == third.text == '!"#' and isinstance(second.__cause__, ZeroDivisionError)
+
+
+def test_a_fatal_error_ends_a_batch_after_the_outcomes_in_hand(counter, monkeypatch):
+    def changed(*_):
+        raise ModelChanged("the file changed")
+
+    outcomes = []
+    with open_session(counter) as session, pytest.raises(ModelChanged):
+        monkeypatch.setattr(Context, "decode", changed)
+        outcomes.extend(session.batch(["Go"] * 5, parallel=2))
+    assert [type(outcome) for outcome in outcomes] == [ModelChanged] * 2
+
+
+def test_a_preempted_reply_counts_only_the_tokens_that_were_cached(tiny, eager):
+    with (
+        open_session(tiny(), ctx=700) as roomy,
+        contextlib.closing(Session(replace(roomy.target, affordable=2000), None)) as tight,
+    ):
+        replies = list(tight.batch(list("abc"), seed=1, parallel=3, raw=True))
+        assert sum(len(reply.token_ids) for reply in replies) > tight.engines.cache._capacity
+    assert all(reply.cached_tokens < reply.prompt_tokens for reply in replies)
+
+
+def test_a_prompt_cache_serves_a_batch_whose_first_prompt_is_bad(counter, tmp_path):
+    options = {"system": "x" * 300, "prompt_cache": tmp_path / "cache", "max_tokens": 1, "parallel": 2}
+    cached = []
+    for _ in range(2):
+        with open_session(counter) as session:
+            refusal, reply = session.batch(["", "Go"], **options)
+        assert isinstance(refusal, SpecdecError)
+        cached.append(reply.cached_tokens)
+    assert cached[0] == 0 and cached[1] > 300
 
 
 class Late(Exception):

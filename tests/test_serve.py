@@ -1,53 +1,20 @@
 """`specdec serve` in a process of its own on loopback, through OpenAI's client and through bare HTTP."""
 
-import contextlib
-import http.client
 import json
 import math
-import re
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pydantic
 import pytest
-from processes import finish, run, start
+from processes import run, wait_for
+from serving import CHAT, GO, serving
 from test_tools import CLOCK, TEMPLATES, WEATHER
 from tiny_models import CHATML
 
-CHAT, GO = "/v1/chat/completions", [{"role": "user", "content": "Go"}]
 ENDLESS = {"messages": GO, "stream": True}
-
-
-class Server:
-    def __init__(self, *arguments, key="none"):
-        self.process = start("serve", "--port", 0, *arguments)
-        self.port = next(
-            int(found[1]) for line in self.process.stderr if (found := re.search(rb":(\d+)/v1", line))
-        )
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        self.client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{self.port}/v1", api_key=key, max_retries=0, http_client=direct
-        )
-
-    def chat(self, messages=GO, **options):
-        return self.client.chat.completions.create(model="any", messages=messages, **options)
-
-    def open(self, path, body=None, headers=None, method=None):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-        data = body if isinstance(body, bytes | None) else json.dumps(body)
-        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
-        response = connection.getresponse()
-        response.hang_up = lambda: (response.close(), connection.close())
-        return response
-
-    def close(self):
-        self.process.kill()
-        self.process.communicate()
-
-
-def serving(*arguments, **options):
-    return contextlib.closing(Server(*arguments, **options))
 
 
 @pytest.fixture(scope="module")
@@ -186,6 +153,13 @@ def test_conversations_that_take_turns_stay_cached(server):
         ({"messages": [{"role": "user", "content": "x" * 200_001}]}, "messages"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, None),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "text", "schema": {}}}, "response_format.schema"),
+        ({"response_format": {"type": "json_object", "schema": "{}"}}, "response_format.schema"),
+        ({"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens"),
+        ({"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}, "reasoning_effort"),
+        ({"stream_options": {"include_usage": "no"}}, "include_usage"),
+        ({"metadata": {"a": [float("inf")]}}, "metadata"),
+        ({"messages": [{"role": "user", "content": " "}]}, "messages"),
         ({"tools": [{}]}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),
     ],
@@ -195,6 +169,7 @@ def test_a_bad_parameter_is_refused_by_name(server, changes, param):
     response = server.open(CHAT, {"messages": GO} | changes)
     error = json.load(response)["error"]
     assert (response.status, error["type"], error["param"]) == (400, "invalid_request_error", param)
+    assert " --" not in error["message"]
 
 
 @pytest.mark.parametrize(
@@ -211,6 +186,7 @@ def test_a_bad_parameter_is_refused_by_name(server, changes, param):
         ("/v1/models/other", None, {}, 404),
         (CHAT, b"{", {}, 400),
         (CHAT, b"\xff", {}, 400),
+        (CHAT, b'{"messages": [{"role": "user", "content": "a", "content": "b"}]}', {}, 400),
         (CHAT, b"[" * 100_000, {}, 400),
         (CHAT, b"", {"Content-Length": str(5 << 20)}, 413),
     ],
@@ -219,6 +195,41 @@ def test_a_bad_parameter_is_refused_by_name(server, changes, param):
 def test_statuses(server, path, body, headers, status):
     response = server.open(path, body, headers)
     assert (response.status, "error" in json.load(response)) == (status, status != 200)
+
+
+def test_each_request_gets_a_line_without_its_text(counter):
+    with serving("-m", counter) as server:
+        tokens = server.chat([{"role": "user", "content": "secret"}], max_tokens=3).usage.prompt_tokens
+        server.open("/secret?secret")
+        server.open("/v1/models/secret")
+        server.open("/health", None, {"Origin": "https://secret.example"})
+        server.open(CHAT, {"messages": GO, "secret": 1})
+        server.open(CHAT, {"messages": ["secret"]})
+        server.open(CHAT, {"messages": GO, "temperature": "secret"})
+        with socket.create_connection(("127.0.0.1", server.port)) as connection:
+            connection.sendall(b"secret\r\n\r\n")
+            wait_for(lambda: "not valid HTTP" in server.log)
+        lines = [line.split(" · ") for line in server.log.partition("/v1\n")[2].splitlines()]
+    assert [(line[0], line[-1]) for line in lines] == [
+        (f"POST {CHAT} 200", f"{tokens} prompt tokens (0 cached), 3 generated"),
+        ("GET (another path) 404", "not found"),
+        ("GET /v1/models/(a name) 404", "there is no such model"),
+        ("GET /health 403", "its Origin is not allowed; --allow-origin admits one"),
+        (f"POST {CHAT} 400", "a parameter is not supported"),
+        (f"POST {CHAT} 400", "bad messages"),
+        (f"POST {CHAT} 400", "bad temperature"),
+        ("(no route) 400", "the request is not valid HTTP"),
+    ]
+
+
+def test_a_relaxed_request_repeats_the_text_of_run(tiny, specdec):
+    options = ("-m", tiny(), "-md", tiny(blur=0.1), "--relaxed", 0.05, "-n", 60)
+    prompts = ["abc " * 30, "Go"]
+    expected = [specdec("run", *options, "--seed", 1, "--json", prompt).json for prompt in prompts]
+    with serving(*options) as server:
+        replies = [server.chat([{"role": "user", "content": prompt}], seed=1) for prompt in prompts * 3]
+    assert [reply.choices[0].message.content for reply in replies] == [run["text"] for run in expected] * 3
+    assert {reply.usage.prompt_tokens_details.cached_tokens for reply in replies} == {0}
 
 
 def test_clients_that_leave_free_their_places_and_idle_ones_hold_up_nobody(server):
@@ -242,12 +253,14 @@ def test_a_full_queue_refuses_and_sigterm_ends_every_reply(model):
         assert server.open(CHAT, ENDLESS).status == 429 and server.open("/health").status == 200
         server.process.send_signal(signal.SIGTERM)
         assert all(b"shutting down" in each.read() for each in streams)
-        assert finish(server.process) == (0, "", "")
+        assert server.process.wait(60) == 0
+        assert server.log.count("the server is shutting down") == 8 and "secret" not in server.log
 
 
 def test_a_key_and_what_is_allowed(model):
     assert run("serve", "-m", model, "--host", "0.0.0.0").fails_with("--api-key")
-    allowed = ("--allow-host", "Box", "--allow-origin", "https://page.example/")
+    assert run("serve", "-m", model, "--allow-origin", "a.md").fails_with("--allow-origin", "'a.md'")
+    allowed = ("--allow-host", "Box", "--allow-origin", "app://a.md*,https://page.example/")
     with serving("-m", model, "--api-key", "k", *allowed, "-n", 2, key="k") as server:
         assert server.chat().usage.completion_tokens == 2
         assert "/" not in server.client.models.list().data[0].id

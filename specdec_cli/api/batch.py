@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from ..base.errors import SpecdecError
+from ..base.errors import Fatal, SpecdecError
+from .pool import Pool
 from .reply import Reply
 
 Outcome = Reply | SpecdecError
@@ -11,23 +12,39 @@ _BACKLOG = 1024  # answers that may be kept waiting for an earlier one that is l
 
 
 def in_order(
-    started: Iterator[Outcome], wants_more: Callable[[], bool], step: Callable[[], None]
+    pool: Pool,
+    started: Iterator[Outcome],
+    has_input: Callable[[], bool],
+    watch: Callable[[list[Reply]], None] | None,
 ) -> Iterator[Outcome]:
-    """Taking from `started` starts a reply, and `step` moves all that are started on."""
+    """Taking an item from `started` adds a reply to the pool, unless its prompt is refused."""
     pending: deque[Outcome] = deque()
     while True:
-        if pending and (ended := _if_ended(pending[0])):
-            pending.popleft()
-            yield ended
-        elif (not pending or (len(pending) < _BACKLOG and wants_more())) and (new := next(started, None)):
+        if pending and _has_ended(pending[0]):
+            yield _result(pending.popleft())
+            continue
+        has_room = len(pending) < _BACKLOG and len(pool) < pool.slots
+        if (not pending or (has_room and has_input())) and (new := next(started, None)):
             pending.append(new)
-        elif pending:
-            step()
-        else:
+            continue
+        if not pending:
             return
+        try:
+            advanced = pool.step()
+        except Fatal:
+            yield from map(_result, pending)  # Finished answers may be waiting behind an unfinished one.
+            raise
+        if watch:
+            watch(advanced)
+        for reply in advanced:
+            reply.unseen.clear()
 
 
-def _if_ended(outcome: Outcome) -> Outcome | None:
-    if isinstance(outcome, SpecdecError) or outcome.finish_reason:
-        return outcome
-    return outcome.failure
+def _has_ended(outcome: Outcome) -> bool:
+    return isinstance(outcome, SpecdecError) or outcome.ended
+
+
+def _result(outcome: Outcome) -> Outcome:
+    if isinstance(outcome, Reply) and outcome.failure:
+        return outcome.failure
+    return outcome

@@ -17,37 +17,38 @@ _WORTH_SAVING = 64  # new tokens, and a tenth of the prompt: writing all of it t
 
 
 class PromptCache:
-    def __init__(self, path: Path, target: Loaded, cache: ModelCache, reporter: Reporter) -> None:
-        self._path, self._target, self._cache, self._reporter = path, target, cache, reporter
-        exact = target.profile.kernels != STOCK and target.profile.width_invariant
-        # Elsewhere a batch's size changes its rounding, so only whole batches give the same text.
-        self._unit = 1 if exact else cache.batch_rows
-
-    def prepare(
-        self, sequence: Sequence, documents_end: Callable[[], int], progress: Callable[[int, int], None]
+    def __init__(
+        self, path: Path, target: Loaded, documents_end: Callable[[], int], reporter: Reporter
     ) -> None:
+        """`documents_end` counts the tokens that come before the prompt's question."""
+        self._path = path
+        self._target = target
+        self._documents_end = documents_end
+        self._reporter = reporter
+
+    def prepare(self, cache: ModelCache, sequence: Sequence, progress: Callable[[int, int], None]) -> None:
         """Leave the start of the prompt in the model's cache, where the engine will find it."""
-        cache, tokens = self._cache, sequence.tokens
+        tokens = sequence.tokens
         slot = cache.open(tokens)
         try:
-            cache.reserve({slot: len(tokens)}, sequence.headroom(cache.slots))
-            maker = self._maker()
+            if not cache.reserve({slot: len(tokens)}, sequence.headroom(cache.slots)):
+                return  # The engine will find the same, and end the reply with that error.
+            maker = self._maker(cache)
             with open_state(self._path, maker) as stored:
-                shared = self._whole(common_length(stored.tokens, tokens[:-1])) if stored else 0
-                usable = stored and self._restore(slot, stored, shared, len(tokens))
-            worth = self._whole(self._worth_keeping(tokens, shared, documents_end))
+                shared = self._whole(cache, common_length(stored.tokens, tokens[:-1])) if stored else 0
+                usable = stored and self._restore(cache, slot, stored, shared, len(tokens))
+            worth = self._whole(cache, self._worth_keeping(cache, tokens, shared))
             start = cache.length(slot)
             if start <= worth and worth and (not usable or worth - shared >= max(_WORTH_SAVING, worth // 10)):
                 prefill(cache, slot, tokens[:worth], progress)
                 sequence.prefilled = worth - start
-                self._save(slot, maker)
+                self._save(cache, slot, maker)
         finally:
             cache.release(slot)
 
-    def _restore(self, slot: int, stored: StoredState, shared: int, length: int) -> bool:
+    def _restore(self, cache: ModelCache, slot: int, stored: StoredState, shared: int, length: int) -> bool:
         """False if it is of no use for this prompt."""
-        cache = self._cache
-        if not shared or (shared < len(stored.tokens) and not self._can_go_back(len(stored.tokens))):
+        if not shared or (shared < len(stored.tokens) and not self._can_go_back(cache, len(stored.tokens))):
             return False
         if shared <= cache.length(slot):
             return True
@@ -55,30 +56,34 @@ class PromptCache:
             return False
         cache.reserve({slot: max(length, len(stored.tokens))}, 0)
         loaded = cache.load(slot, self._path, stored.tokens) and stored.is_in_place()
-        cache.rewind(slot, shared * loaded)
+        cache.rewind(slot, shared if loaded else 0)
         return loaded and cache.length(slot) == shared
 
-    def _worth_keeping(self, tokens: list[int], shared: int, documents_end: Callable[[], int]) -> int:
+    def _worth_keeping(self, cache: ModelCache, tokens: list[int], shared: int) -> int:
         """A state that cannot be cut short must end where the next prompt is likely to part from this one."""
-        if self._can_go_back(len(tokens)):
+        if self._can_go_back(cache, len(tokens)):
             return len(tokens) - 1
-        return max(documents_end(), shared) if 2 * shared < len(tokens) else shared
+        return max(self._documents_end(), shared) if 2 * shared < len(tokens) else shared
 
-    def _can_go_back(self, length: int) -> bool:
+    def _can_go_back(self, cache: ModelCache, length: int) -> bool:
         """A recurrent state cannot, and of a sliding window llama.cpp stores only the last."""
         model = self._target.model
-        return self._cache.rollback.truncates and not model.recurrent and not 0 < model.window < length
+        return cache.rollback.truncates and not model.recurrent and not 0 < model.window < length
 
-    def _save(self, slot: int, maker: str) -> None:
+    def _save(self, cache: ModelCache, slot: int, maker: str) -> None:
         try:
-            write_state(self._path, maker, partial(self._cache.save, slot))
+            write_state(self._path, maker, partial(cache.save, slot))
         except OSError as error:
             self._reporter.notice(f"The prompt cache {self._path} is not written: {error.strerror}.")
 
-    def _maker(self) -> str:
+    def _maker(self, cache: ModelCache) -> str:
         target = self._target
-        cells = None if target.sizing.portable else self._cache.context.shape.cells
+        cells = None if target.sizing.portable else cache.context.shape.cells
         return repr((_VERSION, target.profile.origin, target.profile.kernels, cells))
 
-    def _whole(self, tokens: int) -> int:
-        return tokens // self._unit * self._unit
+    def _whole(self, cache: ModelCache, tokens: int) -> int:
+        """Where a batch's size changes its rounding, only whole batches give the same text."""
+        profile = self._target.profile
+        if profile.kernels != STOCK and profile.width_invariant:
+            return tokens
+        return tokens - tokens % cache.batch_rows

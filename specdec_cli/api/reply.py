@@ -1,12 +1,15 @@
 """One answer as it is generated: rounds in, text out."""
 
 import secrets
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Iterator
+from functools import cached_property
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, Self
 
 from ..base.errors import ContextFull, SpecdecError
+from ..base.signals import holding
+from ..base.wording import Option
 from ..constraints.compiler import Calling, Language
 from ..engine.rounds import Pick, Round, Statistics
 from ..engine.sequence import Sequence
@@ -14,9 +17,21 @@ from ..llama.tokenizer import Tokenizer
 from ..text.calls import ToolCall
 from ..text.messages import Message
 from ..text.stream import Span, TextStream
+from .failures import InternalError, UnfitOutput
 from .logprobs import Logprob, logprob_of
 
+_CUT_BY: dict[str | None, Option | str] = {
+    "length": Option("max_tokens"),
+    "stop": Option("stop"),
+    "context": "the context",
+}
 CUT_BY = {"length": "--max-tokens", "stop": "--stop", "context": "the context"}
+
+
+class Stepping(Protocol):
+    """What a reply needs of the pool that it is in."""
+
+    def step(self) -> object: ...
 
 
 class ReplyRound(NamedTuple):
@@ -35,31 +50,39 @@ class Reply:
         language: Language | None,
         calling: Calling | None,
         top_logprobs: int | None,
-        step: Callable[[], object],
+        _step: object = None,
     ) -> None:
-        """`step` runs the engine once, which may hand this reply a round."""
-        self.sequence, self.rule = sequence, sequence.rule
-        self.seed, self.prompt_tokens = self.rule.seed, self.rule.prompt_tokens
+        self.sequence = sequence
+        self.rule = sequence.rule
+        self.seed = self.rule.seed
+        self.prompt_tokens = self.rule.prompt_tokens
+        self.pool: Stepping | None = None  # Iterating over the reply steps the pool that it was added to.
         self.number: int | None = None  # in a batch, from 1
         self.token_ids: list[int] = []
+        self.logprobs: list[Logprob] = []  # of the answer's tokens, if they were asked for
         self.finish_reason: str | None = None
-        self.problem: str | None = None  # why the finished text does not fit its schema or grammar
         self.failure: SpecdecError | None = None  # why it cannot be finished
         self.statistics = Statistics()
-        self.started_at = self.prefill_seconds = self.decode_seconds = 0.0
+        self.started_at = 0.0
+        self.prefill_seconds = 0.0
+        self.decode_seconds = 0.0
         self.unseen: deque[ReplyRound] = deque()
-        self._tokenizer, self._stream, self._language, self._step = tokenizer, stream, language, step
+        self._tokenizer = tokenizer
+        self._stream = stream
+        self._language = language
+        self._calling = calling
+        self._top_logprobs = top_logprobs
         self._spans: list[Span] = []
-        self._calling, self._call_ids = calling, defaultdict[int, str](lambda: secrets.token_hex(5)[:9])
-        self.logprobs: list[Logprob] = []  # of the answer's tokens, if they were asked for
-        self._top_logprobs, self._held_logprobs = top_logprobs, list[Logprob]()
+        self._call_ids: dict[int, str] = {}
+        self._held_logprobs: list[Logprob] = []
+        self._cut_short = False  # It ended where its schema or grammar does not allow that.
 
     def __iter__(self) -> Iterator[str]:
-        for each in self.rounds():
-            if text := joined_spans([span for spans in each.spans for span in spans], thinking=False):
+        for round_ in self.rounds():
+            if text := joined_spans([span for spans in round_.spans for span in spans], thinking=False):
                 yield text
 
-    def wait(self) -> "Reply":
+    def wait(self) -> Self:
         """Generate the rest."""
         for _ in self.rounds():
             pass
@@ -72,7 +95,12 @@ class Reply:
             elif self.failure:
                 raise self.failure
             else:
-                self._step()
+                assert self.pool is not None, "a reply is added to a pool before it is generated"
+                self.pool.step()
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.finish_reason or self.failure)
 
     @property
     def text(self) -> str:
@@ -81,17 +109,29 @@ class Reply:
     @property
     def tool_calls(self) -> list[ToolCall]:
         """While it is generated, the last one's arguments grow."""
-        if not (self._calling and self._stream.call_text):
+        return self.parse_calls(self.call_text)
+
+    @property
+    def call_text(self) -> str:
+        """The calls so far, as the model wrote them."""
+        return self._stream.call_text or ""
+
+    def parse_calls(self, call_text: str) -> list[ToolCall]:
+        """It reads nothing that generating changes, so another thread can call it meanwhile."""
+        if not (self._calling and call_text):
             return []
-        parsed = self._calling.form.parse(self._stream.call_text, list(self._calling.violations))
-        return [ToolCall(self._call_ids[index], *call) for index, call in enumerate(parsed)]
+        calls = []
+        for index, call in enumerate(self._calling.form.parse(call_text, list(self._calling.violations))):
+            call_id = self._call_ids.setdefault(index, secrets.token_hex(5)[:9])
+            calls.append(ToolCall(call_id, *call))
+        return calls
 
     @property
     def message(self) -> Message:
         """The reply as the next message of its conversation."""
         calls = [
-            {"id": each.id, "type": "function", "function": {"name": each.name, "arguments": each.arguments}}
-            for each in self.tool_calls
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
         ]
         return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
 
@@ -122,13 +162,37 @@ class Reply:
         return self.finish_reason is not None and self.problem is None
 
     @property
+    def problem(self) -> str | None:
+        """Why the finished text does not fit its schema or grammar."""
+        return str(self.misfit) if self.misfit else None
+
+    @property
+    def misfit(self) -> SpecdecError | None:
+        """`problem` as an error, which each interface words for itself.
+
+        The first to ask for it runs the validation. That may be slow, so no step does.
+        """
+        return self._validation if self.finish_reason and self._has_form else None
+
+    @property
+    def cut_by(self) -> Option | str | None:
+        """What ended the reply, unless the model did."""
+        return _CUT_BY.get(self.finish_reason)
+
+    @property
     def decoded_tokens(self) -> int:
         """Those picked in `decode_seconds`: all but the first, the end of generation included."""
-        return max(len(self.token_ids) + (self.finish_reason == "eos") - 1, 0)
+        picked = len(self.token_ids) + 1 if self.finish_reason == "eos" else len(self.token_ids)
+        return max(picked - 1, 0)
 
     @property
     def tokens_per_second(self) -> float:
         return self.decoded_tokens / self.decode_seconds if self.decode_seconds else 0.0
+
+    def fail(self, error: SpecdecError) -> None:
+        """The first failure stands. A reply that failed in its last round has not finished."""
+        self.failure = self.failure or error
+        self.finish_reason = None
 
     def take(self, round_: Round) -> None:
         """Picks after a stop string are dropped."""
@@ -138,7 +202,8 @@ class Reply:
                 released.append(self._take_pick(pick))
         round_ = round_._replace(picks=round_.picks[: len(released)])
         if isinstance(round_.error, ContextFull) and not round_.first:
-            self.finish_reason, released = "context", [self._stream.finish()]
+            self.finish_reason = "context"
+            released = [self._stream.finish()]
         elapsed = perf_counter() - self.started_at
         if round_.first:
             self.prefill_seconds = elapsed
@@ -147,13 +212,14 @@ class Reply:
         self.statistics.add(round_)
         self._spans += (span for spans in released for span in spans)
         self.unseen.append(ReplyRound(round_, released))
-        if self.finish_reason:
-            self.problem = self._find_problem()
-        else:
-            self.failure = round_.error
+        if self.cut_by and self.rule.constraint and self._has_form:
+            self._cut_short = self.finish_reason == "stop" or not self.rule.constraint.at().complete
+        elif round_.error and not self.finish_reason:
+            self.fail(round_.error)
 
     def _take_pick(self, pick: Pick) -> list[Span]:
-        spans, tokenizer = [], self._tokenizer
+        spans = []
+        tokenizer = self._tokenizer
         if tokenizer.ends_reply(pick.token):
             self.finish_reason = "eos"
         else:
@@ -175,24 +241,34 @@ class Reply:
         if self.finish_reason != "eos":
             self._held_logprobs.append(logprob_of(pick.token, pick.raw_logits, top, self._tokenizer))
         answers = any(not span.thinking for span in spans)
+        if answers:
+            self.logprobs += self._held_logprobs
         if answers or not self._stream.is_holding:
-            self.logprobs += self._held_logprobs * answers
             self._held_logprobs = []
 
-    def _find_problem(self) -> str | None:
-        calling = self._calling if self._stream.call_text else None
-        if not ((self._language or calling) and self.rule.constraint):
-            return None
-        cause = CUT_BY.get(self.finish_reason or "")
-        if cause and (self.finish_reason == "stop" or not self.rule.constraint.at().complete):
-            return f"{cause} cut the output short, so it does not fit the schema or grammar; allow more"
-        violation = None
-        if calling:
-            found = (calling.violations[call.name](call.arguments) for call in self.tool_calls)
-            violation = next(filter(None, found), None)
-        elif self._language:
-            violation = self._language.violation(self.text)
-        return violation and f"the output does not fit the schema {violation}; try again, or ask for that"
+    @property
+    def _has_form(self) -> bool:
+        return bool(self._language or (self._calling and self.call_text))
+
+    @cached_property
+    def _validation(self) -> SpecdecError | None:
+        if self._cut_short:
+            cause = t"{self.cut_by} cut the output short, so it does not fit the schema or grammar"
+            return UnfitOutput(cause, "allow more")
+        with holding():  # Or the exception of a signal handler would count as the validator's.
+            try:
+                violation = self._violation()
+            except Exception as error:
+                return InternalError(error)
+        if violation:
+            return UnfitOutput(f"the output does not fit the schema {violation}", "try again", "ask for that")
+        return None
+
+    def _violation(self) -> str | None:
+        if self._calling and self.call_text:
+            found = (self._calling.violations[call.name](call.arguments) for call in self.tool_calls)
+            return next(filter(None, found), None)
+        return self._language.violation(self.text) if self._language else None
 
 
 def joined_spans(spans: list[Span], thinking: bool) -> str:

@@ -8,8 +8,11 @@ from ..api.request import Request
 from ..api.session import open_session
 from ..models.discovery import name_of
 from ..server.guard import Access
+from ..server.log import Log
+from ..server.patterns import allowed_hosts, allowed_origins
 from ..server.running import run_server
 from .console import reporting
+from .flags import as_flag
 from .options import Listening, Machine
 
 
@@ -22,9 +25,12 @@ def serve(
     defaults: Request,
     machine: Machine,
 ) -> None:
-    hosts = tuple(each.lower() for each in listening.allow_host or ())
-    origins = tuple(each.lower().rstrip("/") for each in listening.allow_origin or ())
-    access = Access(listening.host, (listening.api_key or "").strip(), hosts, origins)
+    access = Access(
+        listening.host,
+        (listening.api_key or "").strip(),
+        allowed_hosts(listening.allow_host or ()),
+        allowed_origins(listening.allow_origin or ()),
+    )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while loading; the server has its own handler
     with (
         access.listen(listening.port) as listener,
@@ -33,4 +39,4 @@ def serve(
     ):
         path = session.target.file.path
         name = Path(name).name if (name := name_of(path)) == str(path) else name  # no client learns a path
-        run_server(session, name, listener, access, defaults, parallel, cache_mib, reporter)
+        run_server(session, name, listener, access, defaults, parallel, cache_mib, Log(reporter, as_flag))

@@ -1,6 +1,7 @@
 """Putting an engine together from loaded models: their caches, the drafters and the policy."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..base.limits import LIMITS
 from ..drafters import free_drafters
@@ -26,15 +27,30 @@ _NEARLY_FREE = {1: 1.0, MAX_WIDTH: 2.0}  # seconds of a pass, by width
 _GOOD_ENOUGH = 1.05  # times the least cost of a row
 
 
+class EngineOptions(NamedTuple):
+    slots: int = 1
+    relaxed: bool = False
+    kept_cells: int = 0  # room in which sequences that have ended stay cached
+    tester: Tester | None = None
+    shows_progress: bool = False  # while a long prompt is read
+
+
 class Engines:
     """Makes one engine at a time. The caches carry over to the next, while the number of slots stays."""
 
     def __init__(self, target: Loaded, draft: Loaded | None, plain: bool) -> None:
-        self._target, self._draft, self._plain = target, draft, plain
+        self._target = target
+        self._draft = draft
+        self._plain = plain
         self.cache, self._draft_cache = self._new_caches(1)
         self._vocabulary = SameVocabulary(target.model.tokenizer.size)
         if draft and not same_tokenizer(draft.file, target.file):
             self._vocabulary = Translation(target.model.tokenizer, draft.model.tokenizer)
+
+    @property
+    def translates(self) -> bool:
+        """Whether the draft has another vocabulary, and so needs a prompt of its own."""
+        return self._vocabulary.differs
 
     def paying_slots(self) -> int:
         """The fewest sequences in a pass that make a row about as cheap as it gets."""
@@ -44,22 +60,19 @@ class Engines:
             slots for slots in range(1, most + 1) if costs.seconds(slots) / slots <= _GOOD_ENOUGH * cheapest
         )
 
-    def new(
-        self,
-        slots: int,
-        relaxed: bool,
-        progress: Callable[[int, int], None] | None,
-        tester: Tester | None = None,
-        fresh: bool = False,
-        kept_cells: int = 0,
-    ) -> Engine:
-        """With `fresh`, nothing carries over. `progress` is for the draft's prefill."""
-        if fresh or kept_cells or slots != self.cache.slots:
-            self.close()
-            self.cache, self._draft_cache = self._new_caches(slots, kept_cells)
+    def empty_caches(self, slots: int = 1, kept_cells: int = 0) -> None:
+        """The last engine cannot be used after this."""
+        self.close()
+        self.cache, self._draft_cache = self._new_caches(slots, kept_cells)
+
+    def new(self, options: EngineOptions, progress: Callable[[int, int], None]) -> Engine:
+        """`progress` is for the draft's prefill."""
+        if options.kept_cells or options.slots != self.cache.slots:
+            self.empty_caches(options.slots, options.kept_cells)
+        tester = options.tester
         profile = self._target.profile
         # Where the tree's shape can change the text, timing must not shape it, or a command would not repeat.
-        adaptive = profile.width_invariant and not relaxed
+        adaptive = profile.width_invariant and not options.relaxed
         costs = Costs(_NEARLY_FREE) if tester else profile.costs(self.cache.rollback, adaptive)
 
         def make_drafters(sequence: Sequence) -> list[Drafter]:
@@ -74,7 +87,7 @@ class Engines:
         for cache in filter(None, (self._draft_cache, self.cache)):
             cache.close()
 
-    def _drafter(self, adaptive: bool, progress: Callable[[int, int], None] | None) -> ModelDrafter | None:
+    def _drafter(self, adaptive: bool, progress: Callable[[int, int], None]) -> ModelDrafter | None:
         cache, profile = self._draft_cache, self._target.profile
         if not cache:
             return None

@@ -1,27 +1,104 @@
-"""Refusals and failures, in OpenAI's shape."""
+"""Refusals and failures: what the client is told, in OpenAI's shape, and what the log is told."""
 
 import json
 from typing import Any
 
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ..api.failures import InternalError, UnfitOutput, as_failure
+from ..base.errors import (
+    ContextFull,
+    EmptyPrompt,
+    Fatal,
+    ModelChanged,
+    OutOfMemory,
+    PromptTooLong,
+    SpecdecError,
+)
+from ..base.wording import Option, Words
+from .log import entry_of
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_SAME_NAME = (
+    *("max_tokens", "stop", "seed", "logprobs", "tools", "tool_choice", "parallel_tool_calls"),
+    *("top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),
+)
+_PARAMETERS = {"temp": "temperature", "schema": "response_format", "think": "reasoning_effort"}
+_PARAMETERS |= {name: name for name in _SAME_NAME}
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        cause: Words | SpecdecError | None = None,
+    ) -> None:
+        """`message` may quote the request. The log gets `cause`, which must not, or else `param`."""
         super().__init__(message)
         kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
-        self.status, self.body = (
-            status,
-            {"error": {"message": message, "type": kind, "param": param, "code": code}},
-        )
+        self.status = status
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.cause = cause or f"bad {param or 'request'}"
 
-    def response(self) -> Response:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-        return json_response(self.body, self.status, headers.get(self.status))
+    async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        entry_of(scope).fail(self.status, self.cause)
+        await json_response(self.body, self.status, _HEADERS.get(self.status))(scope, receive, send)
+
+
+def in_http(option: Option) -> str | None:
+    """The option as a parameter of a request, or None if a client cannot set it."""
+    name = _PARAMETERS.get(option.name)
+    if name is None or option.value is None:
+        return name
+    if option.name == "think":
+        return f'"{name}": "{"medium" if option.value else "none"}"'
+    return f'"{name}": {json.dumps(option.value)}'
+
+
+def refusal(error: SpecdecError, prompt_name: str) -> ApiError:
+    """For an error in checking a request, whose prompt is in the parameter `prompt_name`."""
+    message = error.worded(in_http)
+    match error:
+        case Fatal() | OutOfMemory() | InternalError():
+            return failure(error)
+        case PromptTooLong():
+            return ApiError(400, message, prompt_name, "context_length_exceeded", "the prompt is too long")
+        case EmptyPrompt():
+            return ApiError(400, message, prompt_name, cause="the prompt is empty")
+        case _:
+            cause = f"its {prompt_name}, tools or schema cannot be used ({type(error).__name__})"
+            return ApiError(400, message, cause=cause)
+
+
+def failure(error: BaseException) -> ApiError:
+    """For whatever goes wrong with a request that was in order. That is never a 400."""
+    if isinstance(error, ApiError):
+        return error
+    error = as_failure(error)
+    match error:
+        case UnfitOutput():
+            cause = "the output does not fit the schema or grammar"
+            return ApiError(422, error.worded(in_http), code="invalid_output", cause=cause)
+        case ModelChanged():  # The error has a path, which no client learns.
+            message = "the model's file changed while it was loaded, so the server is ending"
+            return ApiError(500, message, code="model_changed", cause=error)
+        case Fatal():
+            return ApiError(500, "the model can answer nothing more, so the server is ending", cause=error)
+        case ContextFull():
+            return ApiError(503, error.worded(in_http), code="cache_full", cause=error)
+        case _:
+            return ApiError(500, error.worded(in_http), cause=error)
+
+
+def as_json(value: Any) -> str:
+    """In ASCII, since a message may quote half a surrogate pair."""
+    return json.dumps(value, allow_nan=False)
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, since a message may quote half a surrogate pair."""
-    return Response(json.dumps(body), status, headers, "application/json")
+    return Response(as_json(body), status, headers, "application/json")

@@ -11,7 +11,9 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..base.errors import SpecdecError
+from ..base.wording import Option
 from .errors import ApiError
+from .patterns import NOTHING
 
 _HOST = re.compile(r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[\w.-]+))(:\d+)?", re.ASCII)
 
@@ -20,22 +22,24 @@ _HOST = re.compile(r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[\w.-]+))(:\d+)?", re.
 class Access:
     host: str
     api_key: str | None = None
-    hosts: tuple[str, ...] = ()
-    origins: tuple[str, ...] = ()
+    hosts: re.Pattern[str] = NOTHING
+    origins: re.Pattern[str] = NOTHING
 
     def listen(self, port: int) -> socket.socket:
         try:
             found = socket.getaddrinfo(self.host, port, type=socket.SOCK_STREAM)
-            family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+            family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
             if not (self.api_key or ipaddress.ip_address(address[0]).is_loopback):
                 raise SpecdecError(
-                    f"other machines can reach {self.host}, so it needs --api-key or SPECDEC_API_KEY"
+                    t"other machines can reach {self.host}, "
+                    t"so it needs {Option('api_key')} or SPECDEC_API_KEY"
                 )
             listener = socket.create_server(address, family=family, backlog=512)
         except (OSError, UnicodeError) as error:
             cause = str(getattr(error, "strerror", error)).partition(" (")[0]
             raise SpecdecError(
-                f"cannot listen on {self.host}:{port}: {cause}; change --host or --port"
+                f"cannot listen on {self.host}:{port}: {cause}",
+                t"change {Option('host')} or {Option('port')}",
             ) from None
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         return listener
@@ -44,15 +48,18 @@ class Access:
         async def keyed(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["path"] == "/health" or self._has_key(Headers(scope=scope)):
                 return await app(scope, receive, send)
-            refusal = ApiError(401, "send the API key as `Authorization: Bearer KEY`", code="invalid_api_key")
-            return await refusal.response()(scope, receive, send)
+            message = "send the API key as `Authorization: Bearer KEY`"
+            refusal = ApiError(401, message, code="invalid_api_key", cause="the API key is missing or wrong")
+            return await refusal.respond(scope, receive, send)
 
         # A browser's preflight has no key, so it is answered before that is asked for.
-        inner = CORSMiddleware(keyed, self.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        inner = CORSMiddleware(
+            keyed, allow_origin_regex=self.origins.pattern, allow_methods=["GET", "POST"], allow_headers=["*"]
+        )
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             refusal = self._foreign(Headers(scope=scope))
-            await (ApiError(403, refusal).response() if refusal else inner)(scope, receive, send)
+            await (refusal.respond if refusal else inner)(scope, receive, send)
 
         return guarded
 
@@ -61,17 +68,18 @@ class Access:
         sent = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         return not self.api_key or hmac.compare_digest(sent, self.api_key.encode())
 
-    def _foreign(self, headers: Headers) -> str | None:
+    def _foreign(self, headers: Headers) -> ApiError | None:
         """A page can point a name of its own at this machine, so the name counts as well as the origin."""
-        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        host = headers.get("host", "").lower()
+        origin = headers.get("origin")
         if not ((found := _HOST.fullmatch(host)) and self._is_ours(found["six"] or found["name"])):
-            return "this Host is not allowed; --allow-host admits one"
-        if origin is not None and not {origin.lower(), "*"} & {*self.origins, f"http://{host}"}:
-            return "this Origin is not allowed; --allow-origin admits one"
+            return _not_allowed("Host", Option("allow_host"))
+        if not (origin is None or origin.lower() == f"http://{host}" or self.origins.fullmatch(origin)):
+            return _not_allowed("Origin", Option("allow_origin"))
         return None
 
     def _is_ours(self, name: str) -> bool:
-        if name in ("localhost", self.host.lower(), *self.hosts):
+        if name in ("localhost", self.host.lower()) or self.hosts.fullmatch(name):
             return True
         try:
             return ipaddress.ip_address(name).is_loopback or bool(
@@ -79,3 +87,8 @@ class Access:
             )
         except ValueError:
             return False
+
+
+def _not_allowed(header: str, option: Option) -> ApiError:
+    message = f"this {header} is not allowed; whoever starts the server can allow it"
+    return ApiError(403, message, cause=t"its {header} is not allowed; {option} admits one")

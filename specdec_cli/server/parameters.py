@@ -9,12 +9,12 @@ from ..api.request import Request
 from ..base.errors import SpecdecError
 from ..base.limits import LIMITS, Range
 from ..engine.noise import seed_or_random
-from .errors import ApiError
+from .errors import ApiError, in_http
 
 MOST_CHOICES = 16
 _MOST_STOPS, _LONGEST_STOP = 32, 256
 _COMPLETION_TOKENS = 16  # the specification's default
-_NUMBERS = {"temperature": "temp", "max_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
+_NUMBERS = {"temperature": "temp"}
 _NUMBERS |= {
     name: name
     for name in ("top_p", "top_k", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
@@ -33,6 +33,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
 }
 _THINKING = {"none": False, "medium": True}
+_SCHEMA_LABELS = {"name", "description", "strict"}  # A schema is always kept strictly.
 
 
 @dataclass
@@ -90,7 +91,7 @@ def completion_order(values: dict[str, Any], defaults: Request) -> Order:
     body = _Body(values)
     prompts = body.take("prompt")
     prompts = prompts if isinstance(prompts, list) else [prompts]
-    if not 0 < len(prompts) <= MOST_CHOICES or not all(isinstance(each, str) for each in prompts):
+    if not 0 < len(prompts) <= MOST_CHOICES or not all(isinstance(prompt, str) for prompt in prompts):
         raise ApiError(400, f"prompt must be text, or a list of up to {MOST_CHOICES} texts", "prompt")
     raw = replace(defaults, system=None, chat_template=None, think=None, raw=True)
     raw = replace(
@@ -98,49 +99,65 @@ def completion_order(values: dict[str, Any], defaults: Request) -> Order:
         max_tokens=raw.max_tokens or _COMPLETION_TOKENS,
         logprobs=body.number("logprobs", LIMITS["logprobs"]),
     )
-    return _order(body, [replace(raw, prompt=each) for each in prompts])
+    return _order(body, [replace(raw, prompt=prompt) for prompt in prompts])
 
 
 def _order(body: _Body, prompts: list[Request]) -> Order:
     changes = {ours: body.number(name, LIMITS[ours]) for name, ours in _NUMBERS.items() if name in body.left}
     seed = body.number("seed", Range(int, -(2**63), 2**64 - 1))
     changes["seed"] = seed_or_random(prompts[0].seed if seed in (None, -1) else seed % 2**64)
-    changes |= _language(body) | _stops(body)
+    changes |= _token_limit(body) | _language(body) | _stops(body)
     choices = body.number("n", Range(int, 1, MOST_CHOICES // len(prompts))) or 1
-    stream, options = body.flag("stream"), body.take("stream_options", dict, "an object") or {}
-    if unknown := {name for name, value in options.items() if value} - {"include_usage"}:
-        raise _unsupported(f"stream_options.{min(unknown)}")
+    stream = body.flag("stream")
+    stream_options = _Body(body.take("stream_options", dict, "an object") or {})
+    stream_usage = stream_options.flag("include_usage")
+    if unknown := [name for name, value in stream_options.left.items() if value is not False]:
+        raise _unsupported(f"stream_options.{unknown[0]}")
     for name, value in body.left.items():
         if name not in _LABELS and value not in _NEUTRAL.get(name, ()):
             raise _unsupported(name)
     requests = [
-        replace(each, **changes, reply_number=number) for each in prompts for number in range(choices)
+        replace(prompt, **changes, reply_number=number) for prompt in prompts for number in range(choices)
     ]
-    return Order(requests, len(prompts), bool(stream), bool(options.get("include_usage")))
+    return Order(requests, len(prompts), bool(stream), bool(stream_usage))
+
+
+def _token_limit(body: _Body) -> dict[str, Any]:
+    names = ("max_tokens", "max_completion_tokens")
+    limits = {body.number(name, LIMITS["max_tokens"]) for name in names} - {None}
+    if len(limits) > 1:
+        raise ApiError(400, "max_tokens and max_completion_tokens differ; give one of them", "max_tokens")
+    return {"max_tokens": limits.pop()} if limits else {}
 
 
 def _language(body: _Body) -> dict[str, Any]:
-    match body.take("response_format"):
-        case None:
-            return {}
-        case {"type": "text"}:
-            return {"schema": None, "grammar": None}
-        case {"type": "json_schema", "json_schema": {"schema": dict() as schema}} | {
-            "type": "json_object",
-            "schema": dict() as schema,
-        }:
-            return {"schema": schema, "grammar": None}
-        case {"type": "json_object"}:
-            return {"schema": {"type": "object"}, "grammar": None}
-    message = "response_format must have the type text or json_object, or json_schema with json_schema.schema"
-    raise ApiError(400, message, "response_format")
+    if (response_format := body.take("response_format", dict, "an object")) is None:
+        return {}
+    schema: Any
+    match _Body(response_format).left:
+        case {"type": "text", **unread}:
+            schema = None
+        case {"type": "json_object", "schema": dict() as schema, **unread}:
+            pass
+        case {"type": "json_object", **unread}:
+            schema = {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict() as schema, **labels}, **unread}:
+            for name, value in labels.items():
+                if value is not None and name not in _SCHEMA_LABELS:
+                    raise _unsupported(f"response_format.json_schema.{name}")
+        case _:
+            kinds = "text or json_object, or json_schema with json_schema.schema"
+            raise ApiError(400, f"response_format must have the type {kinds}", "response_format")
+    if unread:
+        raise _unsupported(f"response_format.{min(unread)}")
+    return {"schema": schema, "grammar": None}
 
 
 def _stops(body: _Body) -> dict[str, Any]:
     if (stop := body.take("stop", str | list, "text, or a list of texts")) is None:
         return {}
     stops = _with(Request(), "stop", stop=stop).stop
-    if len(stops) > _MOST_STOPS or any(len(each) > _LONGEST_STOP for each in stops):
+    if len(stops) > _MOST_STOPS or any(len(text) > _LONGEST_STOP for text in stops):
         raise ApiError(400, f"stop takes up to {_MOST_STOPS} texts of {_LONGEST_STOP} characters", "stop")
     return {"stop": stops}
 
@@ -154,6 +171,9 @@ def _thinking(body: _Body) -> bool | None:
     think = variables.flag("enable_thinking")
     if variables.left:
         raise _unsupported(f"chat_template_kwargs.{min(variables.left)}")
+    if effort is not None and think not in (None, _THINKING[effort]):
+        message = "reasoning_effort and chat_template_kwargs.enable_thinking disagree; give one of them"
+        raise ApiError(400, message, "reasoning_effort")
     return _THINKING.get(effort, think)
 
 
@@ -167,8 +187,11 @@ def _blaming(name: str) -> Iterator[None]:
     try:
         yield
     except SpecdecError as error:
-        raise ApiError(400, str(error), name) from None
+        raise ApiError(400, error.worded(in_http), name) from None
 
 
 def _unsupported(name: str) -> ApiError:
-    return ApiError(400, f"{name:.80} is not supported; leave it out", name[:80], "unsupported_parameter")
+    message = f"{name:.80} is not supported; leave it out"
+    # The name is the client's own text, unless it is one that we know.
+    cause = f"{name if name in _NEUTRAL else 'a parameter'} is not supported"
+    return ApiError(400, message, name[:80], "unsupported_parameter", cause)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..api.logprobs import Logprob
 from ..api.reply import Reply
+from ..text.calls import ToolCall
 from .parameters import Order
 from .worker import Update
 
@@ -23,7 +24,8 @@ class Shape(ABC):
     chunk_kind: str
 
     def __init__(self, model: str, order: Order, replies: list[Reply]) -> None:
-        self._order, self._replies = order, replies
+        self._order = order
+        self._replies = replies
         self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._sent = Counter[Any]()  # how much of something has gone out
 
@@ -40,20 +42,25 @@ class Shape(ABC):
         )
 
     def chunks(self, update: Update) -> Iterator[Json]:
-        if delta := self._delta(update):
-            yield self._chunk([self._choice(update.choice, delta, update.logprobs, finished=False)])
+        calls = self._replies[update.choice].parse_calls(update.call_text)
+        delta = self._delta(update, calls)
+        if delta or update.logprobs:
+            content = delta or self._empty()
+            yield self._chunk([self._choice(update.choice, content, update.logprobs, finished=False)])
         if update.finished:
             last = self._choice(update.choice, self._empty(), [], finished=True)
             yield self._chunk([last]) | self._speed([self._replies[update.choice]])
 
     def last_chunks(self) -> list[Json]:
-        return [self._chunk([]) | self._usage() | self._speed(self._replies)] * self._order.stream_usage
+        if not self._order.stream_usage:
+            return []
+        return [self._chunk([]) | self._usage() | self._speed(self._replies)]
 
     @abstractmethod
     def _content(self, reply: Reply) -> Json: ...
 
     @abstractmethod
-    def _delta(self, update: Update) -> Json:
+    def _delta(self, update: Update, calls_so_far: list[ToolCall]) -> Json:
         """Empty if there is nothing to send."""
 
     @abstractmethod
@@ -67,7 +74,9 @@ class Shape(ABC):
         return self._head | {"object": self.chunk_kind, "choices": choices} | usage
 
     def _choice(self, index: int, content: Json, logprobs: list[Logprob], finished: bool) -> Json:
-        reply, reason, asked = self._replies[index], None, self._order.requests[index].logprobs is not None
+        reply = self._replies[index]
+        asked = self._order.requests[index].logprobs is not None
+        reason = None
         if finished and reply.finish_reason in ("length", "context"):
             reason = "length"
         elif finished:
@@ -79,14 +88,21 @@ class Shape(ABC):
             "finish_reason": reason,
         }
 
-    def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
+    def counts(self) -> tuple[int, int, int]:
+        """The tokens of the prompts, those of them that were cached, and those of the answers.
+
+        A prompt counts once, however many choices it has.
+        """
         firsts = self._replies[:: len(self._replies) // self._order.prompts]
-        prompt, completion = (
-            sum(each.prompt_tokens for each in firsts),
-            sum(len(each.token_ids) for each in self._replies),
+        return (
+            sum(reply.prompt_tokens for reply in firsts),
+            sum(reply.cached_tokens for reply in firsts),
+            sum(len(reply.token_ids) for reply in self._replies),
         )
-        details = {"cached_tokens": sum(each.cached_tokens for each in firsts)}
+
+    def _usage(self) -> Json:
+        prompt, cached, completion = self.counts()
+        details = {"cached_tokens": cached}
         counts = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -97,16 +113,16 @@ class Shape(ABC):
     @staticmethod
     def _speed(replies: list[Reply]) -> Json:
         """Under llama-server's names, which some clients show."""
-        seconds = max(each.decode_seconds for each in replies)
+        seconds = max(reply.decode_seconds for reply in replies)
         timings = {
-            "cache_n": sum(each.cached_tokens for each in replies),
-            "prompt_n": sum(each.prompt_tokens - each.cached_tokens for each in replies),
-            "prompt_ms": 1e3 * max(each.prefill_seconds for each in replies),
-            "predicted_n": sum(len(each.token_ids) for each in replies),
+            "cache_n": sum(reply.cached_tokens for reply in replies),
+            "prompt_n": sum(reply.prompt_tokens - reply.cached_tokens for reply in replies),
+            "prompt_ms": 1e3 * max(reply.prefill_seconds for reply in replies),
+            "predicted_n": sum(len(reply.token_ids) for reply in replies),
             "predicted_ms": 1e3 * seconds,
-            "predicted_per_second": seconds and sum(each.decoded_tokens for each in replies) / seconds,
-            "draft_n": sum(each.statistics.drafted for each in replies),
-            "draft_n_accepted": sum(each.statistics.accepted for each in replies),
+            "predicted_per_second": seconds and sum(reply.decoded_tokens for reply in replies) / seconds,
+            "draft_n": sum(reply.statistics.drafted for reply in replies),
+            "draft_n_accepted": sum(reply.statistics.accepted for reply in replies),
         }
         return {"timings": timings, "seed": replies[0].seed}
 
@@ -120,11 +136,11 @@ class Chat(Shape):
             message["content"] = None
         return {"message": message | ({"reasoning_content": reply.thinking} if reply.thinking else {})}
 
-    def _delta(self, update: Update) -> Json:
+    def _delta(self, update: Update, calls_so_far: list[ToolCall]) -> Json:
         role = "" if self._sent[update.choice] else "assistant"
         self._sent[update.choice] = 1
         calls = []
-        for index, call in enumerate(update.calls):
+        for index, call in enumerate(calls_so_far):
             key = update.choice, index
             function = {"arguments": call.arguments[self._sent[key] :]}
             if key not in self._sent:
@@ -152,10 +168,10 @@ class Chat(Shape):
         return {"delta": {}}
 
     def _logprobs(self, choice: int, logprobs: list[Logprob]) -> Json:
-        def rated(each: Logprob) -> Json:
-            return {"token": _spelt(each), "logprob": each.logprob, "bytes": list(each.piece)}
+        def rated(token: Logprob) -> Json:
+            return {"token": _spelt(token), "logprob": token.logprob, "bytes": list(token.piece)}
 
-        content = [rated(each) | {"top_logprobs": [*map(rated, each.top)]} for each in logprobs]
+        content = [rated(token) | {"top_logprobs": [*map(rated, token.top)]} for token in logprobs]
         return {"content": content, "refusal": None}
 
 
@@ -165,7 +181,7 @@ class Completion(Shape):
     def _content(self, reply: Reply) -> Json:
         return {"text": reply.text}
 
-    def _delta(self, update: Update) -> Json:
+    def _delta(self, update: Update, calls_so_far: list[ToolCall]) -> Json:
         return {"text": update.text} if update.text else {}
 
     def _empty(self) -> Json:
@@ -173,16 +189,16 @@ class Completion(Shape):
 
     def _logprobs(self, choice: int, logprobs: list[Logprob]) -> Json:
         offsets = []
-        for each in logprobs:
+        for token in logprobs:
             offsets.append(len(self._order.requests[choice].prompt) + self._sent[choice])
             self._sent[choice] += sum(
-                byte & 0xC0 != 0x80 for byte in each.piece
+                byte & 0xC0 != 0x80 for byte in token.piece
             )  # those that start a character
         return {
             "tokens": [*map(_spelt, logprobs)],
-            "token_logprobs": [each.logprob for each in logprobs],
+            "token_logprobs": [token.logprob for token in logprobs],
             "top_logprobs": [
-                {_spelt(rival): rival.logprob for rival in (*each.top, each)} for each in logprobs
+                {_spelt(rival): rival.logprob for rival in (*token.top, token)} for token in logprobs
             ],
             "text_offset": offsets,
         }

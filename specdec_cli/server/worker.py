@@ -1,21 +1,24 @@
-"""The thread that steps the engine. It never waits for a client: what it generates goes into queues."""
+"""The thread that steps the pool. It checks nothing and waits for no client: what it generates is queued."""
 
 import asyncio
 import contextlib
 import queue
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
+from functools import partial
 from typing import NamedTuple
 
+from ..api.failures import as_failure
+from ..api.isolation import attempt
 from ..api.logprobs import Logprob
 from ..api.pool import Pool
 from ..api.reply import Reply, joined_spans
-from ..base.errors import DeviceLost, SpecdecError
-from ..text.calls import ToolCall
-from .errors import ApiError
+from ..api.request import Request
+from ..api.session import Session
+from ..base.errors import Fatal, SpecdecError
 
-_STOPPING = "the server is shutting down"
+_FAILURES_BEFORE_A_TRIAL = 3  # steps in a row in which every reply failed
 
 
 class Update(NamedTuple):
@@ -24,7 +27,7 @@ class Update(NamedTuple):
     choice: int
     text: str
     thinking: str
-    calls: list[ToolCall]  # all so far
+    call_text: str  # all so far
     logprobs: list[Logprob]
     finished: bool
 
@@ -33,54 +36,78 @@ class Job:
     """The replies of one request. Create it in the event loop."""
 
     def __init__(self, replies: list[Reply], stream: bool) -> None:
-        self.replies, self.cancelled = replies, False
-        self.events: asyncio.Queue[Update | ApiError] = asyncio.Queue()
-        self._stream, self._loop, self._logprobs = stream, asyncio.get_running_loop(), [0] * len(replies)
+        self.replies = replies
+        self.cancelled = False
+        self._stream = stream
+        self._events: asyncio.Queue[Update | SpecdecError] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+        self._logprobs_sent = [0] * len(replies)
 
-    def post(self, event: Update | ApiError) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has ended
-            self._loop.call_soon_threadsafe(self.events.put_nowait, event)
+    async def updates(self) -> AsyncIterator[Update]:
+        """They come until every choice has finished. The failure of any choice is raised."""
+        unfinished = len(self.replies)
+        while unfinished:
+            event = await self._events.get()
+            if isinstance(event, SpecdecError):
+                raise event
+            if event.finished:
+                unfinished -= 1
+            yield event
 
     def report(self, reply: Reply) -> None:
-        choice, finished = self.replies.index(reply), bool(reply.finish_reason)
-        spans = [span for each in reply.unseen for spans in each.spans for span in spans]
-        reply.unseen.clear()
+        """The engine's thread calls this after each of the reply's rounds."""
+        attempt(reply, partial(self._post_update, reply), None)
         if reply.failure:
-            self.post(ApiError(400, str(reply.failure)))
-        elif reply.problem and reply.finish_reason == "eos":  # a cut one says so by its finish reason
-            self.post(ApiError(422, reply.problem, code="invalid_output"))
-        elif self._stream or finished:
-            text, thinking = joined_spans(spans, thinking=False), joined_spans(spans, thinking=True)
-            logprobs, self._logprobs[choice] = reply.logprobs[self._logprobs[choice] :], len(reply.logprobs)
-            self.post(Update(choice, text, thinking, reply.tool_calls, logprobs, finished))
+            self._post(reply.failure)
+
+    def _post_update(self, reply: Reply) -> None:
+        spans = [span for round_ in reply.unseen for spans in round_.spans for span in spans]
+        reply.unseen.clear()
+        finished = reply.finish_reason is not None
+        if not (self._stream or finished):
+            return
+        choice = self.replies.index(reply)
+        text = joined_spans(spans, thinking=False)
+        thinking = joined_spans(spans, thinking=True)
+        logprobs = reply.logprobs[self._logprobs_sent[choice] :]
+        self._logprobs_sent[choice] = len(reply.logprobs)
+        self._post(Update(choice, text, thinking, reply.call_text, logprobs, finished))
+
+    def _post(self, event: Update | SpecdecError) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has ended.
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
 
 class Worker:
-    def __init__(self, pool: Pool, complain: Callable[[str], None]) -> None:
-        self._pool, self._complain, self._stopping = pool, complain, False
-        self.failure: DeviceLost | None = None  # after which nothing can be answered
+    """If its thread ends by itself, `failure` says why, and the server must end too."""
+
+    def __init__(self, session: Session, pool: Pool, trial: Request) -> None:
+        """`trial` is a short request that any working model answers.
+
+        It is the first to run, as that one makes the caches, which a client should not wait for. It runs
+        on the same thread as all others. Each thread that runs a pass keeps an OpenMP team, and with more
+        of those threads than cores, they sleep at every barrier.
+        """
+        self.failure: SpecdecError | None = None
+        self._session = session
+        self._pool = pool
+        self._trial = trial
+        self._failed_steps = 0
+        self._stopping = False
+        self._warm = threading.Event()
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._waiting: deque[tuple[Job, Reply]] = deque()
         self._running: dict[Reply, Job] = {}
+        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
 
-    @contextlib.contextmanager
-    def working(self, warm_up: Reply) -> Iterator[None]:
-        """The first reply makes the caches, which a client should not wait for.
-
-        It runs on the same thread as all others. Each thread that runs a pass keeps an OpenMP team, and with
-        more of those threads than cores, they sleep at every barrier.
-        """
-        with ThreadPoolExecutor(1, "engine") as thread:
-            thread.submit(self._finish, warm_up).result()
-            thread.submit(self._work)
-            try:
-                yield
-            finally:
-                self.stop()
+    def start(self) -> None:
+        """Return once it is warm."""
+        self._thread.start()
+        self._warm.wait()
+        if self.failure:
+            raise self.failure
 
     def submit(self, job: Job) -> None:
-        if self._stopping:
-            raise ApiError(503, _STOPPING)
         self._inbox.put(job)
 
     def stop(self) -> None:
@@ -88,46 +115,81 @@ class Worker:
         self._stopping = True
         self._inbox.put(None)
 
-    def _finish(self, reply: Reply) -> None:
-        self._pool.add(reply)
-        while len(self._pool):
-            self._pool.step()
-        if reply.failure:
-            raise reply.failure
+    def join(self, seconds: float) -> bool:
+        """Whether its last pass ended within this time."""
+        if self._thread.is_alive():
+            self._thread.join(seconds)
+        return not self._thread.is_alive()
 
     def _work(self) -> None:
-        while not self._stopping:
-            self._take_jobs(wait=not (self._running or self._waiting))
-            try:
+        try:
+            self._answer_trial()
+            self._warm.set()
+            while not self._stopping:
+                self._take_jobs()
+                self._drop_cancelled()
+                self._admit()
                 self._step()
-            except DeviceLost as error:
-                self.failure, self._stopping = error, True
-            except Exception as error:  # only the kind is told, since another's message may quote a prompt
-                cause = str(error) if isinstance(error, SpecdecError) else type(error).__name__
-                self._complain(f"A pass failed, and with it {len(self._running)} replies: {cause}")
-                for reply, job in self._running.items():
-                    self._pool.cancel(reply)
-                    job.post(ApiError(500, f"the pass failed: {cause}"))
-                self._running = {}
-        self._take_jobs(wait=False)
-        for job in {*self._running.values(), *(job for job, _ in self._waiting)}:
-            job.post(ApiError(503, _STOPPING))
+                # If no request can be answered, the trial's failure ends the server.
+                if self._failed_steps >= _FAILURES_BEFORE_A_TRIAL and not self._running:
+                    self._answer_trial()
+        except BaseException as error:
+            self.failure = as_failure(error)
+        finally:
+            self._warm.set()
 
-    def _take_jobs(self, wait: bool) -> None:
-        while wait or not self._inbox.empty():
-            job, wait = self._inbox.get(), False
-            self._waiting += ((job, reply) for reply in job.replies) if job else ()
+    def _answer_trial(self) -> None:
+        reply = self._session.new_reply(self._trial)
+        self._pool.add(reply)
+        reply.wait()
+        self._failed_steps = 0
 
-    def _step(self) -> None:
-        for reply in [reply for reply, job in self._running.items() if job.cancelled]:
-            self._pool.cancel(reply)
-            del self._running[reply]
-        self._waiting = deque(each for each in self._waiting if not each[0].cancelled)
+    def _take_jobs(self) -> None:
+        must_wait = not (self._running or self._waiting)
+        while must_wait or not self._inbox.empty():
+            must_wait = False
+            if job := self._inbox.get():
+                self._waiting += ((job, reply) for reply in job.replies)
+
+    def _drop_cancelled(self) -> None:
+        for reply, job in list(self._running.items()):
+            if job.cancelled:
+                self._forget(reply)
+        self._waiting = deque((job, reply) for job, reply in self._waiting if not job.cancelled)
+
+    def _admit(self) -> None:
         while self._waiting and len(self._pool) < self._pool.slots:
             job, reply = self._waiting.popleft()
             self._running[reply] = job
-            self._pool.add(reply)
-        for reply in self._pool.step() if self._running else ():
-            self._running[reply].report(reply)
-            if reply.finish_reason or reply.failure:
-                del self._running[reply]
+            attempt(reply, partial(self._pool.add, reply), None)
+            if reply.failure:
+                self._report(reply)
+
+    def _step(self) -> None:
+        try:
+            changed = self._pool.step() if self._running else []
+        except Fatal:
+            raise
+        except Exception as error:
+            # The pool has ended the replies of the pass. No signal raises here, so it is a fault of ours.
+            changed = [reply for reply in self._running if reply.ended]
+            if not changed:
+                raise
+            for reply in changed:
+                if reply.failure:
+                    reply.failure = as_failure(error)
+        if changed:
+            self._failed_steps = self._failed_steps + 1 if all(reply.failure for reply in changed) else 0
+        for reply in changed:
+            self._report(reply)
+
+    def _report(self, reply: Reply) -> None:
+        if isinstance(reply.failure, Fatal):
+            raise reply.failure
+        self._running[reply].report(reply)
+        if reply.ended:
+            self._forget(reply)
+
+    def _forget(self, reply: Reply) -> None:
+        self._pool.cancel(reply)
+        del self._running[reply]

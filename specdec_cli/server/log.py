@@ -1,0 +1,133 @@
+"""A line for each request. It holds none of a client's text, which includes paths and headers."""
+
+import logging
+import queue
+import threading
+from dataclasses import dataclass
+from time import perf_counter
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..api.failures import as_failure
+from ..base.errors import SpecdecError
+from ..base.reporting import Reporter
+from ..base.wording import Spelling, Words
+
+CLIENT_LEFT = 499  # It is never sent. nginx logs the same number.
+_ENTRY = "specdec.entry"
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+_PATHS = ("/health", "/v1/models", "/v1/chat/completions", "/v1/completions")
+_MOST_WAITING_LINES = 4096
+
+
+@dataclass
+class Entry:
+    """What is known of one request, filled in while it is answered."""
+
+    status: int | None = None
+    cause: SpecdecError | None = None
+    counts: tuple[int, int, int] | None = None  # tokens of the prompt, of the cache and of the answer
+
+    def fail(self, status: int, cause: Words | SpecdecError) -> None:
+        """A stream that fails is logged with its error's status, although it began with 200."""
+        self.status = status
+        self.cause = cause if isinstance(cause, SpecdecError) else SpecdecError(cause)
+
+
+def entry_of(scope: Scope) -> Entry:
+    entry: Entry = scope[_ENTRY]
+    return entry
+
+
+class Log:
+    """It writes on a thread of its own, so a reader that is slow or stuck holds up no request."""
+
+    def __init__(self, reporter: Reporter, spell: Spelling) -> None:
+        """`spell` words options for whoever started the server."""
+        self._reporter = reporter
+        self._spell = spell
+        self._lines: queue.Queue[tuple[str, bool]] = queue.Queue(_MOST_WAITING_LINES)
+        self._dropped = 0
+        self._writer = threading.Thread(target=self._write_lines, name="log", daemon=True)
+        self._writer.start()
+
+    def write(self, line: str, is_warning: bool = False) -> None:
+        """Only warnings are shown by a reporter that is quiet."""
+        try:
+            if self._dropped:
+                self._lines.put_nowait(
+                    (f"The log was not being read, and lost {self._dropped:,} lines.", True)
+                )
+                self._dropped = 0
+            self._lines.put_nowait((line, is_warning))
+        except queue.Full:
+            self._dropped += 1
+
+    def warn(self, error: SpecdecError) -> None:
+        self.write(error.worded(self._spell), is_warning=True)
+
+    def close(self, seconds: float) -> bool:
+        """Whether all its lines were written within this time."""
+        self._lines.shutdown()
+        self._writer.join(seconds)
+        return not self._writer.is_alive()
+
+    def recording(self, app: ASGIApp) -> ASGIApp:
+        async def recorded(scope: Scope, receive: Receive, send: Send) -> None:
+            started = perf_counter()
+            entry = scope[_ENTRY] = Entry()
+
+            async def send_and_note(message: Message) -> None:
+                entry.status = entry.status or message.get("status")
+                await send(message)
+
+            try:
+                await app(scope, receive, send_and_note)
+            except BaseException as error:
+                entry.fail(500, as_failure(error))
+                raise
+            finally:
+                self._record(scope, entry, perf_counter() - started)
+
+        return recorded
+
+    def _record(self, scope: Scope, entry: Entry, seconds: float) -> None:
+        status = entry.status or CLIENT_LEFT
+        parts = [f"{_route(scope)} {status}", f"{seconds:.2f} s"]
+        if entry.counts:
+            prompt, cached, generated = entry.counts
+            parts.append(f"{prompt:,} prompt tokens ({cached:,} cached), {generated:,} generated")
+        if entry.cause:
+            parts.append(entry.cause.worded(self._spell))
+        self.write(" · ".join(parts), is_warning=status >= 500)
+
+    def _write_lines(self) -> None:
+        while True:
+            try:
+                line, is_warning = self._lines.get()
+                (self._reporter.notice if is_warning else self._reporter.remark)(line)
+            except queue.ShutDown:
+                return
+            except OSError:  # The terminal has gone.
+                pass
+
+
+class MalformedRequests(logging.Handler):
+    """uvicorn refuses what is not HTTP before any app sees it. Its other records could quote a client."""
+
+    def __init__(self, log: Log) -> None:
+        super().__init__()
+        self._log = log
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if str(record.msg).startswith("Invalid HTTP request"):
+            self._log.write("(no route) 400 · the request is not valid HTTP")
+
+
+def _route(scope: Scope) -> str:
+    method = scope["method"] if scope["method"] in _METHODS else "(another method)"
+    if scope["path"] in _PATHS:
+        return f"{method} {scope['path']}"
+    if scope["path"].startswith("/v1/models/"):
+        return f"{method} /v1/models/(a name)"
+    return f"{method} (another path)"
