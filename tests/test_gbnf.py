@@ -99,8 +99,8 @@ REFUSED = {
     "parentheses": ("root ::= " + "(" * 9000 + '"a"' + ")" * 9000, "limit of 256"),
     "rule chain": (rule_chain(3000, "NEXT"), "limit of 256"),
     "stacked repeats": ('root ::= "a"' + "?" * 9000, "limit of 256"),
-    "fan-out": (rule_chain(40, 'NEXT "x" | (NEXT) "y"'), "100,000 steps"),
-    "empty repeats": ('root ::= ("a"?){999999999999}', "100,000 steps"),
+    "fan-out": (rule_chain(40, 'NEXT "x" | (NEXT) "y"'), "300,000 steps"),
+    "empty repeats": ('root ::= ("a"?){999999999999}', "300,000 steps"),
     "long": ('root ::= "' + "a" * 500_000 + '"', "500,000 characters"),
     "hidden left recursion": ('root ::= a root "x" | "y"\na ::= b\nb ::= ""', "root has left recursion"),
     "unknown token": ("root ::= <nothing>", "not one token"),
@@ -141,3 +141,14 @@ def test_a_grammar_that_explodes_in_the_answer_allows_nothing_more_and_spoils_no
     start = start_of(tokenizer, 'root ::= [a] root "b" | [ab] root "c" | [ac] root "d" | "."')
     assert after(start, b"a" * 40) is None
     assert after(start, [*b"aa.bd", END])
+
+
+def test_a_long_list_of_words_can_be_asked_about_a_whole_vocabulary(real):
+    with open_tokenizer([Path(real())]) as tokenizer:
+        spaced = [
+            token for token, piece in enumerate(tokenizer.pieces) if piece[:1] == b" " and piece[1:].isalpha()
+        ]
+        listed = spaced[:10_000]
+        words = "|".join(f'"{tokenizer.spelling(token)}"' for token in listed)
+        allowed = start_of(tokenizer, f"root ::= ({words})+").allows(range(tokenizer.size))
+    assert len(listed) == 10_000 and allowed[listed].all()

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from .gbnf_syntax import Repeat, Rule, Sequence, Symbol, Terminal
 
-MAX_STEPS = 100_000  # for one question about tokens
-_MAX_REMEMBERED = 300_000  # steps whose results are kept, which bounds memory
+MAX_STEPS = 300_000  # for one question about tokens
+_MAX_REMEMBERED = 500_000  # steps whose results are kept, which bounds memory
 # For each kind of lead byte in UTF-8: its values, the bytes that follow it, and the code points so spelt.
 _LEAD_BYTES = (
     (range(0xC0, 0xE0), 1, 0x80, 0x7FF),
