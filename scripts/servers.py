@@ -28,7 +28,7 @@ def listening(
         try:
             while not _is_ready(port):
                 if server.poll() is not None:
-                    sys.exit(f"this did not start: {' '.join(words)}")
+                    sys.exit(f"this did not start: {' '.join(words)}\n{_written_to(stderr)}")
                 time.sleep(0.05)
             yield port, server
         finally:
@@ -45,6 +45,13 @@ def serving(*command: object) -> Iterator[Complete]:
 def post(port: int, path: str, body: dict[str, Any]) -> dict[str, Any]:
     with _LOOPBACK.open(f"http://127.0.0.1:{port}{path}", json.dumps(body).encode()) as response:
         return dict(json.load(response))
+
+
+def _written_to(stream: Any) -> str:
+    if stream == subprocess.DEVNULL:
+        return ""
+    stream.seek(0)
+    return str(stream.read())
 
 
 def _is_ready(port: int) -> bool:
