@@ -1,5 +1,9 @@
 """A pass that fails is an error, and leaves the session able to run the next one."""
 
+import os
+import shutil
+from pathlib import Path
+
 import pytest
 from fakes import FakeModel, run, sequence
 
@@ -59,3 +63,32 @@ def test_a_preempted_sequence_keeps_its_count_of_cached_tokens():
     run(target, sequences)
     assert max(opened) > 3, "no sequence was sent back to wait"
     assert [one.reused for one in sequences] == [0, 0]
+
+
+@pytest.mark.parametrize("during_a_pass", [False, True])
+def test_a_file_that_is_cut_short_gives_an_error_and_no_text(tiny, tmp_path, monkeypatch, during_a_pass):
+    model = shutil.copy(tiny(), tmp_path / "model.gguf")
+    decode = api.llama_decode
+
+    def cut_short_and_decode(*arguments):
+        os.truncate(model, 100)
+        return decode(*arguments)
+
+    with open_session(model, "none") as session:
+        session.generate("Hello", **OPTIONS).wait()
+        if during_a_pass:
+            monkeypatch.setattr(api, "llama_decode", cut_short_and_decode)
+        else:
+            os.truncate(model, 100)
+        reply = session.generate("Goodbye", **OPTIONS)
+        with pytest.raises(SpecdecError, match="changed while it was loaded"):
+            reply.wait()
+    assert reply.token_ids == []
+
+
+def test_a_file_that_is_replaced_by_renaming_goes_on_serving(tiny, tmp_path):
+    model = shutil.copy(tiny(), tmp_path / "model.gguf")
+    with open_session(model, "none") as session:
+        expected = session.generate("Hello", **OPTIONS).wait().token_ids
+        Path(shutil.copy(tiny(seed=1), tmp_path / "new.gguf")).replace(model)
+        assert session.generate("Hello", **OPTIONS).wait().token_ids == expected

@@ -198,7 +198,7 @@ def test_conversion_interleaves_rotary_rows_and_survives_rivals_and_damage(hub, 
 
     intact = converted.read_bytes()
     converted.write_bytes(intact[:-999] + bytes(999))
-    (leftover := converted.with_name("specdec-killed.part")).write_bytes(b"half")
+    (leftover := converted.with_name("specdec-abcd1234.part")).write_bytes(b"half")
     assert run(*arguments).out == "zqzq\n"
     assert converted.read_bytes() == intact and not leftover.exists()
 

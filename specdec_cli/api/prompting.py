@@ -10,7 +10,7 @@ from ..base.wording import Option
 from ..engine.prefill import common_length
 from ..llama.tokenizer import Tokenizer
 from ..models.file import ModelFile
-from ..text.messages import text_of
+from ..text.messages import checked_size, text_of
 from ..text.prompt import ChatEncoder, Prompt, raw_prompt
 from .request import Request
 
@@ -26,7 +26,9 @@ class Prompter:
             raise EmptyPrompt("the prompt is empty")
         request = request.with_messages_of(self._file.modelfile)
         texts = [text_of(message) for message in request.messages]
-        if (size := sum(map(len, texts))) > self._limit * MAX_BYTES_PER_TOKEN:
+        if (
+            size := checked_size(request.messages, request.offered_tools)
+        ) > self._limit * MAX_BYTES_PER_TOKEN:
             raise self._too_long(f"over {size // MAX_BYTES_PER_TOKEN:,}")
         if request.raw:
             prompt = raw_prompt(self._tokenizer, texts[0])

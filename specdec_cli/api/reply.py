@@ -25,7 +25,6 @@ _CUT_BY: dict[str | None, Option | str] = {
     "stop": Option("stop"),
     "context": "the context",
 }
-CUT_BY = {"length": "--max-tokens", "stop": "--stop", "context": "the context"}
 
 
 class Stepping(Protocol):
@@ -50,7 +49,6 @@ class Reply:
         language: Language | None,
         calling: Calling | None,
         top_logprobs: int | None,
-        _step: object = None,
     ) -> None:
         self.sequence = sequence
         self.rule = sequence.rule

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -45,7 +44,7 @@ class Replier:
             self._constraints.compile(options.schema, options.grammar)
         self.prompter.encode(replace(options, prompt="a"))
 
-    def new_reply(self, request: Request, step: Callable[[], object]) -> Reply:
+    def new_reply(self, request: Request) -> Reply:
         request = request.with_options_of(self._modelfile)
         language = (
             self._constraints.compile(request.schema, request.grammar) if request.has_language else None
@@ -67,7 +66,7 @@ class Replier:
             prompt.tokens, rule, tokenizer.ends_reply, min(asked, limit), open_ended=asked > limit
         )
         sequence.draft_prompt = partial(self._draft_prompt, request, prompt.text) if self._draft else None
-        return Reply(sequence, tokenizer, stream, language, calling, request.logprobs, step)
+        return Reply(sequence, tokenizer, stream, language, calling, request.logprobs)
 
     def _draft_prompt(self, request: Request, text: str) -> list[int]:
         """A draft guesses best after its own template. Failing that, it gets the target's text."""

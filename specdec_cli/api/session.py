@@ -41,7 +41,7 @@ def open_session(
 ) -> Iterator[Session]:
     """Load a pair. `setup` takes `kernels`, `ctx`, `threads` and `gpu_layers`, as the command line does."""
     checked = Setup(**setup)
-    files = find_pair(target, draft, reporter, speculate=not plain)
+    files = find_pair(target, draft, reporter, speculate=not plain, remeasure=checked.remeasure)
     with (
         load_pair(*files, checked, reporter, speculate=not plain) as pair,
         contextlib.closing(Session(*pair, plain=plain, reporter=reporter)) as session,
@@ -103,7 +103,7 @@ class Session:
 
     def new_reply(self, request: Request) -> Reply:
         """Check a request and make its reply, for a pool to run. Any thread may call this."""
-        return self._replier.new_reply(request, lambda: None)
+        return self._replier.new_reply(request)
 
     def open_pool(self, options: Request, parallel: int | None, reuse: bool, kept_cells: int = 0) -> Pool:
         """With `reuse`, a reply may start from what earlier ones left, in at least `kept_cells` of cache."""
@@ -124,6 +124,12 @@ class Session:
 
     def sampling(self, request: Request) -> Sampling:
         return self._replier.sampling(request)
+
+    def check_files(self) -> None:
+        """Raise `ModelChanged` if a model's file is no longer what was loaded. Any thread may call this."""
+        for model in (self.target.model, self.target.head, self.draft.model if self.draft else None):
+            if model:
+                model.files.check()
 
     def close(self) -> None:
         """Waits for a step that another thread is in."""

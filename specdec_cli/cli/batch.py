@@ -185,9 +185,9 @@ def _record(session: Session, entry: Entry, outcome: Outcome, load_seconds: floa
         record |= vars(reply_record(session, outcome, load_seconds))
     if extra := {name: value for name, value in entry.fields.items() if name != ID}:
         record[_EXTRA] = extra
-    problem = outcome.worded(as_flag) if isinstance(outcome, SpecdecError) else outcome.problem
+    problem = outcome if isinstance(outcome, SpecdecError) else outcome.misfit
     if problem:
-        record |= {"line": entry.line, "error": f"{entry.place}: {problem}"}
+        record |= {"line": entry.line, "error": f"{entry.place}: {problem.worded(as_flag)}"}
     return record
 
 

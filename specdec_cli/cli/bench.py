@@ -12,7 +12,7 @@ from ..measure.bench import DEFAULTS, Benchmark
 from ..measure.bench_report import BenchReport
 from ..measure.prompts import SUITE, read_cases
 from . import tables
-from .console import print_json, reporting
+from .console import print_json, reporting, warn
 from .options import Machine
 from .safe import one_line
 from .tables import Table
@@ -29,7 +29,7 @@ def bench(
     markdown: bool,
     details: bool,
 ) -> None:
-    cases = read_cases(*prompts or [SUITE])
+    cases = read_cases(*prompts or [SUITE], notice=warn)
     defaults = {name: value for name, value in vars(DEFAULTS).items() if getattr(request, name) is None}
     request = replace(request, **defaults)
     with reporting(machine.verbose) as reporter:

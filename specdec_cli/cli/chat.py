@@ -56,7 +56,7 @@ def chat(
     ):
         session.submit(replace(request, prompt="Hello"))  # bad options fail now, not after the first message
         with open_trace(watching.trace) as trace:
-            reporter.remark(f"{name_of(session.target.file.path)} · /help lists the commands")
+            reporter.remark(f"{name_of(session.target.file)} · /help lists the commands")
             if messages := conversation.messages(None):
                 remark(f"Going on with {session_path}, which has {plural(len(messages), 'message')}.")
             Chat(session, conversation, request, reporter, watching, trace).hold()
@@ -79,6 +79,7 @@ class Chat:
             trace,
         )
         self._watching = replace(watching, view=watching.view or View.MARKDOWN)
+        options = options.with_options_of(session.target.file.modelfile)
         self._options = replace(options, seed=seed_or_random(options.seed))
         self._asked, self._answered = "", False  # the last message sent, and whether it got an answer
         self._last: Reply | None = None
@@ -155,8 +156,8 @@ class Chat:
         try:
             show_reply(session, reply, self._reporter, self._watching, self._trace)
             print_summary(session, reply)
-            if reply.problem:
-                say(f"Not valid: {reply.problem}.", "yellow")
+            if reply.misfit:
+                say(f"Not valid: {reply.misfit.worded(as_flag)}.", "yellow")
         finally:
             self._asked, self._answered = text, again or bool(reply.text)
             if reply.text:  # an answer that was stopped stays as far as it got

@@ -1,7 +1,6 @@
 """Standard error as the place for progress, notices and questions."""
 
 import contextlib
-import json
 import signal
 import sys
 import textwrap
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from rich.console import Console
 lazy from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from ..base.json_text import to_json
 from ..base.reporting import Reporter
 from .app import exit_at_once
 from .safe import one_line, printable
@@ -56,9 +56,13 @@ def remark(message: str, style: str = "dim") -> None:
         say(message, style)
 
 
+def warn(text: str) -> None:
+    say(text, "yellow")
+
+
 def print_json(record: object) -> None:
     """Dataclasses become objects."""
-    print(json.dumps(record, default=vars), flush=True)
+    print(to_json(record), flush=True)
 
 
 class ConsoleReporter(Reporter):

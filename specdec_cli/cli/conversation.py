@@ -30,9 +30,9 @@ class Conversation:
         messages = self.messages(options.system, again)
         answers = [message for message in messages if message["role"] == "assistant"]
         number = max(len(answers), options.reply_number)
-        return replace(
-            options, prompt=[*messages, {"role": "user", "content": text}], system=None, reply_number=number
-        )
+        system = "" if options.system == "" else None  # An empty one also removes a Modelfile's.
+        prompt = [*messages, {"role": "user", "content": text}]
+        return replace(options, prompt=prompt, system=system, reply_number=number)
 
     def add(self, text: str, answer: str, system: str | None, again: bool = False) -> None:
         """If the file cannot be written, the exchange is tried again with the next one."""

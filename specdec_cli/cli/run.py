@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..api.prompting import Prompter
 from ..api.request import Request
 from ..api.session import open_session
-from ..base.errors import DeviceLost, EmptyPrompt, SpecdecError
+from ..base.errors import DeviceLost, EmptyPrompt
 from ..llama.model import open_tokenizer
 from ..loading.finding import find_files
 from ..models.discovery import places_named
@@ -60,7 +60,7 @@ def show_prompt(target: str | None, request: Request, machine: Machine, as_json:
     with reporting(machine.verbose) as reporter:
         file, _ = find_files(target, [], reporter, speculate=False)
         with open_tokenizer(file.shards) as tokenizer:
-            prompt = Prompter(file, tokenizer, machine.ctx or file.trained_context).encode(request)
+            prompt = Prompter(file, tokenizer, machine.ctx or file.default_context).encode(request)
     if as_json:
         print_json({"prompt": prompt.text, "token_ids": prompt.tokens})
     elif sys.stdout.isatty():
@@ -104,5 +104,5 @@ def run(
                 if conversation.file and reply.text:  # an answer that was stopped stays as far as it got
                     conversation.add(text, reply.text, options.system)
             (print_warnings if as_json else print_summary)(session, reply, piped_lines)
-        if reply.problem:
-            raise SpecdecError(reply.problem)
+        if reply.misfit:
+            raise reply.misfit

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from pathlib import Path
 
 from ..api.request import Request
 from ..api.session import open_session
@@ -37,6 +36,9 @@ def serve(
         reporting(machine.verbose) as reporter,
         open_session(*models, plain=plain, reporter=reporter, **machine.setup()) as session,
     ):
-        path = session.target.file.path
-        name = Path(name).name if (name := name_of(path)) == str(path) else name  # no client learns a path
+        file = session.target.file
+        defaults = defaults.with_options_of(file.modelfile)
+        name = name_of(file)
+        if name == str(file.path):  # No client should learn a path.
+            name = file.path.name
         run_server(session, name, listener, access, defaults, parallel, cache_mib, Log(reporter, as_flag))

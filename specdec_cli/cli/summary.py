@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from ..api.reply import CUT_BY, Reply
+from ..api.reply import Reply
 from ..api.session import Session
+from ..base.wording import worded
 from ..drafters import COLOURS
 from ..drafters.model import DRAFT
 from ..engine.rounds import TARGET
 from .console import err, is_quiet, remark, say
+from .flags import as_flag
 from .live import pace
 
 _ENOUGH_TO_JUDGE = 8  # tokens
@@ -79,7 +81,7 @@ def print_warnings(session: Session, reply: Reply, piped_lines: int = 0) -> None
     if _draft_helped(session, reply) is False:
         remark("The draft did not help here; `specdec bench` compares it with no draft.", "yellow")
     if reply.ended_in_thought:
-        cause = CUT_BY.get(reply.finish_reason or "", "the model")
+        cause = worded(t"{reply.cut_by or 'the model'}", as_flag)
         say(
             f"No answer: {cause} ended the reply during its thinking. Allow more tokens, or pass --no-think.",
             "yellow",

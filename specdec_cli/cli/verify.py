@@ -9,7 +9,7 @@ from ..base.errors import SpecdecError
 from ..loading.fitting import Setup
 from ..measure import verify as verification
 from ..measure.prompts import SUITE, read_cases
-from .console import print_json, reporting
+from .console import print_json, reporting, warn
 from .options import Machine
 from .tables import machine_line, print_line
 
@@ -24,7 +24,7 @@ def verify(
     as_json: bool,
     details: bool,
 ) -> None:
-    cases = read_cases(*prompts) if prompts else read_cases(SUITE)[: verification.SUITE_PROMPTS]
+    cases = read_cases(*prompts, notice=warn) if prompts else read_cases(SUITE)[: verification.SUITE_PROMPTS]
     request = replace(request, max_tokens=request.max_tokens or verification.DEFAULT_TOKENS)
     with (
         reporting(machine.verbose) as reporter,

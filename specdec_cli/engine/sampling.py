@@ -66,7 +66,7 @@ def top_tokens(logits: Logits, count: int) -> Tokens:
     if count < _COLUMNS <= len(logits):
         peaks = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
         peaks.partition(-count)
-        bound = peaks[-count]  # at least `count` logits reach this
+        bound = float(peaks[-count])  # at least `count` logits reach this
     [tokens] = (logits >= bound if bound > -np.inf else logits > bound).nonzero()
     return tokens[(-logits[tokens]).argsort(kind="stable")[:count]]
 

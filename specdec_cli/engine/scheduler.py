@@ -35,6 +35,7 @@ class Scheduler:
         if sequence in self.running:
             self.running.remove(sequence)
             self._cache.release(sequence.slot)
+            sequence.slot = -1
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 

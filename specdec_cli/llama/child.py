@@ -83,7 +83,7 @@ def ask_child(module: str, probe: Probe, announce: Callable[[str], None]) -> Rep
             "the first-use check was killed, perhaps for lack of memory", "close programs and retry"
         )
     if report.server_lost:
-        raise ServerLost(report.error)
+        raise ServerLost(str(report.error))
     if not (report.result or report.error):
         cause = gist(last_words.decode(errors="replace")) or f"status {child.returncode}"
         report.error, report.crashed = f"llama.cpp crashed on {probe.shards[0]}: {cause}", True

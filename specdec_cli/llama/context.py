@@ -218,6 +218,7 @@ class Context:
                 api.llama_batch_free(self._batch)
 
     def _run(self, function: Any, batch: Any) -> None:
+        self._model.files.check()
         placement = self._model.placement
         threads = governor.threads(placement.threads) if placement.yields_cores else contextlib.nullcontext(0)
         with native_call() as hold, threads as count:
@@ -227,6 +228,7 @@ class Context:
                 status = self._call(function, self.handle, batch)
             kernel_error = self.hook.take_error() if self.hook else None
             hold.raise_pending()
+        self._model.files.check()
         if kernel_error:
             remedy = t"if that happens again, use {Option('kernels', STOCK)}"
             raise SpecdecError(f"our kernels failed ({kernel_error!r})", remedy)

@@ -63,7 +63,7 @@ def load_footprint(probe: Probe, device_names: list[str]) -> Footprint | None:
     if (stored := storage.read_entry("profiles", key)) is None:
         report = ask_child("footprint", probe, lambda _: None)
         if not report.result and report.stage != _ACCOUNTING:
-            raise SpecdecError(report.error)
+            raise SpecdecError(str(report.error))
         storage.write_entry("profiles", key, stored := json.dumps(report.result).encode())
     return Footprint(**json.loads(stored)) if json.loads(stored) else None
 

@@ -18,6 +18,7 @@ from .devices import ON_CPU, Offload, find_devices
 from .header import Header
 from .library import api, bind, log, native_call
 from .tokenizer import Tokenizer
+from .watched_files import WatchedFiles
 lazy from ..kernels.repack import Repacker
 
 STOCK = "stock"
@@ -63,7 +64,12 @@ class Model:
         if not allocated:
             options.no_alloc, options.load_mode = True, api.LLAMA_LOAD_MODE_NONE
         self._arrays = _set_offload(options, placement.offload)  # llama.cpp keeps pointers to them
-        self.handle = _load(shards, options, progress, self.call, header)
+        self.files = WatchedFiles(shards)
+        try:
+            self.handle = _load(shards, options, progress, self.call, header)
+        except BaseException:
+            self.files.close()
+            raise
         self.target_layers: list[int] = api.llama_model_target_layer_ids(self.handle)[
             : api.llama_model_target_layer_ids_n(self.handle)
         ]  # whose inputs a trained head reads
@@ -94,6 +100,7 @@ class Model:
         """Close the model's contexts first."""
         if self.repacker:
             self.repacker.close()
+        self.files.close()
         with native_call(), contextlib.suppress(DeviceLost):
             handle, self.handle = self.handle, None
             if handle:

@@ -75,7 +75,6 @@ def _catch_bus_errors() -> object:
     install = ctypes.CDLL(None).signal
     install.restype = ctypes.c_void_p
 
-    @_SignalHandler
     def on_bus_error(number: int) -> None:
         changed = [file for file in _open_files if file.has_changed]
         if not changed:  # The fault is not ours. It happens again on return, for the earlier handler.
@@ -85,8 +84,9 @@ def _catch_bus_errors() -> object:
                 os.write(2, os.fsencode(f"specdec: {file.error()}\n"))
                 os._exit(1)
 
-    earlier_handler = install(signal.SIGBUS, on_bus_error)
-    return on_bus_error
+    handler = _SignalHandler(on_bus_error)
+    earlier_handler = install(signal.SIGBUS, handler)
+    return handler
 
 
 def _blank(file: _File) -> bool:

@@ -47,8 +47,6 @@ def create(remote: hub.Remote, names: list[str], reporter: Reporter) -> Path:
     reporter.progress(f"Converting {repo} to {quant}")
     try:
         with FileLock(storage.make_section("models") / "conversion.lock"):
-            for leftover in path.parent.glob("specdec-*.part"):  # of a conversion that was killed
-                leftover.unlink()
             if not _is_intact(path):
                 with storage.atomic_path(path) as result:
                     if quant in _UNQUANTISED:

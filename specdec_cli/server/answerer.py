@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from ..api.reply import Reply
 from ..api.request import Request
 from ..api.session import Session
-from ..base.errors import SpecdecError
+from ..base.errors import ModelChanged, SpecdecError
 from .body import parse_body
 from .errors import ApiError, failure, refusal
 from .parameters import Order
@@ -45,6 +45,10 @@ class Answerer:
         self._deadlines: set[asyncio.Timeout] = set()
 
     def check_open(self) -> None:
+        try:
+            self._session.check_files()
+        except ModelChanged as error:
+            self.worker.failure = self.worker.failure or error
         if self.worker.failure:
             raise failure(self.worker.failure)
         if self._ending:
