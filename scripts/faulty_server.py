@@ -22,8 +22,8 @@ from specdec_cli.engine.constraint import Constraint
 from specdec_cli.engine.engine import Engine
 from specdec_cli.engine.policy import Policy
 from specdec_cli.engine.rule import TokenRule
-from specdec_cli.llama.context import Context
-from specdec_cli.llama.library import api
+from specdec_cli.llama.binding.context import Context
+from specdec_cli.llama.binding.library import api
 from specdec_cli.server import answerer, exchange
 from specdec_cli.server.shapes import Shape
 from specdec_cli.server.worker import Job, Worker

@@ -14,7 +14,7 @@ from specdec_cli.cli.status import exit_status
 from specdec_cli.drafters.model import ModelDrafter
 from specdec_cli.engine.costs import Costs
 from specdec_cli.kernels.compiler import runnable_instruction_sets
-from specdec_cli.llama.profile import Profile
+from specdec_cli.llama.first_use.profile import Profile
 from specdec_cli.models.reference import resolve
 
 # A shell ignores Ctrl-C in background jobs, and the processes that we test would inherit that.

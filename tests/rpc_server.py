@@ -9,7 +9,7 @@ import subprocess
 import sys
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_size_t, c_void_p, cast
 
-from specdec_cli.llama.library import bind
+from specdec_cli.llama.binding.library import bind
 
 
 @contextlib.contextmanager

@@ -18,8 +18,8 @@ from specdec_cli import Reporter, Session, SpecdecError, open_session
 from specdec_cli.api.reply import Reply
 from specdec_cli.base.errors import ModelChanged
 from specdec_cli.kernels.hook import Hook
-from specdec_cli.llama import library
-from specdec_cli.llama.context import Context
+from specdec_cli.llama.binding import library
+from specdec_cli.llama.binding.context import Context
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from processes import finish, start
 from tiny_models import CYCLE
 
 from specdec_cli import Session, SpecdecError, open_session
-from specdec_cli.llama.context import Context
+from specdec_cli.llama.binding.context import Context
 from specdec_cli.text import reading
 
 PROMPTS = ["a", "Hi there", "Hi there, you", "x" * 90, "x" * 300 + "?", "x" * 300 + "!", "é" * 200]

@@ -25,10 +25,10 @@ from specdec_cli.engine.prefill import logits_of, prefill
 from specdec_cli.engine.protocols import Feed
 from specdec_cli.engine.tree import Node, depth_first
 from specdec_cli.kernels.compiler import host_instruction_set
-from specdec_cli.llama.cache import ModelCache, Sizing
-from specdec_cli.llama.context import Context
-from specdec_cli.llama.model import Model, Placement
-from specdec_cli.llama.rollback import CHAIN, CHECKPOINT, NONE, SNAPSHOTS, TREE
+from specdec_cli.llama.binding.context import Context
+from specdec_cli.llama.binding.model import Model, Placement
+from specdec_cli.llama.cache.model_cache import ModelCache, Sizing
+from specdec_cli.llama.cache.rollback import CHAIN, CHECKPOINT, NONE, SNAPSHOTS, TREE
 
 LIMIT = 2048
 randoms = st.integers(0, 2**32).map(np.random.default_rng)

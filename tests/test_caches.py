@@ -11,8 +11,8 @@ from specdec_cli.engine.prefill import logits_of, prefill
 from specdec_cli.engine.protocols import Feed
 from specdec_cli.engine.sequence import Sequence
 from specdec_cli.engine.tree import Node, depth_first
-from specdec_cli.llama import cache
-from specdec_cli.llama.context import Context
+from specdec_cli.llama.binding.context import Context
+from specdec_cli.llama.cache import model_cache as cache
 from specdec_cli.loading.fitting import Room
 
 ROLLBACKS = {"llama": "tree", "experts": "tree", "gemma2": "tree"}

@@ -14,7 +14,7 @@ from tiny_models import END, END_THINK, THINK
 from specdec_cli import open_session
 from specdec_cli.constraints.compiler import ConstraintCompiler
 from specdec_cli.engine.sampling import top_tokens
-from specdec_cli.llama.model import open_tokenizer
+from specdec_cli.llama.binding.model import open_tokenizer
 
 SCHEMA = {
     "type": "object",

@@ -6,7 +6,7 @@ import pytest
 
 from specdec_cli import open_session
 from specdec_cli.base import cores, machine
-from specdec_cli.llama.library import api
+from specdec_cli.llama.binding.library import api
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from specdec_cli import SpecdecError
 from specdec_cli.base.errors import PromptTooLong
-from specdec_cli.llama.model import open_tokenizer
+from specdec_cli.llama.binding.model import open_tokenizer
 from specdec_cli.text.messages import MOST_MESSAGES, checked_messages, checked_size
 from specdec_cli.text.prompt import ChatEncoder
 from specdec_cli.text.sandbox import SandboxedTemplate

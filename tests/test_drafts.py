@@ -7,7 +7,7 @@ from tiny_models import CYCLE, write_model
 
 from specdec_cli import open_session
 from specdec_cli.base.errors import CheckKilled, SpecdecError
-from specdec_cli.llama.profile import Profile
+from specdec_cli.llama.first_use.profile import Profile
 from specdec_cli.loading import pair as loading
 from specdec_cli.models import choice
 from specdec_cli.models.file import read_model_file

@@ -10,7 +10,7 @@ from fakes import FakeModel, run, sequence
 from specdec_cli import SpecdecError, open_session
 from specdec_cli.engine.sampling import Sampling
 from specdec_cli.kernels.workspace import Workspace
-from specdec_cli.llama.library import api
+from specdec_cli.llama.binding.library import api
 
 OPTIONS = {"max_tokens": 24, "seed": 1}
 

@@ -11,9 +11,9 @@ from tiny_models import END, END_THINK, THINK
 from specdec_cli import SpecdecError
 from specdec_cli.constraints import gbnf_automaton
 from specdec_cli.constraints.compiler import ConstraintCompiler
-from specdec_cli.llama.library import api
-from specdec_cli.llama.model import open_tokenizer
-from specdec_cli.llama.sampler import apply_sampler
+from specdec_cli.llama.binding.library import api
+from specdec_cli.llama.binding.model import open_tokenizer
+from specdec_cli.llama.binding.sampler import apply_sampler
 
 ATOMS = ['"a"', '"ab"', '"é"', r'"\x62\n"', "[a-c]", "[^a]", "[à-ÿb-]", r"[\]\u20ac]", ".", "other", '""']
 ATOMS += ["<think>", "!</think>", "<[97-98,100]>", '"(" root ")"']

@@ -10,7 +10,7 @@ from tiny_heads import dflash, eagle, eagle_with_few_tokens, mirrored, two_heads
 from tiny_models import CYCLE
 
 from specdec_cli import open_session
-from specdec_cli.llama.heads import Head
+from specdec_cli.llama.heads.head import Head
 
 COUNT = CYCLE.decode()
 WRONG_LAYERS = [partial(eagle, layers=(1, 0, 1)), partial(dflash, layers=(1, 0))]

@@ -8,9 +8,9 @@ import pytest
 
 from specdec_cli.engine.costs import Costs
 from specdec_cli.engine.rule import TokenRule
-from specdec_cli.llama.branches import Branches
-from specdec_cli.llama.context import Context
-from specdec_cli.llama.profile import Profile
+from specdec_cli.llama.binding.context import Context
+from specdec_cli.llama.cache.branches import Branches
+from specdec_cli.llama.first_use.profile import Profile
 from specdec_cli.measure import bench, race, verify
 from specdec_cli.measure.prompts import read_cases
 from specdec_cli.measure.statistics import speed_ratio

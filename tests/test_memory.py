@@ -7,12 +7,13 @@ import pytest
 
 from specdec_cli import open_session
 from specdec_cli.base import machine
-from specdec_cli.llama import library, profile
-from specdec_cli.llama.cache import context_shape
-from specdec_cli.llama.child import HEAD, Report
-from specdec_cli.llama.context import Context
-from specdec_cli.llama.devices import Device
-from specdec_cli.llama.footprint import Footprint
+from specdec_cli.llama.binding import library
+from specdec_cli.llama.binding.context import Context
+from specdec_cli.llama.binding.devices import Device
+from specdec_cli.llama.cache.model_cache import context_shape
+from specdec_cli.llama.first_use import profile
+from specdec_cli.llama.first_use.child import HEAD, Report
+from specdec_cli.llama.first_use.footprint import Footprint
 from specdec_cli.loading import fitting
 from specdec_cli.loading.fitting import Fit, Room, Setup
 

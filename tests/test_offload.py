@@ -10,8 +10,8 @@ from tiny_heads import eagle, mirrored
 from tiny_models import CYCLE
 
 from specdec_cli import open_session
-from specdec_cli.llama import rpc
-from specdec_cli.llama.library import api
+from specdec_cli.llama.binding import rpc
+from specdec_cli.llama.binding.library import api
 
 needs_rpc = pytest.mark.skipif(not api.llama_supports_rpc(), reason="llama.cpp was built without RPC")
 MIB = 1 << 20

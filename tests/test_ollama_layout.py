@@ -9,7 +9,7 @@ from model_stores import use_private_home
 from tiny_models import WIDTH
 
 from specdec_cli import open_session
-from specdec_cli.llama.model import open_tokenizer
+from specdec_cli.llama.binding.model import open_tokenizer
 
 GEMMA_PROMPT = (
     "<start_of_turn>user\nBe brief<end_of_turn>\n<start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\n"

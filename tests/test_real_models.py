@@ -16,8 +16,8 @@ from specdec_cli.engine.sampling import log_probabilities
 from specdec_cli.engine.tree import chain
 from specdec_cli.kernels import compiler, formats
 from specdec_cli.kernels.ggml import KernelsUnavailable
-from specdec_cli.llama.audit import audit_kernels
-from specdec_cli.llama.model import Model, Placement
+from specdec_cli.llama.binding.model import Model, Placement
+from specdec_cli.llama.first_use.audit import audit_kernels
 from specdec_cli.measure.prompts import SUITE, read_cases
 
 PROMPTS = [case.prompt for case in read_cases(SUITE)]

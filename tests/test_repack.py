@@ -23,7 +23,7 @@ from specdec_cli.kernels.ggml import CustomOp, KernelsUnavailable
 from specdec_cli.kernels.matmul import Matmul
 from specdec_cli.kernels.repack import Repacker
 from specdec_cli.kernels.schedule import Schedule
-from specdec_cli.llama import probe
+from specdec_cli.llama.first_use import probe
 from specdec_cli.loading import fitting, pair
 
 QUANTISED = [name for name, each in FORMATS.items() if not isinstance(each, FloatFormat)]

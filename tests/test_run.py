@@ -8,9 +8,9 @@ from tiny_models import CYCLE
 
 from specdec_cli import SpecdecError
 from specdec_cli.base import machine
-from specdec_cli.llama import hooking, library
-from specdec_cli.llama.model import Model
-from specdec_cli.llama.profile import Profile
+from specdec_cli.llama.binding import hooking, library
+from specdec_cli.llama.binding.model import Model
+from specdec_cli.llama.first_use.profile import Profile
 from specdec_cli.loading import pair
 
 COUNT = CYCLE.decode()

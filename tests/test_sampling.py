@@ -10,7 +10,7 @@ from specdec_cli.base.errors import SpecdecError
 from specdec_cli.engine.noise import gumbel
 from specdec_cli.engine.rule import TokenRule
 from specdec_cli.engine.sampling import Sampling, top_tokens
-from specdec_cli.llama.sampler import reference_distribution
+from specdec_cli.llama.binding.sampler import reference_distribution
 from specdec_cli.measure.statistics import chi_square_p
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 2000).astype(np.float32)

@@ -13,7 +13,7 @@ from tiny_models import END
 from specdec_cli import SpecdecError
 from specdec_cli.constraints import checker
 from specdec_cli.constraints.compiler import ConstraintCompiler
-from specdec_cli.llama.model import open_tokenizer
+from specdec_cli.llama.binding.model import open_tokenizer
 
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"

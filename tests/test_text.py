@@ -10,7 +10,7 @@ from tiny_models import BOS, END, START, THINK
 
 from specdec_cli import open_session
 from specdec_cli.api.request import Request
-from specdec_cli.llama.model import open_tokenizer
+from specdec_cli.llama.binding.model import open_tokenizer
 from specdec_cli.text.sections import specials_in, tokens_of
 from specdec_cli.text.stream import TextStream
 from specdec_cli.text.thinking import ReplyFormat

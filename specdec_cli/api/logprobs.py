@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..engine.protocols import Logits
 from ..engine.sampling import log_probabilities, top_tokens
-from ..llama.tokenizer import Tokenizer
+from ..llama.binding.tokenizer import Tokenizer
 
 _LEAST = -9999.0  # JSON has no infinity, and no NaN
 

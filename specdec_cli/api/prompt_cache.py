@@ -7,9 +7,9 @@ from pathlib import Path
 from ..base.reporting import Reporter
 from ..engine.prefill import common_length, prefill
 from ..engine.sequence import Sequence
-from ..llama.cache import ModelCache
-from ..llama.model import STOCK
-from ..llama.state_file import StoredState, open_state, write_state
+from ..llama.binding.model import STOCK
+from ..llama.cache.model_cache import ModelCache
+from ..llama.cache.state_file import StoredState, open_state, write_state
 from ..loading.pair import Loaded
 
 _VERSION = 1

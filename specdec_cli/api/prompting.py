@@ -8,7 +8,7 @@ from ..base.errors import EmptyPrompt, PromptTooLong, SpecdecError
 from ..base.limits import MAX_BYTES_PER_TOKEN
 from ..base.wording import Option
 from ..engine.prefill import common_length
-from ..llama.tokenizer import Tokenizer
+from ..llama.binding.tokenizer import Tokenizer
 from ..models.file import ModelFile
 from ..text.messages import checked_size, text_of
 from ..text.prompt import ChatEncoder, Prompt, raw_prompt

@@ -13,7 +13,7 @@ from ..base.wording import Option
 from ..constraints.compiler import Calling, Language
 from ..engine.rounds import Pick, Round, Statistics
 from ..engine.sequence import Sequence
-from ..llama.tokenizer import Tokenizer
+from ..llama.binding.tokenizer import Tokenizer
 from ..text.calls import ToolCall
 from ..text.messages import Message
 from ..text.stream import Span, TextStream

@@ -11,7 +11,7 @@ from ..base.errors import SpecdecError
 from ..base.limits import LIMITS
 from ..base.reporting import SILENT, Reporter
 from ..engine.sampling import Sampling
-from ..llama.rollback import NONE
+from ..llama.cache.rollback import NONE
 from ..loading.engines import EngineOptions, Engines, Tester
 from ..loading.finding import Reference, find_pair
 from ..loading.fitting import Setup
@@ -24,7 +24,7 @@ from .pool import Pool
 from .reply import Reply
 from .replying import Replier
 from .request import Request
-lazy from ..llama.state_file import check_replaceable
+lazy from ..llama.cache.state_file import check_replaceable
 lazy from .prompt_cache import PromptCache
 
 __all__ = ["Reply", "Session", "open_session"]

@@ -13,7 +13,7 @@ from ..base.json_text import to_json
 from ..base.reporting import Reporter
 from .app import exit_at_once
 from .safe import one_line, printable
-lazy from ..llama.library import log
+lazy from ..llama.binding.library import log
 
 # No markup or highlighting: names and text from users and models stay as they are.
 out = Console(markup=False, highlight=False, emoji=False)

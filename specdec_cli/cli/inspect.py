@@ -1,7 +1,7 @@
 """`specdec inspect`."""
 
 from ..base.machine import readable_size
-from ..llama.rollback import ROLLBACKS
+from ..llama.cache.rollback import ROLLBACKS
 from ..loading.finding import check_draft, find_pair
 from ..loading.fitting import Setup
 from ..measure.inspection import FileFacts, Inspection, inspect_pair

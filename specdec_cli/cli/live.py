@@ -8,7 +8,7 @@ from ..api.reply import Reply, ReplyRound
 from ..api.session import Session
 from ..drafters import COLOURS
 from ..engine.rounds import Round
-from ..llama.tokenizer import Tokenizer
+from ..llama.binding.tokenizer import Tokenizer
 from .console import ConsoleReporter, err, is_quiet, out
 from .markdown import MarkdownView
 from .options import View, Watching

@@ -10,7 +10,7 @@ from ..api.prompting import Prompter
 from ..api.request import Request
 from ..api.session import open_session
 from ..base.errors import DeviceLost, EmptyPrompt
-from ..llama.model import open_tokenizer
+from ..llama.binding.model import open_tokenizer
 from ..loading.finding import find_files
 from ..models.discovery import places_named
 from ..text.messages import text_of

@@ -15,7 +15,7 @@ from ..base.lines import is_regular_file, write_line
 from ..base.locks import try_lock
 from .streams import is_same_file
 lazy from ..engine.rounds import Round
-lazy from ..llama.tokenizer import Tokenizer
+lazy from ..llama.binding.tokenizer import Tokenizer
 
 _LINE_START = b'{"round": '
 _LONGEST_LINE = 1 << 20

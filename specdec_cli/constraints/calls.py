@@ -8,7 +8,7 @@ import numpy as np
 
 from ..engine.constraint import Matcher
 from ..engine.protocols import Logits, Mask
-from ..llama.tokenizer import Tokenizer
+from ..llama.binding.tokenizer import Tokenizer
 from ..text.calls import CALL_ID, ID_PATTERN, CallFormat
 from ..text.messages import split_at
 from .thought import Anything, begun_at_end, overrunning

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..base.errors import SpecdecError
 from ..engine.constraint import Matcher
-from ..llama.tokenizer import Tokenizer
+from ..llama.binding.tokenizer import Tokenizer
 from ..text.calls import CallFormat
 from ..text.tools import Tool, name_of
 from .calls import Trigger, UntilTrigger, call_grammar

@@ -13,7 +13,7 @@ from ..base.errors import SpecdecError
 from ..engine.constraint import Matcher
 from ..engine.protocols import Logits, Mask
 from ..engine.sampling import Tokens, top_tokens
-from ..llama.tokenizer import Tokenizer
+from ..llama.binding.tokenizer import Tokenizer
 from . import gbnf_syntax
 from .gbnf_automaton import MAX_STEPS, Automaton, State, TooMuchWork
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple, NoReturn
 
 from ..base.errors import SpecdecError
-from ..llama.tokenizer import Tokenizer
+from ..llama.binding.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 500_000
 MAX_DEPTH = 256  # of parentheses, and of rules that each begin with the next

@@ -9,7 +9,7 @@ import numpy as np
 from ..base.errors import SpecdecError, gist
 from ..engine.constraint import MaskMatcher
 from ..engine.protocols import Mask
-from ..llama.tokenizer import Tokenizer
+from ..llama.binding.tokenizer import Tokenizer
 from .large_stack import on_large_stack
 
 # These keep one token from holding the engine for long. llguidance's defaults are lower, and give up on

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..engine.constraint import MaskMatcher, Matcher
 from ..engine.protocols import Logits, Mask
-from ..llama.tokenizer import Tokenizer
+from ..llama.binding.tokenizer import Tokenizer
 from ..text.thinking import ReplyFormat
 
 

@@ -7,7 +7,7 @@ from ..engine.drafter import Place
 from ..engine.protocols import Feed, Logits
 from ..engine.sequence import Sequence
 from ..engine.tree import Node, Probabilities
-from ..llama.heads import BlockHead
+from ..llama.heads.head import BlockHead
 from .model import ModelDrafter
 from .view import View
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..engine.protocols import Logits
 from ..engine.sampling import top_tokens
-from ..llama.tokenizer import Tokenizer
+from ..llama.binding.tokenizer import Tokenizer
 
 _TRANSLATED = 24  # of the draft's best tokens
 _BYTE_TOKENS_END = 1024  # vocabularies put their tokens for single bytes near the start

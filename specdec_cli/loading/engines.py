@@ -14,10 +14,10 @@ from ..engine.engine import Engine
 from ..engine.policy import Policy
 from ..engine.protocols import MAX_WIDTH
 from ..engine.sequence import Sequence
-from ..llama.cache import ModelCache
-from ..llama.headed_cache import HeadedCache
-from ..llama.heads import BlockHead, new_head
-from ..llama.rollback import CHAIN, CHECKPOINT, NONE, TREE, Rollback
+from ..llama.cache.model_cache import ModelCache
+from ..llama.cache.rollback import CHAIN, CHECKPOINT, NONE, TREE, Rollback
+from ..llama.heads.head import BlockHead, new_head
+from ..llama.heads.headed_cache import HeadedCache
 from ..models.pairing import same_tokenizer
 from .pair import Loaded
 

@@ -13,11 +13,11 @@ from ..base.limits import check_numbers
 from ..base.machine import readable_size
 from ..base.reporting import Reporter
 from ..base.wording import Option
-from ..llama.child import Probe
-from ..llama.devices import ON_CPU, Device, Offload, find_devices
-from ..llama.footprint import Footprint, load_footprint
-from ..llama.model import STOCK
-from ..llama.rpc import checked_endpoints
+from ..llama.binding.devices import ON_CPU, Device, Offload, find_devices
+from ..llama.binding.model import STOCK
+from ..llama.binding.rpc import checked_endpoints
+from ..llama.first_use.child import Probe
+from ..llama.first_use.footprint import Footprint, load_footprint
 from ..models.file import ModelFile
 
 WORKING_BYTES = 250_000_000  # Python and its libraries

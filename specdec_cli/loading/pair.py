@@ -10,11 +10,11 @@ from ..base.errors import CheckKilled, Fatal, OutOfMemory, ServerLost, SpecdecEr
 from ..base.machine import readable_size
 from ..base.reporting import SILENT, Reporter
 from ..drafters.view import View
-from ..llama import hooking
-from ..llama.cache import Sizing
-from ..llama.child import HEAD, KERNELS
-from ..llama.model import Model, Placement
-from ..llama.profile import Profile, load_profile
+from ..llama.binding import hooking
+from ..llama.binding.model import Model, Placement
+from ..llama.cache.model_cache import Sizing
+from ..llama.first_use.child import HEAD, KERNELS
+from ..llama.first_use.profile import Profile, load_profile
 from ..models.choice import never_choose
 from ..models.file import ModelFile
 from .finding import Draft, check_draft

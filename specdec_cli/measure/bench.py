@@ -9,7 +9,7 @@ from ..api.session import Session
 from ..base import machine
 from ..base.errors import SpecdecError
 from ..base.reporting import Reporter
-from ..llama.model import STOCK
+from ..llama.binding.model import STOCK
 from ..loading.finding import Draft, check_draft, run_command
 from ..loading.fitting import Setup
 from ..loading.pair import draft_setup, load, load_pair

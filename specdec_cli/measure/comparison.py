@@ -14,7 +14,7 @@ from ..drafters.scripted import ScriptedDrafter
 from ..engine.protocols import Logits
 from ..engine.rounds import Pick
 from ..engine.sampling import Tokens, log_probabilities, top_tokens
-from ..llama.profile import Profile
+from ..llama.first_use.profile import Profile
 
 ROUNDING, FAULT, RELAXED = "rounding", "fault", "relaxed"
 _KEPT_LOGITS = 32

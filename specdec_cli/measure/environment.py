@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from ..base import machine
-from ..llama import library
+from ..llama.binding import library
 from ..loading.pair import Loaded
 
 type Curve = dict[str, float]  # milliseconds of a pass, by width

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..base import machine
 from ..base.reporting import Reporter
 from ..engine.costs import Costs
-from ..llama.child import KERNELS
+from ..llama.first_use.child import KERNELS
 from ..loading.engines import HEAD_ACCEPTANCE_RATE
 from ..loading.finding import Draft, run_command
 from ..loading.fitting import WORKING_BYTES, Setup, least_tokens, planned_tokens

@@ -14,8 +14,8 @@ from ..engine.protocols import MAX_WIDTH, Logits
 from ..engine.rule import TokenRule
 from ..engine.sampling import Sampling, log_probabilities
 from ..engine.tree import chain
-from ..llama.model import STOCK
-from ..llama.sampler import reference_distribution
+from ..llama.binding.model import STOCK
+from ..llama.binding.sampler import reference_distribution
 from ..loading.fitting import Setup
 from ..loading.pair import Loaded, load
 from .comparison import FAULT, Comparison, Divergence, compare

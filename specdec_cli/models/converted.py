@@ -11,7 +11,7 @@ lazy from filelock import FileLock
 from ..base import storage
 from ..base.errors import SpecdecError
 from ..base.reporting import Reporter
-from ..llama.quantise import QUANTS, quantise
+from ..llama.binding.quantise import QUANTS, quantise
 from . import hub
 lazy from .conversion import Conversion
 

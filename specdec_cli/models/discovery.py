@@ -12,7 +12,7 @@ import platformdirs
 
 from ..base import cores, storage
 from ..base.errors import BadFile, SpecdecError
-from ..llama.architectures import is_known
+from ..llama.binding.architectures import is_known
 from . import converted, hub, ollama
 from .file import ModelFile, read_model_file, shard_names
 from .folders import files_under, lm_studio_folders, ollama_folders

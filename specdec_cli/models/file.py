@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import BadFile
-from ..llama import ollama_layout
-from ..llama.header import Header, read_header
+from ..llama.binding import ollama_layout
+from ..llama.binding.header import Header, read_header
 from .modelfile import Modelfile
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from ..base.errors import SpecdecError
-from ..llama.tokenizer import Tokenizer
+from ..llama.binding.tokenizer import Tokenizer
 from .calls import CallFormat
 from .messages import TAG, Message, checked_size, parts_of, split_at
 from .sections import specials_in, tokens_of

@@ -1,6 +1,6 @@
 """Tokenising in sections, since llama.cpp's time grows with the square of a text's special tokens."""
 
-from ..llama.tokenizer import Tokenizer
+from ..llama.binding.tokenizer import Tokenizer
 from .messages import TAG
 
 _SECTION = 4096  # characters

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from ..engine.prefill import common_length
-from ..engine.tree import Node
+from ...engine.prefill import common_length
+from ...engine.tree import Node
+from ..binding.context import Context, Row, State
+from ..binding.model import Model
 from .branches import Branches, SpareIds
-from .context import Context, Row, State
-from .model import Model
 from .rollback import Rollback
 
 _PROMPT_MARGIN = 8  # a template may spell the end of a prompt differently once the reply is history

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..engine.protocols import Logits
-from ..engine.sampling import Sampling, Tokens
+from ...engine.protocols import Logits
+from ...engine.sampling import Sampling, Tokens
 from .library import api
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])

@@ -9,13 +9,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..base import machine, storage
-from ..base.errors import CheckKilled, ServerLost, SpecdecError, gist
-from ..kernels.ggml import KernelsUnavailable
-from . import library
-from .devices import Offload
-from .model import STOCK, Placement
-from .rpc import check_free
+from ...base import machine, storage
+from ...base.errors import CheckKilled, ServerLost, SpecdecError, gist
+from ...kernels.ggml import KernelsUnavailable
+from ..binding import library
+from ..binding.devices import Offload
+from ..binding.model import STOCK, Placement
+from ..binding.rpc import check_free
 
 KERNELS, HEAD, MODEL, SHARING = "kernels", "head", "model", "sharing"
 _STOPPED_FROM_OUTSIDE = (2, 9, 15)  # SIGINT, SIGKILL, SIGTERM

@@ -13,7 +13,7 @@ from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import SpecdecError
+from ...base.errors import SpecdecError
 from .header import ARRAY, NUMBER_TYPES, Header, parsed, read_header
 from .library import bind, native_call
 from .ollama_layout import Corrections, corrections

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ..engine.protocols import Feed, Logits
-from .cache import ModelCache, Sizing
-from .context import Context, Hidden, Row, Shape
-from .heads import Head
-from .library import api
-from .model import Model
-from .rollback import Rollback
+from ...engine.protocols import Feed, Logits
+from ..binding.context import Context, Hidden, Row, Shape
+from ..binding.library import api
+from ..binding.model import Model
+from ..cache.model_cache import ModelCache, Sizing
+from ..cache.rollback import Rollback
+from .head import Head
 
 _MOST_WAITING = 128  # hidden states held for a slot whose head is not being asked
 

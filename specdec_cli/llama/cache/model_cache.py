@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-from ..base.errors import OutOfMemory
-from ..engine.protocols import MAX_WIDTH, Feed, Logits
+from ...base.errors import OutOfMemory
+from ...engine.protocols import MAX_WIDTH, Feed, Logits
+from ..binding.context import Context, Row, Shape, batch_rows
+from ..binding.model import Model
 from .branches import SpareIds
-from .context import Context, Row, Shape, batch_rows
-from .model import Model
 from .rollback import Rollback
 from .slot import Slot, longest_full_window
 

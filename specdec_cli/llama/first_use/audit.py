@@ -7,12 +7,12 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from ..engine.protocols import Logits
-from ..kernels.ggml import KernelsUnavailable, Tensor
-from . import hooking
-from .context import Context, Row, Shape
-from .library import api
-from .model import Model
+from ...engine.protocols import Logits
+from ...kernels.ggml import KernelsUnavailable, Tensor
+from ..binding import hooking
+from ..binding.context import Context, Row, Shape
+from ..binding.library import api
+from ..binding.model import Model
 
 # Both sides round their inputs to 8 bits, each in its own way, which accounts for up to about 2%.
 _TOLERANCE = 0.05

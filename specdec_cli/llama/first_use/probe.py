@@ -9,21 +9,21 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.cores import Crowding, usable_cores
-from ..base.errors import SpecdecError
-from ..engine.prefill import logits_of
-from ..engine.protocols import MAX_WIDTH, Feed, Logits
-from ..engine.tree import Node, chain, depth_first
-from ..kernels.ggml import KernelsUnavailable
-from . import hooking
+from ...base.cores import Crowding, usable_cores
+from ...base.errors import SpecdecError
+from ...engine.prefill import logits_of
+from ...engine.protocols import MAX_WIDTH, Feed, Logits
+from ...engine.tree import Node, chain, depth_first
+from ...kernels.ggml import KernelsUnavailable
+from ..binding import hooking
+from ..binding.model import STOCK, Model
+from ..cache.model_cache import ModelCache, Sizing
+from ..cache.rollback import CHAIN, CHECKPOINT, NONE, SNAPSHOTS, TREE, Rollback
+from ..heads.head import new_head
+from ..heads.headed_cache import HeadedCache
 from .audit import audit_kernels
-from .cache import ModelCache, Sizing
 from .child import HEAD, KERNELS, MODEL, SHARING, Probe, answer_parent, enter
-from .headed_cache import HeadedCache
-from .heads import new_head
-from .model import STOCK, Model
 from .profile import Profile
-from .rollback import CHAIN, CHECKPOINT, NONE, SNAPSHOTS, TREE, Rollback
 
 _TEXT = (
     "To make a cup of tea, first bring some water to a boil. Then pour the water over the tea bag, let it "

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
-from ..base.errors import SpecdecError
-from ..base.part_files import remove_abandoned_parts, temporary_path
+from ...base.errors import SpecdecError
+from ...base.part_files import remove_abandoned_parts, temporary_path
 
 _START, _END = b"qsgg", b"specdec prompt cache"  # the first is llama.cpp's
 _HEAD = struct.Struct("<4sII")  # the start, llama.cpp's version, and how many tokens follow

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from ..base import machine
-from ..base.errors import ModelChanged
+from ...base import machine
+from ...base.errors import ModelChanged
 
 _MAP_FIXED = 0x10  # Python's mmap module does not export it.
 _SignalHandler = ctypes.CFUNCTYPE(None, ctypes.c_int)

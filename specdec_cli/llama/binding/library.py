@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import SpecdecError
-from ..base.signals import Hold, call_held, holding
+from ...base.errors import SpecdecError
+from ...base.signals import Hold, call_held, holding
 
 TESTED_RELEASE = "0.3.38"
 _REINSTALL = f"run `pip install --force-reinstall --no-cache-dir llama-cpp-python=={TESTED_RELEASE}`"

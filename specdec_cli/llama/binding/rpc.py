@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterable
 from ctypes import c_char_p, c_size_t, c_void_p
 
-from ..base.errors import ServerLost, SpecdecError
+from ...base.errors import ServerLost, SpecdecError
 from .device_thread import on_device_thread
 from .library import RELEASE, bind
 

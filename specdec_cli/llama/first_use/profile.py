@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..base import cores, storage
-from ..base.errors import SpecdecError
-from ..engine.costs import Costs
-from ..kernels.ggml import KernelsUnavailable
-from ..kernels.schedule import Schedule
-from . import hooking
+from ...base import cores, storage
+from ...base.errors import SpecdecError
+from ...engine.costs import Costs
+from ...kernels.ggml import KernelsUnavailable
+from ...kernels.schedule import Schedule
+from ..binding import hooking
+from ..binding.devices import Device
+from ..binding.model import STOCK
+from ..cache.rollback import CHECKPOINT, ROLLBACKS, Rollback
 from .child import HEAD, KERNELS, MODEL, Probe, ask_child
-from .devices import Device
-from .model import STOCK
-from .rollback import CHECKPOINT, ROLLBACKS, Rollback
 
 _USUAL_AGREEMENT = 0.65
 _SLOWEST_DRAFT = 0.7  # of the target's time for a pass

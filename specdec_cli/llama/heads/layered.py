@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..engine.protocols import Logits
-from .context import Context, Hidden, Row, Shape, State
-from .library import api
-from .model import Model
+from ...engine.protocols import Logits
+from ..binding.context import Context, Hidden, Row, Shape, State
+from ..binding.library import api
+from ..binding.model import Model
 
 
 class LayeredContext(Context):

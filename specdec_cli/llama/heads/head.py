@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..base.errors import SpecdecError
-from ..engine.prefill import prefill
-from ..engine.protocols import MAX_WIDTH, Feed, Logits
-from ..engine.tree import Node
-from .cache import ModelCache, Sizing
-from .context import Context, Hidden, Row, Shape
+from ...base.errors import SpecdecError
+from ...engine.prefill import prefill
+from ...engine.protocols import MAX_WIDTH, Feed, Logits
+from ...engine.tree import Node
+from ..binding.context import Context, Hidden, Row, Shape
+from ..binding.library import api
+from ..binding.model import Model
+from ..cache.model_cache import ModelCache, Sizing
+from ..cache.rollback import CHAIN, TREE, Rollback
 from .layered import LayeredContext
-from .library import api
-from .model import Model
-from .rollback import CHAIN, TREE, Rollback
 
 
 def new_head(model: Model, target: Model, rollback: Rollback, sizing: Sizing) -> Head:

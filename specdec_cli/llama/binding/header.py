@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import BadFile
+from ...base.errors import BadFile
 from .library import bind, log, native_call
 
 _STRING = 8

@@ -5,14 +5,14 @@ from functools import cache
 
 lazy from llvmlite import binding
 
-from ..kernels.ggml import KernelsUnavailable, Ops, Tensor, confirm_layout
-from ..kernels.schedule import Schedule, schedules_for
+from ...kernels.ggml import KernelsUnavailable, Ops, Tensor, confirm_layout
+from ...kernels.schedule import Schedule, schedules_for
 from .library import RELEASE, TESTED_RELEASE, bind
 from .model import Model
-lazy from ..kernels import compiler
-lazy from ..kernels.hook import Hook
-lazy from ..kernels.isa import INSTRUCTION_SETS
-lazy from ..kernels.repack import Repacker
+lazy from ...kernels import compiler
+lazy from ...kernels.hook import Hook
+lazy from ...kernels.isa import INSTRUCTION_SETS
+lazy from ...kernels.repack import Repacker
 
 _WEIGHTS = 1  # ggml's name for what a buffer is used for
 

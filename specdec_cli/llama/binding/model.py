@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import DeviceLost, SpecdecError
-from ..base.signals import call_held
-from ..kernels.schedule import DEFAULT_SCHEDULE, Schedule
+from ...base.errors import DeviceLost, SpecdecError
+from ...base.signals import call_held
+from ...kernels.schedule import DEFAULT_SCHEDULE, Schedule
 from .corrected_header import files_to_load
 from .device_thread import directly, on_device_thread
 from .devices import ON_CPU, Offload, find_devices
@@ -19,7 +19,7 @@ from .header import Header
 from .library import api, bind, log, native_call
 from .tokenizer import Tokenizer
 from .watched_files import WatchedFiles
-lazy from ..kernels.repack import Repacker
+lazy from ...kernels.repack import Repacker
 
 STOCK = "stock"
 

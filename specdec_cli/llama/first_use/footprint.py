@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from ..base import storage
-from ..base.errors import SpecdecError
-from .breakdown import memory_breakdown
-from .cache import context_shape
+from ...base import storage
+from ...base.errors import SpecdecError
+from ..binding.breakdown import memory_breakdown
+from ..binding.context import Context
+from ..binding.devices import find_devices
+from ..binding.library import api
+from ..binding.model import Model
+from ..cache.model_cache import context_shape
+from ..cache.rollback import SNAPSHOTS, TREE
+from ..cache.slot import longest_full_window
 from .child import MODEL, Probe, answer_parent, ask_child, enter
-from .context import Context
-from .devices import find_devices
-from .library import api
-from .model import Model
-from .rollback import SNAPSHOTS, TREE
-from .slot import longest_full_window
 
 _ACCOUNTING = "accounting"
 _NO_LIMIT = 1 << 40

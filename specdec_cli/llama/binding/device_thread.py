@@ -15,9 +15,9 @@ from concurrent.futures import Future, wait
 from functools import cache, partial
 from typing import Any
 
-from ..base.errors import DeviceLost, ServerLost, gist
-from ..base.signals import holding
-from ..base.wording import Option
+from ...base.errors import DeviceLost, ServerLost, gist
+from ...base.signals import holding
+from ...base.wording import Option
 from .library import bind, log
 
 _AbortHook = ctypes.CFUNCTYPE(None, ctypes.c_char_p)

@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.cores import governor
-from ..base.errors import DeviceLost, OutOfMemory, SpecdecError
-from ..base.signals import Hold
-from ..base.wording import Option
-from ..engine.protocols import MAX_WIDTH, Logits
+from ...base.cores import governor
+from ...base.errors import DeviceLost, OutOfMemory, SpecdecError
+from ...base.signals import Hold
+from ...base.wording import Option
+from ...engine.protocols import MAX_WIDTH, Logits
 from . import hooking
 from .devices import without_accelerators
 from .library import api, log, native_call
 from .model import STOCK, Model
-lazy from ..kernels.hook import Hook
+lazy from ...kernels.hook import Hook
 
 State = NDArray[np.uint8]
 Hidden = NDArray[np.float32]

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
-from ..base.errors import SpecdecError
+from ...base.errors import SpecdecError
 from .library import api
 
 # llama.cpp splits some vocabularies with a recursive regex, which a long run of one kind overflows.

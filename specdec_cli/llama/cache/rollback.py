@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..engine.protocols import MAX_WIDTH
+from ...engine.protocols import MAX_WIDTH
 
 
 @dataclass(frozen=True)

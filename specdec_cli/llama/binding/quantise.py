@@ -5,7 +5,7 @@ import os
 import threading
 from pathlib import Path
 
-from ..base.errors import SpecdecError
+from ...base.errors import SpecdecError
 from .library import api, log
 
 # Those that need no importance matrix.

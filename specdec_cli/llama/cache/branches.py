@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..engine.tree import Node
-from .context import Context, Row
+from ...engine.tree import Node
+from ..binding.context import Context, Row
 
 
 class SpareIds:
