@@ -11,7 +11,7 @@ import numpy as np
 from specdec_cli import Session
 from specdec_cli.api.request import Request
 from specdec_cli.drafters import free_drafters
-from specdec_cli.drafters.model import DRAFT, ModelDrafter
+from specdec_cli.drafters.model import ModelDrafter
 from specdec_cli.drafters.recycled import RecycledDrafter
 from specdec_cli.drafters.translation import SameVocabulary
 from specdec_cli.engine import sequence as sequences
@@ -84,7 +84,7 @@ def replay(recording: Recording, curves: Curves, with_draft: bool) -> tuple[int,
     target = _RecordedCache(recording, recording.target, curves.target, curves, fill_in=False)
     draft = _RecordedCache(recording, recording.draft, curves.draft, curves, fill_in=True)
     vocabulary = SameVocabulary(recording.vocabulary_size)
-    drafter = ModelDrafter(DRAFT, draft, draft.costs, 0.62, vocabulary) if with_draft else None
+    drafter = ModelDrafter(draft, draft.costs, 0.62, vocabulary) if with_draft else None
     engine = Engine(target, Policy(target, target.costs, free_drafters, drafter))
     rule = TokenRule(recording.sampling, 1, 0, len(recording.prompt))
     length = len(recording.prompt) + len(recording.answer)

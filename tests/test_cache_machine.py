@@ -27,8 +27,9 @@ from specdec_cli.engine.tree import Node, depth_first
 from specdec_cli.kernels.compiler import host_instruction_set
 from specdec_cli.llama.binding.context import Context
 from specdec_cli.llama.binding.model import Model, Placement
-from specdec_cli.llama.cache.model_cache import ModelCache, Sizing
-from specdec_cli.llama.cache.rollback import CHAIN, CHECKPOINT, NONE, SNAPSHOTS, TREE
+from specdec_cli.llama.cache.model_cache import ModelCache
+from specdec_cli.llama.cache.rollback import CHAIN, CHECKPOINT, NO_ROLLBACK, SNAPSHOTS, TREE
+from specdec_cli.llama.cache.sizing import Sizing
 
 LIMIT = 2048
 randoms = st.integers(0, 2**32).map(np.random.default_rng)
@@ -140,7 +141,7 @@ class Machine(RuleBasedStateMachine):
         ("qwen35", SNAPSHOTS, 1, 10**6),
         ("lfm2", CHECKPOINT, 1, 10**6),
         ("mamba", CHECKPOINT, 1, 0),
-        ("mamba", NONE, 1, 10**6),
+        ("mamba", NO_ROLLBACK, 1, 10**6),
     ],
     ids=lambda value: getattr(value, "name", value),
 )
@@ -149,7 +150,7 @@ def test_any_order_of_verbs_gives_the_logits_of_a_fresh_cache(tiny, kind, rollba
         model = stack.enter_context(
             contextlib.closing(Model([Path(tiny(kind))], Placement(1, kernels=host_instruction_set().name)))
         )
-        reference = stack.enter_context(contextlib.closing(ModelCache(model, NONE, Sizing(LIMIT))))
+        reference = stack.enter_context(contextlib.closing(ModelCache(model, NO_ROLLBACK, Sizing(LIMIT))))
 
         @cache
         def expected(tokens):

@@ -12,7 +12,8 @@ from specdec_cli.engine.protocols import Feed
 from specdec_cli.engine.sequence import Sequence
 from specdec_cli.engine.tree import Node, depth_first
 from specdec_cli.llama.binding.context import Context
-from specdec_cli.llama.cache import model_cache as cache
+from specdec_cli.llama.binding.memory import LlamaMemory
+from specdec_cli.llama.cache import sizing
 from specdec_cli.loading.fitting import Room
 
 ROLLBACKS = {"llama": "tree", "experts": "tree", "gemma2": "tree"}
@@ -63,17 +64,17 @@ def test_a_long_text_keeps_one_window_and_its_words(tiny, eager, monkeypatch, st
     with open_session(tiny("gemma2", context=8000), tiny("gemma2", context=8000, blur=0.1)) as session:
         reply = session.generate(prompt, seed=1, max_tokens=None if start < 1000 else 600)
         next(each for each in reply.rounds() if reply.finish_reason or len(reply.sequence.tokens) > 5400)
-        assert session.engines.cache.context.shape.compact and reply.statistics.accepted > 50
+        assert session.engines.cache.context.size.compact and reply.statistics.accepted > 50
         again = session.generate(prompt, seed=1, max_tokens=20).wait()
         assert again.token_ids == reply.token_ids[:20] and (again.cached_tokens > start or start < 1000)
-        monkeypatch.setattr(cache, "longest_full_window", lambda _: np.inf)
+        monkeypatch.setattr(sizing, "longest_full_window", lambda _: np.inf)
         assert plain_ids(session, prompt, seed=1, max_tokens=len(reply.token_ids)) == reply.token_ids
 
 
 @pytest.mark.parametrize(("affordable", "copied"), [(1400, False), (100_000, True)])
 def test_a_growing_cache_is_copied_only_if_memory_holds_it_twice(tiny, monkeypatch, affordable, copied):
-    saved, save = [], Context.save
-    monkeypatch.setattr(Context, "save", lambda *each, **whole: saved.append(1) or save(*each, **whole))
+    saved, save = [], LlamaMemory.save
+    monkeypatch.setattr(LlamaMemory, "save", lambda *each, **whole: saved.append(1) or save(*each, **whole))
     monkeypatch.setattr(Room, "affordable_tokens", lambda *_: affordable)
     with open_session(tiny(), ctx=1300) as session:
         reply = session.generate(PROMPT, seed=1).wait()
@@ -115,8 +116,8 @@ def test_a_pass_cut_short_leaves_a_usable_cache(tiny, eager, monkeypatch, kind, 
 def test_a_refused_rollback_is_not_ignored(tiny, eager, monkeypatch):
     with open_session(tiny("qwen35"), tiny(seed=1)) as session:
         expected = plain_ids(session, PROMPT, max_tokens=20, seed=1)
-        monkeypatch.setattr(Context, "truncate", lambda *_: False)
-        monkeypatch.setattr(session.engines, "_draft_cache", None)
+        monkeypatch.setattr(LlamaMemory, "truncate", lambda *_: False)
+        monkeypatch.setattr(session.engines, "_costly_drafter", lambda *_: None)
         reply = session.generate(PROMPT, max_tokens=20, seed=1).wait()
     assert reply.token_ids == expected and reply.statistics.drafted > reply.statistics.accepted
 

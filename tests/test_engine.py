@@ -33,7 +33,7 @@ samplings = st.builds(
 
 
 def draft(model, seconds=0.02):
-    return ModelDrafter("draft", model, Costs({1: seconds, 32: 2 * seconds}), 0.7, SameVocabulary(VOCABULARY))
+    return ModelDrafter(model, Costs({1: seconds, 32: 2 * seconds}), 0.7, SameVocabulary(VOCABULARY))
 
 
 def totals(rounds):
@@ -149,16 +149,6 @@ def test_an_always_wrong_draft_is_soon_given_up():
     seconds = sum(map(Costs(curve).seconds, target.widths)) + 0.1 * len(model.widths)
     assert model.widths and len(rounds) > 250
     assert seconds < 300 / 0.95
-
-
-def test_few_widths_are_used_where_each_new_one_is_costly(monkeypatch):
-    def widths(novelty):
-        monkeypatch.setattr(Costs, "first_use", lambda costs, width: novelty * (width not in costs._seen))
-        target = FakeModel(1)
-        run(target, [sequence(GREEDY, tokens=200)], [RecycledDrafter], None, {1: 1.0, 32: 2.0})
-        return len(set(target.widths))
-
-    assert 2 < widths(0.3) < widths(0.0)
 
 
 def test_widths_stay_steady_where_changing_them_is_costly():

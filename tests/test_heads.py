@@ -10,7 +10,7 @@ from tiny_heads import dflash, eagle, eagle_with_few_tokens, mirrored, two_heads
 from tiny_models import CYCLE
 
 from specdec_cli import open_session
-from specdec_cli.llama.heads.head import Head
+from specdec_cli.llama.heads.target_states import TargetStates
 
 COUNT = CYCLE.decode()
 WRONG_LAYERS = [partial(eagle, layers=(1, 0, 1)), partial(dflash, layers=(1, 0))]
@@ -50,13 +50,12 @@ def test_a_head_drafts_at_every_depth(headed, prompt):
 
 
 def test_a_head_fed_the_wrong_position_guesses_nothing(headed, monkeypatch):
-    evaluate = Head._text_inputs
+    add = TargetStates.add
 
-    def one_late(self, rows, feeds):
-        self.target_states = [{at + 1: state for at, state in each.items()} for each in self.target_states]
-        return evaluate(self, rows, feeds)
+    def one_late(self, rows, feeds, states):
+        add(self, [row._replace(position=row.position + 1) for row in rows], feeds, states)
 
-    monkeypatch.setattr(Head, "_text_inputs", one_late)
+    monkeypatch.setattr(TargetStates, "add", one_late)
     assert counted(headed).accepted_by_source["head"] < 25
 
 

@@ -10,9 +10,9 @@ from specdec_cli.base import machine
 from specdec_cli.llama.binding import library
 from specdec_cli.llama.binding.context import Context
 from specdec_cli.llama.binding.devices import Device
-from specdec_cli.llama.cache.model_cache import context_shape
+from specdec_cli.llama.cache.sizing import context_size
 from specdec_cli.llama.first_use import profile
-from specdec_cli.llama.first_use.child import HEAD, Report
+from specdec_cli.llama.first_use.child import HEAD_STAGE, Report
 from specdec_cli.llama.first_use.footprint import Footprint
 from specdec_cli.loading import fitting
 from specdec_cli.loading.fitting import Fit, Room, Setup
@@ -26,7 +26,7 @@ def test_the_prediction_is_what_llama_cpp_then_allocates(tiny, monkeypatch, kind
         monkeypatch.setattr(library.log, "listener", lines.append)
         for cells in (3072, 40_960):
             lines.clear()
-            Context(target.model, context_shape(target.model, target.profile.rollback, cells)).close()
+            Context(target.model, context_size(target.model, target.profile.rollback, cells)).close()
             sizes = re.findall(r"(?:KV|RS|compute) buffer size = +([\d.]+) MiB", "".join(lines))
             assert sum(target.fit.footprint.state(cells)) == pytest.approx(
                 sum(map(float, sizes)) * 2**20, rel=0.1
@@ -58,7 +58,7 @@ def test_a_containers_usage_counts_but_not_its_cached_files(tmp_path, monkeypatc
 
 @pytest.mark.parametrize(("failures", "heads"), [(1, [False, True, True]), (2, [False, False, False])])
 def test_a_passing_failure_is_not_kept(tiny, tmp_path, monkeypatch, failures, heads):
-    left, ask = [Report(HEAD, error="a bad moment")] * failures, profile.ask_child
+    left, ask = [Report(HEAD_STAGE, error="a bad moment")] * failures, profile.ask_child
     monkeypatch.setattr(
         profile, "ask_child", lambda *each: left.pop() if left and not each[1].failed else ask(*each)
     )

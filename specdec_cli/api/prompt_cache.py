@@ -78,7 +78,7 @@ class PromptCache:
 
     def _maker(self, cache: ModelCache) -> str:
         target = self._target
-        cells = None if target.sizing.portable else cache.context.shape.cells
+        cells = None if target.sizing.portable else cache.context.size.cells
         return repr((_VERSION, target.profile.origin, target.profile.kernels, cells))
 
     def _whole(self, cache: ModelCache, tokens: int) -> int:

@@ -11,7 +11,7 @@ from ..base.errors import SpecdecError
 from ..base.limits import LIMITS
 from ..base.reporting import SILENT, Reporter
 from ..engine.sampling import Sampling
-from ..llama.cache.rollback import NONE
+from ..llama.cache.rollback import NO_ROLLBACK
 from ..loading.engines import EngineOptions, Engines, Tester
 from ..loading.finding import Reference, find_pair
 from ..loading.fitting import Setup
@@ -57,7 +57,7 @@ class Session:
     ) -> None:
         self.target = target
         self.draft = None if plain else draft
-        self.plain = plain or target.profile.rollback is NONE
+        self.plain = plain or target.profile.rollback is NO_ROLLBACK
         self.tokenizer = target.model.tokenizer
         self.engines = Engines(target, self.draft, self.plain)
         self._reporter = reporter

@@ -6,9 +6,9 @@ from itertools import zip_longest
 
 from ..api.reply import Reply, ReplyRound
 from ..api.session import Session
-from ..drafters import COLOURS
 from ..engine.rounds import Round
 from ..llama.binding.tokenizer import Tokenizer
+from .colours import colour_of
 from .console import ConsoleReporter, err, is_quiet, out
 from .markdown import MarkdownView
 from .options import View, Watching
@@ -87,7 +87,7 @@ def _pieces(
             guessed = b"".join(map(tokenizer.piece, tokens)).decode(errors="replace").replace("\n", "↵")
             yield guessed, REJECTED, still_thinking or any(span.thinking for span in spans)
         for span in spans:
-            yield span.text, "dim" if span.thinking else COLOURS[span.source], span.thinking
+            yield span.text, "dim" if span.thinking else colour_of(span.source), span.thinking
 
 
 def _rejected_line(round_: Round) -> list[int]:

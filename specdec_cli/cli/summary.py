@@ -7,9 +7,9 @@ from rich.text import Text
 from ..api.reply import Reply
 from ..api.session import Session
 from ..base.wording import worded
-from ..drafters import COLOURS
-from ..drafters.model import DRAFT
+from ..drafters.model import ModelDrafter
 from ..engine.rounds import TARGET
+from .colours import colour_of
 from .console import err, is_quiet, remark, say
 from .flags import as_flag
 from .live import pace
@@ -58,7 +58,7 @@ def summary_line(reply: Reply) -> Text:
     line = Text(plural(tokens, "token"), style="dim")
     if statistics.accepted:
         counts = {**statistics.accepted_by_source, TARGET: tokens - statistics.accepted}
-        parts = (Text(f"{count} {source}", COLOURS[source]) for source, count in counts.items())
+        parts = (Text(f"{count} {source}", colour_of(source)) for source, count in counts.items())
         line += Text.assemble(" (", Text(", ").join(parts), ")")
     facts = [*pace(reply), f"prompt {reply.prefill_seconds:.2f} s", f"seed {reply.seed}"]
     return line.append("".join(f" · {fact}" for fact in facts))
@@ -126,5 +126,5 @@ def _draft_helped(session: Session, reply: Reply) -> bool | None:
     """Whether its accepted guesses saved more passes than drafting cost; None if that cannot be told."""
     if not session.draft or reply.decoded_tokens < _ENOUGH_TO_JUDGE:
         return None
-    saved = reply.statistics.accepted_by_source[DRAFT] * session.target.profile.token_seconds
+    saved = reply.statistics.accepted_by_source[ModelDrafter.source] * session.target.profile.token_seconds
     return saved > reply.statistics.seconds.draft

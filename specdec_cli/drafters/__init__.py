@@ -1,17 +1,13 @@
-"""Sources of guesses, one a file. A new free drafter needs only its file and a line in `FREE`."""
+"""The sources of guesses. A new free drafter needs only a file here and an entry in `FREE_DRAFTERS`."""
 
 from ..engine.drafter import Drafter
-from ..engine.rounds import TARGET
 from ..engine.sequence import Sequence
 from .forced import ForcedDrafter
 from .lookup import LookupDrafter
-from .model import DRAFT, HEAD
 from .recycled import RecycledDrafter
 
-# Each with the colour of its accepted guesses on a terminal.
-FREE: dict[type[Drafter], str] = {LookupDrafter: "cyan", RecycledDrafter: "blue", ForcedDrafter: "magenta"}
-COLOURS = {TARGET: "", DRAFT: "green", HEAD: "green"} | {kind.source: colour for kind, colour in FREE.items()}
+FREE_DRAFTERS: tuple[type[Drafter], ...] = (LookupDrafter, RecycledDrafter, ForcedDrafter)
 
 
 def free_drafters(sequence: Sequence) -> list[Drafter]:
-    return [kind(sequence) for kind in FREE if kind.serves(sequence)]
+    return [kind(sequence) for kind in FREE_DRAFTERS if kind.serves(sequence)]

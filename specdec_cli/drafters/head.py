@@ -1,66 +1,109 @@
-"""Guesses from a head that reads the target's hidden states."""
+"""Guesses from a head, which reads the target's hidden states. It has each sequence in the target's slot."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from time import perf_counter
 
-from ..engine.drafter import Place
-from ..engine.protocols import Feed, Logits
+from ..base.errors import OutOfMemory
+from ..engine.costs import Costs
+from ..engine.drafter import Answers, CostlyDrafter, Question
+from ..engine.prefill import prefill
+from ..engine.protocols import Cache, Logits
 from ..engine.sequence import Sequence
-from ..engine.tree import Node, Probabilities
-from ..llama.heads.head import BlockHead
+from ..llama.heads.block_decoder import BlockDecoder
+from ..llama.heads.head import Head
+from .draft_text import DraftText
 from .model import ModelDrafter
-from .view import View
+from .stepping import paying_questions, proposal_from
+from .translation import SameVocabulary
+
+HEAD_ACCEPTANCE_RATE = 0.7  # A head is trained for its target, so it starts out trusted.
 
 
-class HeadDrafter(ModelDrafter):
-    """A head has each sequence in the slot that the target has it in."""
+def head_drafter(
+    head: Head, costs: Costs, vocabulary: SameVocabulary, progress: Callable[[int, int], None] | None
+) -> CostlyDrafter:
+    if isinstance(head.decoder, BlockDecoder):
+        return BlockDrafter(head.cache, head.decoder, costs, vocabulary)
+    return StepHeadDrafter(head.cache, costs, HEAD_ACCEPTANCE_RATE, vocabulary, progress)
 
-    _windowed = False
 
-    def _view(self, sequence: Sequence) -> View:
-        view = super()._view(sequence)
-        view.slot = sequence.slot
-        return view
+class StepHeadDrafter(ModelDrafter):
+    """It drafts as a model does, but the target's cache opens and releases its slots."""
 
-    def _release(self, view: View) -> None:
+    source = "head"
+
+    def _new_text(self, sequence: Sequence) -> DraftText:
+        return DraftText(sequence, self._vocabulary, windowed=False)
+
+    def _text(self, sequence: Sequence) -> DraftText:
+        text = super()._text(sequence)
+        text.slot = sequence.slot  # It changes if the sequence has had to wait for memory.
+        return text
+
+    def _release(self, text: DraftText) -> None:
         pass
 
 
-class BlockDrafter(HeadDrafter):
-    """Its first step in a round guesses at every depth, whatever the path, so that further steps are free."""
+class BlockDrafter:
+    """One step guesses at every depth, whatever the path, so the further questions of a round are free."""
 
-    _cache: BlockHead
-    _blocks: Mapping[Sequence, Logits] = {}  # of this round
+    source = "head"
+    acceptance_rate = HEAD_ACCEPTANCE_RATE
 
-    @property
-    def depths_a_step(self) -> int:
-        return 1 if self._blocks else self._cache.block - 1
+    def __init__(self, cache: Cache, decoder: BlockDecoder, costs: Costs, vocabulary: SameVocabulary) -> None:
+        self.depths_a_step = decoder.block - 1
+        self._cache = cache
+        self._decoder = decoder
+        self._costs = costs
+        self._vocabulary = vocabulary
+        self._blocks: dict[tuple[Sequence, int], Logits] = {}  # by the sequence and its length at the time
 
     def step_seconds(self, nodes: int) -> float:
-        return 0.0 if self._blocks else nodes * self._costs.seconds(1)
+        return nodes * self._costs.seconds(1)
 
-    def affordable(self, places: list[Place]) -> list[Place]:
-        if self._blocks:
-            return [each for each in places if each.node.depth < len(self._blocks.get(each.sequence, ()))]
-        return [each for each in places if not each.node.parent][
-            : self._cache.batch_nodes // self._cache.block
-        ]
+    def catch_up_seconds(self, sequence: Sequence) -> float:
+        return (len(sequence.tokens) - 1 - self._cache.length(sequence.slot)) * self._costs.per_token
 
-    def propose(self, places: list[Place]) -> list[Probabilities]:
-        if not self._blocks:
-            texts = {sequence.slot: sequence.tokens for sequence, _ in places}
-            feeds = [
-                Feed(slot, text[self._cache.length(slot) : -1], [Node(text[-1])])
-                for slot, text in texts.items()
-            ]
-            started = perf_counter()
-            self._blocks = dict(zip((each.sequence for each in places), self._cache.evaluate(feeds)))
-            self._costs.observe(1, (perf_counter() - started) / len(feeds))
-        return [self._proposal(*each, self._blocks[each.sequence][each.node.depth]) for each in places]
+    def catch_up(self, sequences: list[Sequence]) -> None:
+        self._read(sequences)
 
-    def commit(self, sequence: Sequence, accepted: list[int]) -> None:
-        self._blocks = {}
+    def propose(self, questions: list[Question]) -> Answers:
+        seconds = 0.0
+        if not any(len(sequence.tokens) == length for sequence, length in self._blocks):
+            roots = [question for question in questions if not question.node.parent]
+            roots = roots[: self._cache.batch_nodes // self._decoder.block]
+            self._guess_blocks([root.sequence for root in paying_questions(roots, self.step_seconds)])
+            seconds = self.step_seconds(len(self._blocks))
+        proposals = {}
+        for question in questions:
+            block = self._blocks.get((question.sequence, len(question.sequence.tokens)))
+            if block is not None and question.node.depth < len(block) and question.worth > 0:
+                logits = self._vocabulary.target_logits(block[question.node.depth], {})
+                proposals[question] = proposal_from(logits, question)
+        return Answers(proposals, seconds)
 
     def forget(self, sequence: Sequence) -> None:
-        super().forget(sequence)
         self._blocks = {}
+
+    def _guess_blocks(self, sequences: list[Sequence]) -> None:
+        self._blocks = {}
+        started = perf_counter()
+        if self._read(sequences):
+            blocks = self._decoder.guess_blocks({sequence.slot: sequence.tokens for sequence in sequences})
+            self._costs.observe(1, (perf_counter() - started) / len(sequences))
+            for sequence, block in zip(sequences, blocks):
+                self._blocks[sequence, len(sequence.tokens)] = block
+
+    def _read(self, sequences: list[Sequence]) -> bool:
+        """Read all but the last token of each text. Return whether a block then fits after each."""
+        cache = self._cache
+        lengths = {sequence.slot: len(sequence.tokens) + self._decoder.block for sequence in sequences}
+        spare = sum(min(sequence.headroom(cache.slots), DraftText.MOST_GROWTH) for sequence in sequences)
+        try:
+            if not (sequences and cache.reserve(lengths, spare)):
+                return False
+        except OutOfMemory:  # The replies go on without the head.
+            return False
+        for sequence in sequences:
+            prefill(cache, sequence.slot, sequence.tokens[:-1])
+        return True

@@ -16,7 +16,7 @@ _BYTE_TOKENS_END = 1024  # vocabularies put their tokens for single bytes near t
 _MOST_PARTS = 8  # draft tokens for one of the target's
 
 # For a draft token, the target's tokens in this text whose spelling begins with it, and how often each came.
-Seen = defaultdict[int, Counter[int]]
+type Seen = dict[int, Counter[int]]
 
 
 class SameVocabulary:

@@ -25,11 +25,9 @@ class Costs:
         checkpoint: float | None = None,
         rebuild: float = 0.0,
         adaptive: bool = False,
-        novelty: float = 0.0,
     ) -> None:
         self.checkpoint = checkpoint  # seconds to save and restore, if a rejection means replaying tokens
         self.rebuild = rebuild  # the part of a pass that is saved when its width is the last one's
-        self._novelty, self._seen = novelty, {1}
         widths, seconds = zip(*sorted(measured.items()))
         self._stored: list[float] = np.interp(range(MAX_WIDTH + 1), widths, seconds).tolist()
         self._corrections = _Corrections(self._stored) if adaptive else None
@@ -48,12 +46,7 @@ class Costs:
     def seconds(self, width: int) -> float:
         return self._seconds[width] if width <= MAX_WIDTH else _on_wide_line(self._seconds, width)
 
-    def first_use(self, width: int) -> float:
-        """What a pass costs more if none has had its width yet."""
-        return 0.0 if width in self._seen else self._novelty
-
     def observe(self, width: int, seconds: float) -> None:
-        self._seen.add(width)
         if self._corrections and width <= MAX_WIDTH:
             self._corrections.update(width, seconds)
             self._seconds = self._corrections.hoped_curve()

@@ -1,7 +1,7 @@
 """The two kinds of drafter. Neither can change the text, however wrong it is."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from .protocols import Logits
 from .sequence import Sequence
@@ -9,9 +9,9 @@ from .tree import Node, Probabilities
 
 
 class Drafter(ABC):
-    """One that costs next to nothing, and so is asked about every node. An object serves one sequence."""
+    """A drafter that costs next to nothing, and so is asked about every node. It serves one sequence."""
 
-    source: str
+    source: str  # its name in summaries and traces
 
     def __init__(self, sequence: Sequence) -> None:
         self.sequence = sequence
@@ -22,53 +22,45 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, node: Node) -> Probabilities:
-        """What may follow this node."""
+        """Return some tokens that may follow this node, with rough probabilities."""
 
     def observe(self, nodes: list[Node], logits: Logits) -> None:  # noqa: B027
-        """See what the target made of every node, the rejected ones too."""
+        """See the target's logits for every node of a round, the rejected ones too."""
 
 
-class Place(NamedTuple):
-    """A node of a sequence's tree."""
+class Question(NamedTuple):
+    """A node that a costly drafter may be asked about."""
 
     sequence: Sequence
     node: Node
+    worth: float  # the seconds of decoding that an answer is expected to save
 
 
-class CostlyDrafter(ABC):
-    """One that runs a model. It is asked only while that pays, about nodes of all sequences at once."""
+class Answers(NamedTuple):
+    proposals: dict[Question, Probabilities]
+    seconds: float  # what the step was expected to cost
+
+
+class CostlyDrafter(Protocol):
+    """A drafter that runs a model, for all sequences at once. Its methods can be called in any order."""
 
     source: str
     acceptance_rate: float  # how often its first choice is expected to be right, until a reply shows better
+    depths_a_step: int  # how many tokens ahead one step guesses
 
-    @property
-    def depths_a_step(self) -> int:
-        """How far ahead its next step guesses."""
-        return 1
-
-    @abstractmethod
     def step_seconds(self, nodes: int) -> float:
-        """The cost of one `propose`."""
+        """The cost of a step that answers about this many nodes."""
 
-    @abstractmethod
     def catch_up_seconds(self, sequence: Sequence) -> float:
-        """The cost of evaluating the tokens that it lacks."""
+        """The cost of reading those tokens of the sequence that it has not read yet."""
 
-    @abstractmethod
-    def catch_up(self, sequences: list[Sequence], wholly: bool) -> list[Sequence]:
-        """Get ready for a round; return those that it has room for. Unless `wholly`, some tokens wait."""
+    def catch_up(self, sequences: list[Sequence]) -> None:
+        """Read them now. Otherwise `propose` does."""
 
-    @abstractmethod
-    def affordable(self, places: list[Place]) -> list[Place]:
-        """Those of these, likeliest first, that it can take in its next step."""
+    def propose(self, questions: list[Question]) -> Answers:
+        """Take one step, for those questions that it can answer and that are worth its time, if any.
 
-    @abstractmethod
-    def propose(self, places: list[Place]) -> list[Probabilities]:
-        """What may follow each node. Parents are asked about before their children."""
+        The questions come likeliest first, so a node comes after its parent.
+        """
 
-    @abstractmethod
-    def commit(self, sequence: Sequence, accepted: list[int]) -> None:
-        """End the sequence's round."""
-
-    @abstractmethod
     def forget(self, sequence: Sequence) -> None: ...

@@ -45,13 +45,11 @@ class Engine:
         rounds = {plan.sequence: accept(plan, logits) for plan, logits in zip(plans, outputs) if plan.nodes}
         for sequence, round_ in rounds.items():
             self.target.commit(sequence.slot, round_.accepted)
-            self._policy.commit(sequence, round_)
             if sequence.finished or round_.error:
                 self.remove(sequence)
         seconds = Seconds(planned - started, verified - planned, perf_counter() - verified)
-        self._policy.prefill_draft(
-            [each for each, round_ in rounds.items() if round_.first and each in self._scheduler.running]
-        )
+        running = self._scheduler.running
+        self._policy.learn({sequence: round_ for sequence, round_ in rounds.items() if sequence in running})
         return {sequence: round_._replace(seconds=seconds) for sequence, round_ in rounds.items()}
 
     def _end(self, sequences: list[Sequence], cause: str) -> dict[Sequence, Round]:

@@ -20,6 +20,10 @@ class Plan:
     nodes: list[Node]
 
     @property
+    def rows(self) -> int:
+        return len(self.text) + len(self.nodes)
+
+    @property
     def feed(self) -> Feed:
         return Feed(self.sequence.slot, self.text, self.nodes)
 

@@ -10,7 +10,6 @@ class Tuning:
     rate_forgetting: float = 0.1  # how much of the past each step takes out of the rate of decoding
     horizon: float = 128  # tokens over which a draft must earn back its catching up
     catch_up_margin: float = 1.5  # times over, since a reply may end early
-    uses_of_a_width: float = 5  # passes among which the cost of its first use is shared
     draft_follow_on: float = 0.75  # the worth of the further steps that a right guess opens
     draft_most_yield: float = 1.0  # tokens that asking about one node can be expected to gain
     sureness_power: float = 4.0  # the higher, the surer a free guess must be to spare the draft a step

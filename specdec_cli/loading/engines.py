@@ -3,26 +3,23 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..base.limits import LIMITS
 from ..drafters import free_drafters
-from ..drafters.head import BlockDrafter, HeadDrafter
-from ..drafters.model import DRAFT, HEAD, ModelDrafter
+from ..drafters.head import head_drafter
+from ..drafters.model import ModelDrafter
 from ..drafters.translation import SameVocabulary, Translation
 from ..engine.costs import Costs
-from ..engine.drafter import Drafter
+from ..engine.drafter import CostlyDrafter, Drafter
 from ..engine.engine import Engine
 from ..engine.policy import Policy
 from ..engine.protocols import MAX_WIDTH
 from ..engine.sequence import Sequence
 from ..llama.cache.model_cache import ModelCache
-from ..llama.cache.rollback import CHAIN, CHECKPOINT, NONE, TREE, Rollback
-from ..llama.heads.head import BlockHead, new_head
-from ..llama.heads.headed_cache import HeadedCache
+from ..llama.cache.rollback import CHAIN, CHECKPOINT, NO_ROLLBACK, TREE, Rollback
+from ..llama.heads.head import Head
 from ..models.pairing import same_tokenizer
 from .pair import Loaded
 
 Tester = Callable[[Sequence], Drafter]  # one more drafter, whose guesses are verified whether they pay or not
-HEAD_ACCEPTANCE_RATE = 0.7
 _NEARLY_FREE = {1: 1.0, MAX_WIDTH: 2.0}  # seconds of a pass, by width
 _GOOD_ENOUGH = 1.05  # times the least cost of a row
 
@@ -35,6 +32,19 @@ class EngineOptions(NamedTuple):
     shows_progress: bool = False  # while a long prompt is read
 
 
+class _Caches(NamedTuple):
+    target: ModelCache
+    draft: ModelCache | None = None
+    head: Head | None = None
+
+    def close(self) -> None:
+        if self.draft:
+            self.draft.close()
+        if self.head:
+            self.head.cache.close()
+        self.target.close()
+
+
 class Engines:
     """Makes one engine at a time. The caches carry over to the next, while the number of slots stays."""
 
@@ -42,10 +52,15 @@ class Engines:
         self._target = target
         self._draft = draft
         self._plain = plain
-        self.cache, self._draft_cache = self._new_caches(1)
+        self._caches = self._new_caches(1)
         self._vocabulary = SameVocabulary(target.model.tokenizer.size)
         if draft and not same_tokenizer(draft.file, target.file):
             self._vocabulary = Translation(target.model.tokenizer, draft.model.tokenizer)
+
+    @property
+    def cache(self) -> ModelCache:
+        """The target's cache."""
+        return self._caches.target
 
     @property
     def translates(self) -> bool:
@@ -54,69 +69,69 @@ class Engines:
 
     def paying_slots(self) -> int:
         """The fewest sequences in a pass that make a row about as cheap as it gets."""
-        costs, most = self._target.profile.costs(CHAIN, adaptive=False), int(LIMITS["parallel"].highest)
-        cheapest = costs.seconds(most) / most
-        return next(
-            slots for slots in range(1, most + 1) if costs.seconds(slots) / slots <= _GOOD_ENOUGH * cheapest
-        )
+        costs = self._target.profile.costs(CHAIN, adaptive=False)
+        good_enough = _GOOD_ENOUGH * costs.seconds(MAX_WIDTH) / MAX_WIDTH
+        return next(slots for slots in range(1, MAX_WIDTH + 1) if costs.seconds(slots) / slots <= good_enough)
 
     def empty_caches(self, slots: int = 1, kept_cells: int = 0) -> None:
         """The last engine cannot be used after this."""
         self.close()
-        self.cache, self._draft_cache = self._new_caches(slots, kept_cells)
+        self._caches = self._new_caches(slots, kept_cells)
 
     def new(self, options: EngineOptions, progress: Callable[[int, int], None]) -> Engine:
-        """`progress` is for the draft's prefill."""
+        """`progress` is told how far a draft has read a prompt."""
         if options.kept_cells or options.slots != self.cache.slots:
             self.empty_caches(options.slots, options.kept_cells)
-        tester = options.tester
         profile = self._target.profile
         # Where the tree's shape can change the text, timing must not shape it, or a command would not repeat.
         adaptive = profile.width_invariant and not options.relaxed
-        costs = Costs(_NEARLY_FREE) if tester else profile.costs(self.cache.rollback, adaptive)
+        costs = Costs(_NEARLY_FREE) if options.tester else profile.costs(self.cache.rollback, adaptive)
+        if self._plain:
+            return Engine(self.cache, Policy(self.cache, costs))
 
         def make_drafters(sequence: Sequence) -> list[Drafter]:
-            return free_drafters(sequence) + ([tester(sequence)] if tester else [])
+            drafters = free_drafters(sequence)
+            if options.tester:
+                drafters.append(options.tester(sequence))
+            return drafters
 
-        policy = Policy(
-            self.cache, costs, None if self._plain else make_drafters, self._drafter(adaptive, progress)
-        )
-        return Engine(self.cache, policy)
+        draft = self._costly_drafter(adaptive, progress)
+        return Engine(self.cache, Policy(self.cache, costs, make_drafters, draft))
 
     def close(self) -> None:
-        for cache in filter(None, (self._draft_cache, self.cache)):
-            cache.close()
+        self._caches.close()
 
-    def _drafter(self, adaptive: bool, progress: Callable[[int, int], None]) -> ModelDrafter | None:
-        cache, profile = self._draft_cache, self._target.profile
-        if not cache:
-            return None
-        if self._draft:
-            source, rate = DRAFT, profile.agreement(self._draft.profile)
-            costs = self._draft.profile.costs(cache.rollback, adaptive)
-        else:
-            source, rate = HEAD, HEAD_ACCEPTANCE_RATE
+    def _costly_drafter(self, adaptive: bool, progress: Callable[[int, int], None]) -> CostlyDrafter | None:
+        profile = self._target.profile
+        if self._caches.head:
             costs = Costs(dict(profile.head_seconds), adaptive=adaptive)
-        kind = ModelDrafter if self._draft else BlockDrafter if isinstance(cache, BlockHead) else HeadDrafter
-        return kind(source, cache, costs, rate, self._vocabulary, progress)
+            return head_drafter(self._caches.head, costs, self._vocabulary, progress)
+        if not (self._draft and self._caches.draft):
+            return None
+        costs = self._draft.profile.costs(self._caches.draft.rollback, adaptive)
+        acceptance_rate = profile.agreement(self._draft.profile)
+        return ModelDrafter(self._caches.draft, costs, acceptance_rate, self._vocabulary, progress)
 
-    def _new_caches(self, slots: int, kept_cells: int = 0) -> tuple[ModelCache, ModelCache | None]:
-        """The target's, and that of the model or head that drafts."""
-        target, draft, rollback = self._target, self._draft, self._target.profile.rollback
+    def _new_caches(self, slots: int, kept_cells: int = 0) -> _Caches:
+        target = self._target
+        draft = self._draft
+        rollback = target.profile.rollback
 
-        def new_cache(loaded: Loaded, rollback: Rollback) -> ModelCache:
-            return ModelCache(
-                loaded.model, rollback, loaded.sizing_for(slots, kept_cells), loaded.profile.cell_invariant
-            )
+        def new_cache(loaded: Loaded, rollback: Rollback, head: Head | None = None) -> ModelCache:
+            sizing = loaded.sizing_for(slots, kept_cells)
+            return ModelCache(loaded.model, rollback, sizing, loaded.profile.cell_invariant, follower=head)
 
-        if self._plain:  # it needs no branches or snapshots, which are not free
-            return new_cache(target, CHAIN if rollback in (TREE, CHAIN) else NONE), None
+        if self._plain:  # It needs no branches or snapshots, which are not free.
+            return _Caches(new_cache(target, CHAIN if rollback in (TREE, CHAIN) else NO_ROLLBACK))
         if target.head and not draft:
-            sizing = target.sizing_for(slots, kept_cells)
-            head = new_head(target.head, target.model, rollback, sizing)
-            return HeadedCache(target.model, rollback, sizing, head, target.profile.cell_invariant), head
-        cache = new_cache(target, rollback)
-        if not draft or draft.profile.rollback is NONE or (slots > 1 and draft.profile.rollback is not TREE):
-            return cache, None
-        # Snapshots undo part of one batch, and a draft takes several steps.
-        return cache, new_cache(draft, CHECKPOINT if draft.model.recurrent else draft.profile.rollback)
+            head = Head(target.head, target.model, rollback, target.sizing_for(slots, kept_cells))
+            return _Caches(new_cache(target, rollback, head), head=head)
+        if (
+            not draft
+            or draft.profile.rollback is NO_ROLLBACK
+            or (slots > 1 and draft.profile.rollback is not TREE)
+        ):
+            return _Caches(new_cache(target, rollback))
+        # Snapshots can undo only part of one batch, and a draft takes several steps in a round.
+        draft_rollback = CHECKPOINT if draft.model.recurrent else draft.profile.rollback
+        return _Caches(new_cache(target, rollback), draft=new_cache(draft, draft_rollback))

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from ..base.errors import CheckKilled, Fatal, OutOfMemory, ServerLost, SpecdecError
 from ..base.machine import readable_size
 from ..base.reporting import SILENT, Reporter
-from ..drafters.view import View
+from ..drafters.draft_text import DraftText
 from ..llama.binding import hooking
 from ..llama.binding.model import Model, Placement
-from ..llama.cache.model_cache import Sizing
-from ..llama.first_use.child import HEAD, KERNELS
+from ..llama.cache.sizing import Sizing
+from ..llama.first_use.child import HEAD_STAGE, KERNELS_STAGE
 from ..llama.first_use.profile import Profile, load_profile
 from ..models.choice import never_choose
 from ..models.file import ModelFile
@@ -72,9 +72,9 @@ def load_pair(
     if draft and draft.file.is_head_only:
         head, draft = draft.file, None
     plan = _plan(target, setup, room, reporter, head, checked=True)
-    if reason := plan.profile.failed.get(KERNELS):
+    if reason := plan.profile.failed.get(KERNELS_STAGE):
         reporter.notice(f"Running on llama.cpp's kernels instead of ours: {reason}.")
-    if reason := plan.profile.failed.get(HEAD):
+    if reason := plan.profile.failed.get(HEAD_STAGE):
         reporter.notice(f"The draft head is not used: {reason}.")
         if head and head is not target and chosen:
             never_choose(head)
@@ -99,7 +99,7 @@ def draft_setup(draft: ModelFile, setup: Setup) -> Setup:
     """A draft sees only a window of the text, and is too small to be worth a trip over the network."""
     return replace(
         setup,
-        ctx=min(setup.ctx or View.MOST_CELLS, View.MOST_CELLS, draft.trained_context),
+        ctx=min(setup.ctx or DraftText.MOST_CELLS, DraftText.MOST_CELLS, draft.trained_context),
         rpc=(),
         gpu_layers=0 if setup.rpc or setup.gpu_layers == 0 else None,
     )

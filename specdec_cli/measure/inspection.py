@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from ..base import machine
 from ..base.reporting import Reporter
+from ..drafters.head import HEAD_ACCEPTANCE_RATE
 from ..engine.costs import Costs
-from ..llama.first_use.child import KERNELS
-from ..loading.engines import HEAD_ACCEPTANCE_RATE
+from ..llama.first_use.child import KERNELS_STAGE
 from ..loading.finding import Draft, run_command
 from ..loading.fitting import WORKING_BYTES, Setup, least_tokens, planned_tokens
 from ..loading.pair import Loaded, load_pair
@@ -103,7 +103,7 @@ def inspect_pair(target: ModelFile, draft: Draft | None, setup: Setup, reporter:
             backend=backend_name(loaded),
             threads=loaded.model.placement.threads,
             kernels=profile.kernels,
-            kernels_declined=profile.failed.get(KERNELS),
+            kernels_declined=profile.failed.get(KERNELS_STAGE),
             rollback=profile.rollback.name,
             head=bool(loaded.head),
             width_invariant=profile.width_invariant,

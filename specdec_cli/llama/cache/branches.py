@@ -1,34 +1,40 @@
-"""A tree of guesses as llama.cpp sees it: one sequence id for each leaf, sharing the cells above."""
+"""A tree of guesses as llama.cpp sees it. Each leaf has a sequence id, and they share the cells above."""
 
 from collections.abc import Sequence
 
 from ...engine.tree import Node
-from ..binding.context import Context, Row
+from ..binding.context import Row
+from ..binding.memory import Memory
 
 
 class SpareIds:
-    """Sequence ids for branches. One stays with the slot that used it last, until another slot needs it."""
+    """The sequence ids for branches. An id stays with the slot that used it last until another needs it."""
 
     def __init__(self, ids: range) -> None:
-        self.owners: dict[int, Branches | None] = dict.fromkeys(ids)
+        self._owners: dict[int, Branches | None] = dict.fromkeys(ids)
 
-    def take(self, context: Context, taker: Branches) -> int:
-        idle = [each for each, owner in self.owners.items() if not (owner and owner.is_using(each))]
-        taken = min(idle, key=lambda each: (self.owners[each] is not taker, self.owners[each] is not None))
-        if (owner := self.owners[taken]) and owner is not taker:
-            owner.give_up(context, taken)
-        self.owners[taken] = taker
+    def take(self, memory: Memory, taker: Branches) -> int:
+        """Prefer an id that the taker had before, since it has most of the text, and then an unused one."""
+        owners = self._owners
+        idle = [spare for spare, owner in owners.items() if not (owner and owner.is_using(spare))]
+        taken = min(idle, key=lambda spare: (owners[spare] is not taker, owners[spare] is not None))
+        owner = owners[taken]
+        if owner and owner is not taker:
+            owner.give_up(memory, taken)
+        owners[taken] = taker
         return taken
 
 
 class Branches:
-    """The trunk is the slot's own id. It holds the text, and then guesses while they form one path."""
+    """The trunk is the slot's own id. It holds the text, and then the guesses while they form one path."""
 
     def __init__(self, trunk: int, spare_ids: SpareIds, windowed: bool) -> None:
-        self._trunk, self._spare_ids, self._windowed = trunk, spare_ids, windowed
-        self._shared: dict[int, int] = {}  # how much of the text each spare id has
-        self._id_of: dict[Node, int] = {}  # the nodes of this round, the root first
-        self._tips: dict[int, Node] = {}  # the last of them under each id
+        self._trunk = trunk
+        self._spare_ids = spare_ids
+        self._windowed = windowed
+        self._shared: dict[int, int] = {}  # how many tokens of the text each spare id has
+        self._id_of: dict[Node, int] = {}  # the nodes of this round, with the root first
+        self._tips: dict[int, Node] = {}  # the last of those nodes under each id
         self._text_length = 0  # before this round
 
     @property
@@ -36,44 +42,47 @@ class Branches:
         return max(len(self._id_of) - 1, 0)
 
     @property
+    def trunk_guesses(self) -> int:
+        return self._tips[self._trunk].depth if self._tips else 0
+
+    @property
     def in_round(self) -> bool:
         return bool(self._id_of)
-
-    def add(
-        self, context: Context, text_rows: list[Row], nodes: Sequence[Node], root_position: int
-    ) -> list[Row]:
-        """The nodes' rows. Rows that go before them in the same batch are given the ids of new branches."""
-        row_of = dict[Node, Row]()
-        if not self._tips:
-            self._text_length = root_position - len(text_rows)
-        for node in nodes:
-            own = self._id_of[node.parent] if node.parent else self._trunk
-            # The trunk takes no guess after a branch has, which keeps its cells in order of position.
-            if node.parent and not (
-                self._tips[own] is node.parent and (own != self._trunk or len(self._tips) == 1)
-            ):
-                own = self._spare_ids.take(context, self)
-                above: Node | None = node.parent
-                while above in row_of:
-                    row_of[above].sequences.append(own)
-                    above = above.parent
-                for row in () if above else text_rows:
-                    row.sequences.append(own)
-                self._fork(context, own, above, root_position)
-            self._id_of[node], self._tips[own] = own, node
-            row_of[node] = Row(node.token, root_position + node.depth, [own])
-        return list(row_of.values())
 
     def is_using(self, spare_id: int) -> bool:
         return spare_id in self._tips
 
-    def give_up(self, context: Context, spare_id: int) -> None:
-        context.truncate(spare_id, 0)
-        self._shared.pop(spare_id, None)
+    def add(
+        self, memory: Memory, text_rows: list[Row], nodes: Sequence[Node], root_position: int
+    ) -> list[Row]:
+        """Return the nodes' rows. Rows above a new branch in the same batch are given its id too."""
+        row_of: dict[Node, Row] = {}
+        if not self._tips:
+            self._text_length = root_position - len(text_rows)
+        for node in nodes:
+            if not node.parent:
+                sequence = self._trunk
+            elif self._can_grow_from(node.parent):
+                sequence = self._id_of[node.parent]
+            else:
+                sequence = self._spare_ids.take(memory, self)
+                ancestor: Node | None = node.parent
+                while ancestor in row_of:
+                    row_of[ancestor].sequences.append(sequence)
+                    ancestor = ancestor.parent
+                if not ancestor:
+                    for row in text_rows:
+                        row.sequences.append(sequence)
+                self._fork(memory, sequence, ancestor, root_position)
+            self._id_of[node] = sequence
+            self._tips[sequence] = node
+            row_of[node] = Row(node.token, root_position + node.depth, [sequence])
+        return list(row_of.values())
 
     def path(self, tokens: list[int]) -> list[int]:
-        """The ids that hold the guesses that spell these tokens, as far as there are such guesses."""
-        node, ids = next(iter(self._id_of), None), []
+        """Return the id of each guess that spells these tokens, as far as there are such guesses."""
+        node = next(iter(self._id_of), None)
+        ids = []
         for token in tokens:
             node = node.children.get(token) if node else None
             if node is None or node not in self._id_of:
@@ -81,25 +90,35 @@ class Branches:
             ids.append(self._id_of[node])
         return ids
 
-    @property
-    def trunk_guesses(self) -> int:
-        return self._tips[self._trunk].depth if self._tips else 0
+    def give_up(self, memory: Memory, spare_id: int) -> None:
+        memory.truncate(spare_id, 0)
+        self._shared.pop(spare_id, None)
 
-    def drop(self, context: Context, text_length: int) -> None:
-        """End the round, leaving the branches no more than this much of the text."""
-        for each, shared in self._shared.items():
-            if each in self._tips or shared > text_length:
-                self._shared[each] = min(shared, text_length)
-                context.truncate(each, self._shared[each])
-        self._id_of, self._tips = {}, {}
+    def drop(self, memory: Memory, text_length: int) -> None:
+        """End the round, and leave the branches no more than this much of the text."""
+        for spare_id, shared in self._shared.items():
+            if spare_id in self._tips or shared > text_length:
+                self._shared[spare_id] = min(shared, text_length)
+                memory.truncate(spare_id, self._shared[spare_id])
+        self._id_of = {}
+        self._tips = {}
 
-    def _fork(self, context: Context, new: int, cached: Node | None, root_position: int) -> None:
-        """Give an id all up to a node of an earlier batch or, without one, all the cached text."""
+    def _can_grow_from(self, parent: Node) -> bool:
+        """Whether a child of this node can go on under the same id."""
+        sequence = self._id_of[parent]
+        # The trunk takes no guess after a branch has, which keeps its cells in order of position.
+        is_closed = sequence == self._trunk and len(self._tips) > 1
+        return self._tips[sequence] is parent and not is_closed
+
+    def _fork(self, memory: Memory, new_id: int, cached: Node | None, root_position: int) -> None:
+        """Give an id the cells down to a node of an earlier batch or, without one, all the cached text."""
         source = self._id_of[cached] if cached else self._trunk
         end = root_position + cached.depth + 1 if cached else self._text_length
         # Branches keep the text between rounds, so that only what is new has to be shared.
-        start = self._shared.get(new, 0)
-        if self._windowed and start and context.first_position(new) != context.first_position(source):
-            context.truncate(new, start := 0)  # llama.cpp has recycled cells of one, and wants both alike
-        context.share(source, new, start, end)
-        self._shared[new] = root_position + 1
+        start = self._shared.get(new_id, 0)
+        if self._windowed and start and memory.first_position(new_id) != memory.first_position(source):
+            # llama.cpp has recycled cells of one of them, and wants both to start at the same position.
+            start = 0
+            memory.truncate(new_id, 0)
+        memory.share(source, new_id, start, end)
+        self._shared[new_id] = root_position + 1

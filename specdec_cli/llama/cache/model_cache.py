@@ -1,91 +1,79 @@
-"""A model with its cache, as the engine's `Cache`: slots that share one llama.cpp context, which grows."""
+"""A model with its cache, as the engine's `Cache`. Its slots share one context, which grows as needed."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
 
 from ...base.errors import OutOfMemory
-from ...engine.protocols import MAX_WIDTH, Feed, Logits
-from ..binding.context import Context, Row, Shape, batch_rows
+from ...engine.protocols import Feed, Logits
+from ..binding.context import Context, Row, batch_rows
+from ..binding.memory import Memory
 from ..binding.model import Model
 from .branches import SpareIds
+from .decoder import Decoder, Follower, TokenDecoder
 from .rollback import Rollback
-from .slot import Slot, longest_full_window
-
-_CELL_BLOCK = 256  # llama.cpp rounds a context up to this
-
-
-@dataclass(frozen=True)
-class Sizing:
-    limit: int  # tokens in one sequence
-    affordable: int = 0  # cells that memory holds, if that is known
-    portable: bool = True  # whether cached tokens stay valid in a context of another size
-    slots: int = 1
-    least_cells: int = 0  # room in which sequences that have ended stay cached
-
-    @property
-    def most_cells(self) -> int:
-        longest = min(self.limit, self.affordable or self.limit)
-        return self.limit if self.slots == 1 else max(longest, self.affordable // 2)
-
-    @property
-    def comfortable_cells(self) -> int:
-        """Sequences are admitted up to here, which leaves them room to grow and the machine to others."""
-        return self.affordable // 4
-
-    def can_copy(self, cells: int) -> bool:
-        return self.portable and 2 * cells <= self.affordable
-
-
-def context_shape(model: Model, rollback: Rollback, cells: int, slots: int = 1) -> Shape:
-    """Branches would each need a window of their own, so a long text in a compact cache takes only chains."""
-    outputs, compact = MAX_WIDTH * min(slots, 2), slots == 1 and cells > longest_full_window(model)
-    ids = slots + (outputs - 1) * (rollback.takes_trees and not compact)
-    return Shape(max(cells, _CELL_BLOCK), ids, rollback.snapshots, outputs, compact=compact)
+from .sizing import CELL_BLOCK, Sizing, context_size
+from .slot import Slot
 
 
 class ModelCache:
-    stepwise = False
+    """`engine/protocols.py` says what each public method promises."""
 
     def __init__(
-        self, model: Model, rollback: Rollback, sizing: Sizing, cell_invariant: bool = False
+        self,
+        model: Model,
+        rollback: Rollback,
+        sizing: Sizing,
+        cell_invariant: bool = False,
+        *,
+        decoder: Decoder | None = None,
+        follower: Follower | None = None,
     ) -> None:
-        """Only if logits do not depend on where cells lie can a branch stay cached, or slots be several."""
-        self.model, self.rollback, self._sizing, self._cell_invariant = (
-            model,
-            rollback,
-            sizing,
-            cell_invariant,
-        )
-        self.slots, self.limit, self.takes_trees = sizing.slots, sizing.limit, rollback.takes_trees
-        shape = context_shape(model, rollback, 0, self.slots)
-        self.batch_rows, self.batch_nodes, self._most_cells = (
-            batch_rows(model),
-            shape.outputs,
-            sizing.most_cells,
-        )
-        self._context: Context | None = None
-        self._capacity = self._releases = 0
-        self._holders: Counter[int] = Counter()
-        spare_ids = SpareIds(range(self.slots, shape.sequences))
+        """`cell_invariant` says that the logits do not depend on where a sequence's cells lie.
+
+        Only then can an accepted branch stay cached, and only then may there be several slots.
+        """
+        self.model = model
+        self.rollback = rollback
+        self._sizing = sizing
+        self._cell_invariant = cell_invariant
+        self._decoder = decoder or TokenDecoder(model)
+        self._follower = follower or Follower()
+
+        smallest = context_size(model, rollback, 0, sizing.slots)
+        self.slots = sizing.slots
+        self.limit = sizing.limit
+        self.batch_rows = batch_rows(model)
+        self.batch_nodes = smallest.outputs
+        self.takes_trees = rollback.takes_trees
+        self.stepwise = self._decoder.stepwise
+        self.recurrent = self._decoder.recurrent
+
+        self._memory: Memory | None = None  # There is none until the first `reserve`.
+        self._capacity = 0
+        self._most_cells = sizing.most_cells
+        self._releases = 0
+        self._holders: Counter[int] = (
+            Counter()
+        )  # for each cell with a committed token, the slots that have it
+        spare_ids = SpareIds(range(self.slots, smallest.sequences))
         self._slots = [
-            Slot(each, spare_ids, model, rollback, self.recurrent, self._holders)
-            for each in range(self.slots)
+            Slot(number, spare_ids, model, rollback, self.recurrent, self._holders)
+            for number in range(self.slots)
         ]
 
     @property
-    def recurrent(self) -> bool:
-        return self.model.recurrent
-
-    @property
     def context(self) -> Context:
-        assert self._context, "reserve() comes first"
-        return self._context
+        assert self._memory, "reserve() comes first"
+        return self._decoder.context
 
     def length(self, slot: int) -> int:
         return len(self._slots[slot].tokens)
+
+    def reserved(self, slot: int) -> int:
+        """The length that the slot may reach without asking. It is 0 unless the slot is open."""
+        return self._slots[slot].reserved
 
     def reusable(self, tokens: list[int]) -> int:
         return min(max(slot.reusable(tokens) for slot in self._slots), len(tokens) - 1)
@@ -98,142 +86,169 @@ class ModelCache:
         return most - self._slots[slot].branches.guesses
 
     def guess_budget(self) -> int:
-        return min(self._free_cells(), self.batch_nodes - 1) - sum(
-            slot.branches.guesses for slot in self._slots
-        )
+        guesses = sum(slot.branches.guesses for slot in self._slots)
+        return min(self._free_cells(), self.batch_nodes - 1) - guesses
 
     def has_room_for(self, tokens: int) -> bool:
-        in_use = set[int]().union(*(slot.cells for slot in self._slots if slot.reserved))
-        return len(in_use) + tokens <= min(self._sizing.comfortable_cells, self._most_cells)
+        cells_in_use = set[int]().union(*(slot.cells for slot in self._slots if slot.reserved))
+        return len(cells_in_use) + tokens <= min(self._sizing.comfortable_cells, self._most_cells)
 
     def open(self, tokens: list[int]) -> int:
-        slot, source = self._slot_for(tokens)
-        self._start(slot, source, tokens)
+        self._follower.between_rounds([slot.tokens for slot in self._slots], opening=True)
+        slot, source = self._choose_slot(tokens)
+        self.open_from(slot, source, tokens)
+        self._follower.opened(slot, source, tokens, self.length(slot))
         return slot
 
+    def open_from(self, slot: int, source: int, tokens: list[int]) -> None:
+        """Open this very slot, with as many of the tokens as the slot `source` has."""
+        if slot != source:
+            self._slots[slot].share(self._slots[source], self._slots[source].reusable(tokens[:-1]))
+        self._slots[slot].turn_to(tokens)
+
     def reserve(self, lengths: Mapping[int, int], spare: int) -> bool:
+        self._follower.between_rounds([slot.tokens for slot in self._slots], opening=False)
         before = {slot: self._slots[slot].reserved for slot in lengths}
-        self._set_reserved(lengths)
-        if self._free_cells() < 0:
-            for slot in sorted(self._slots, key=lambda each: each.released_at):
-                if not slot.reserved and self._free_cells() < 0:
-                    slot.rewind(0)
+        self.set_reserved(lengths)
+        self._evict_idle_slots()
         needed = self._capacity - self._free_cells()
+        if needed <= min(self._capacity, self._most_cells):
+            return True
+        self.set_reserved(before)
         if needed > self._most_cells:
-            self._set_reserved(before)
             return False
-        if needed > self._capacity:
-            wanted = max(-(-(needed + spare) // _CELL_BLOCK) * _CELL_BLOCK, self._capacity * 3 // 2)
-            self._grow(min(max(wanted, self._sizing.least_cells), self._most_cells), needed)
-            self._set_reserved(before)
-            return self.reserve(lengths, spare)  # it may have got less than it wanted, or lost shared cells
-        return True
+        with_spare = -(-(needed + spare) // CELL_BLOCK) * CELL_BLOCK
+        wanted = max(with_spare, self._capacity * 3 // 2, self._sizing.least_cells)
+        self._grow(min(wanted, self._most_cells), needed)
+        return self.reserve(lengths, spare)  # It may have got less than it wanted, or lost shared cells.
+
+    def set_reserved(self, lengths: Mapping[int, int]) -> None:
+        """Unlike `reserve`, this makes no room."""
+        for slot, length in lengths.items():
+            self._slots[slot].reserved = length
 
     def evaluate(self, feeds: Sequence[Feed]) -> list[Logits]:
         slots = [self._slots[feed.slot] for feed in feeds]
+        text_rows: list[Row] = []
+        node_rows: list[Row] = []
         try:
-            texts, trees = zip(*(slot.rows(feed.text, feed.nodes) for slot, feed in zip(slots, feeds)))
-            logits = self._decode([row for rows in (*texts, *trees) for row in rows], feeds)
+            for slot, feed in zip(slots, feeds):
+                of_text, of_nodes = slot.rows(feed.text, feed.nodes)
+                text_rows += of_text
+                node_rows += of_nodes
+            rows = text_rows + node_rows
+            logits = self._decoder.decode(rows, feeds)
+            self._follower.evaluated(self.context, rows, feeds)
         except BaseException:
             for slot in slots:
                 slot.rewind(len(slot.tokens), interrupted=True)
             raise
         for slot, feed in zip(slots, feeds):
             slot.evaluated(feed.text, feed.nodes)
-        return [logits[start:end] for start, end in pairwise([0, *accumulate(map(len, trees))])]
+        bounds = accumulate((len(feed.nodes) for feed in feeds), initial=0)
+        return [logits[start:end] for start, end in pairwise(bounds)]
 
     def commit(self, slot: int, accepted: list[int]) -> None:
-        self._slots[slot].commit(accepted, keep_branch=self._cell_invariant)
+        if self._slots[slot].branches.in_round:
+            self._slots[slot].commit(accepted, keep_branch=self._cell_invariant)
+            self._follower.committed(slot, accepted)
 
     def release(self, slot: int) -> None:
-        if self._slots[slot].branches.in_round:
-            self.commit(slot, [])
+        self.commit(slot, [])
         self._releases += 1
-        self._slots[slot].reserved, self._slots[slot].released_at = 0, self._releases
+        self._slots[slot].reserved = 0
+        self._slots[slot].released_at = self._releases
+        self._follower.released(slot)
 
     def rewind(self, slot: int, length: int) -> None:
+        """Go back to this many tokens or, where the model cannot, to the latest point before."""
         self._slots[slot].rewind(length)
 
     def save(self, slot: int, path: Path) -> int:
-        return self.context.save_file(slot, path, self._slots[slot].tokens)
+        """Write the slot's state to a file. Return its size, or 0 after a failure."""
+        return self.context.memory.save_file(slot, path, self._slots[slot].tokens)
 
     def load(self, slot: int, path: Path, tokens: list[int]) -> bool:
-        """The slot must have reserved room for the tokens."""
-        return self._slots[slot].load(path, tokens)
+        """Start the slot again from a file that `save` wrote. It must have reserved room for the tokens."""
+        self._follower.emptied(slot)
+        return self._slots[slot].load(tokens, lambda: self.context.memory.load_file(slot, path, tokens))
 
     def forget(self) -> None:
+        """Empty every slot."""
         for slot in self._slots:
             slot.rewind(0)
+            self._follower.emptied(slot.id)
 
     def close(self) -> None:
-        if self._context:
-            self._context.close()
+        if self._memory:
+            self._decoder.close()
 
-    def _slot_for(self, tokens: list[int]) -> tuple[int, int]:
-        """The slot to take, and the one that has the most of these tokens."""
+    def _choose_slot(self, tokens: list[int]) -> tuple[int, int]:
+        """Return the slot to open, and the one that has the most of these tokens."""
         idle = [slot for slot in self._slots if not slot.reserved]
-        lengths = {slot: slot.reusable(tokens[:-1]) for slot in self._slots}
-        slot = source = max(self._slots, key=lambda each: (lengths[each], not each.reserved))
+        shared = {slot: slot.reusable(tokens[:-1]) for slot in self._slots}
+        source = max(self._slots, key=lambda slot: (shared[slot], not slot.reserved))
         # A slot that holds much else is left as it is, in case its own sequence comes back.
-        if source.reserved or (len(idle) > 1 and 2 * lengths[source] < len(source.tokens)):
-            slot = min((each for each in idle if each is not source), key=lambda each: each.released_at)
-        return slot.id, source.id
-
-    def _start(self, slot: int, source: int, tokens: list[int]) -> None:
-        if slot != source:
-            self._slots[slot].share(self._slots[source], self._slots[source].reusable(tokens[:-1]))
-        self._slots[slot].turn_to(tokens)
-
-    def _new_context(self, shape: Shape) -> Context:
-        return Context(self.model, shape)
-
-    def _decode(self, rows: list[Row], feeds: Sequence[Feed]) -> Logits:
-        """The last rows are the feeds' nodes."""
-        return self.context.decode(rows, sum(len(feed.nodes) for feed in feeds))
+        holds_much_else = 2 * shared[source] < len(source.tokens)
+        if source.reserved or (holds_much_else and len(idle) > 1):
+            others = (slot for slot in idle if slot is not source)
+            return min(others, key=lambda slot: slot.released_at).id, source.id
+        return source.id, source.id
 
     def _free_cells(self) -> int:
-        """Those that are neither committed nor reserved."""
+        """Count the cells that are neither committed nor reserved. It is negative if too many are."""
         reserved = sum(max(slot.reserved - len(slot.tokens), 0) for slot in self._slots)
         return self._capacity - len(self._holders) - reserved
 
-    def _set_reserved(self, lengths: Mapping[int, int]) -> None:
-        for slot, length in lengths.items():
-            self._slots[slot].reserved = length
+    def _evict_idle_slots(self) -> None:
+        """Empty idle slots, the oldest first, until the open ones have their room."""
+        for slot in sorted(self._slots, key=lambda slot: slot.released_at):
+            if self._free_cells() >= 0:
+                return
+            if not slot.reserved:
+                slot.rewind(0)
 
     def _grow(self, wanted: int, needed: int) -> None:
-        """Move to a larger context. Guesses never cause that, so plain decoding does it at the same token.
-
-        Where memory has gone to other programs since loading, it takes less, and never tries that size again.
-        """
-        for slot in self._slots if self._context else ():
-            slot.branches.drop(self.context, 0)
-        restore, before = self._saved(wanted), self._capacity
+        """Move to a larger context. Guesses never cause that, so plain decoding does it at the same token."""
+        restore = self._copy_out(wanted)
+        old_capacity = self._capacity
         self.close()
-        self._context, self._capacity = None, 0
+        self._memory = None
+        self._capacity = 0
         try:
-            for capacity in sorted({wanted, min(needed + _CELL_BLOCK, wanted), before} - {0}, reverse=True):
-                try:
-                    self._context = self._new_context(
-                        context_shape(self.model, self.rollback, capacity, self.slots)
-                    )
-                except OutOfMemory as error:
-                    failure, self._most_cells = error, max(capacity - _CELL_BLOCK - 1, before)
-                else:
-                    self._capacity, self._most_cells = capacity, max(self._most_cells, capacity)
-                    self.takes_trees = self.rollback.takes_trees and not self._context.shape.compact
-                    return
-            raise failure
+            self._open_largest({wanted, min(needed + CELL_BLOCK, wanted), old_capacity} - {0}, old_capacity)
         finally:
-            restored = bool(self._context and restore and restore(self._context))
+            restored = bool(self._memory and restore and restore(self._memory))
             for slot in self._slots:
-                slot.move_to(self._context, restored)
+                slot.move_to(self._memory, restored)
 
-    def _saved(self, cells: int) -> Callable[[Context], bool] | None:
-        """What puts the cached tokens into a new context, if memory allows a copy."""
+    def _open_largest(self, capacities: set[int], old_capacity: int) -> None:
+        """Other programs may have taken memory since loading. A size that fails is never tried again."""
+        for capacity in sorted(capacities, reverse=True):
+            size = context_size(self.model, self.rollback, capacity, self.slots)
+            try:
+                self._memory = self._decoder.open(size)
+            except OutOfMemory:
+                self._most_cells = max(capacity - CELL_BLOCK - 1, old_capacity)
+                if capacity == min(capacities):
+                    raise
+            else:
+                self._follower.context_made(self.context)
+                self._capacity = capacity
+                self._most_cells = max(self._most_cells, capacity)
+                self.takes_trees = self.rollback.takes_trees and not size.compact
+                return
+
+    def _copy_out(self, cells: int) -> Callable[[Memory], bool] | None:
+        """Return a function that puts the cached tokens into a new context, if memory allows a copy."""
+        if not self._memory:
+            return None
+        for slot in self._slots:
+            slot.branches.drop(self._memory, 0)
         if not (self._holders and self._sizing.can_copy(cells)):
             return None
-        if self.slots == 1:  # this leaves out what a sliding window has passed, so it fits a compact cache
-            alone = self.context.save(0, whole=True)
-            return lambda context: context.restore(alone, 0, whole=True)
-        state = self.context.save_all()
-        return lambda context: context.restore_all(state)
+        if self.slots == 1:  # This leaves out what a sliding window has passed, so it fits a compact cache.
+            only_sequence = self._memory.save(0, whole=True)
+            return lambda memory: memory.restore(only_sequence, 0, whole=True)
+        all_sequences = self._memory.save_all()
+        return lambda memory: memory.restore_all(all_sequences)

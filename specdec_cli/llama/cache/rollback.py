@@ -28,5 +28,5 @@ SNAPSHOTS = Rollback(
     snapshots=7,
 )
 CHECKPOINT = Rollback("checkpoint", "chains of guesses, undone by a checkpoint and a replay", truncates=False)
-NONE = Rollback("none", "none works, so it cannot speculate", most_guesses=0, truncates=False)
-ROLLBACKS = {each.name: each for each in (TREE, CHAIN, SNAPSHOTS, CHECKPOINT, NONE)}
+NO_ROLLBACK = Rollback("none", "none works, so it cannot speculate", most_guesses=0, truncates=False)
+ROLLBACKS = {rollback.name: rollback for rollback in (TREE, CHAIN, SNAPSHOTS, CHECKPOINT, NO_ROLLBACK)}

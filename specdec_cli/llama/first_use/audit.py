@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ...engine.protocols import Logits
 from ...kernels.ggml import KernelsUnavailable, Tensor
 from ..binding import hooking
-from ..binding.context import Context, Row, Shape
+from ..binding.context import Context, ContextSize, Row
 from ..binding.library import api
 from ..binding.model import Model
 
@@ -42,7 +42,7 @@ def audit_kernels(model: Model, tokens: list[int]) -> Logits:
             errors[kernel].append(float(np.median(np.linalg.norm(ours - theirs, axis=1) / sizes)))
         return True
 
-    context = Context(model, Shape(256), api.ggml_backend_sched_eval_callback(observe))
+    context = Context(model, ContextSize(256), observer=api.ggml_backend_sched_eval_callback(observe))
     with contextlib.closing(context):
         rows = [Row(token, position, [0]) for position, token in enumerate(tokens)]
         logits = context.decode(rows, len(rows)).copy()

@@ -17,7 +17,10 @@ from ..binding.devices import Offload
 from ..binding.model import STOCK, Placement
 from ..binding.rpc import check_free
 
-KERNELS, HEAD, MODEL, SHARING = "kernels", "head", "model", "sharing"
+KERNELS_STAGE = "kernels"
+HEAD_STAGE = "head"
+MODEL_STAGE = "model"
+SHARING_STAGE = "sharing"
 _STOPPED_FROM_OUTSIDE = (2, 9, 15)  # SIGINT, SIGKILL, SIGTERM
 
 
@@ -36,7 +39,10 @@ class Probe:
     @property
     def placement(self) -> Placement:
         return Placement(
-            self.threads, self.offload, STOCK if KERNELS in self.failed else self.kernels, self.yields_cores
+            self.threads,
+            self.offload,
+            STOCK if KERNELS_STAGE in self.failed else self.kernels,
+            self.yields_cores,
         )
 
     @property
@@ -64,7 +70,7 @@ def ask_child(module: str, probe: Probe, announce: Callable[[str], None]) -> Rep
         check_free(endpoint)
     # -P keeps the current folder, which may hold anyone's modules, off the child's path.
     command = [sys.executable, "-P", "-m", f"{__package__}.{module}", json.dumps(asdict(probe))]
-    report, last_words = Report(MODEL), b""
+    report, last_words = Report(MODEL_STAGE), b""
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as child:
@@ -90,7 +96,7 @@ def ask_child(module: str, probe: Probe, announce: Callable[[str], None]) -> Rep
     return report
 
 
-_stages = [MODEL]
+_stages = [MODEL_STAGE]
 
 
 def enter(stage: str) -> None:
@@ -105,7 +111,7 @@ def answer_parent(measure: Callable[[Probe], Any]) -> NoReturn:
     asked = json.loads(sys.argv[1])
     asked["offload"] = Offload(**{name: tuple(value) for name, value in asked["offload"].items()})
     try:
-        _send(Report(MODEL, asdict(measure(Probe(**asked)))))
+        _send(Report(MODEL_STAGE, asdict(measure(Probe(**asked)))))
     except (SpecdecError, KernelsUnavailable) as error:
         _send(Report(_stages[-1], error=str(error), server_lost=isinstance(error, ServerLost)))
     os._exit(0)  # freeing a GPU's buffers at exit can crash, and gains nothing

@@ -13,10 +13,9 @@ from ..binding.context import Context
 from ..binding.devices import find_devices
 from ..binding.library import api
 from ..binding.model import Model
-from ..cache.model_cache import context_shape
 from ..cache.rollback import SNAPSHOTS, TREE
-from ..cache.slot import longest_full_window
-from .child import MODEL, Probe, answer_parent, ask_child, enter
+from ..cache.sizing import context_size, longest_full_window
+from .child import MODEL_STAGE, Probe, answer_parent, ask_child, enter
 
 _ACCOUNTING = "accounting"
 _NO_LIMIT = 1 << 40
@@ -80,11 +79,11 @@ def measure(probe: Probe) -> Footprint:
             lambda *_: False
         )  # in place of our kernels, which cost time to load
         for cells in sizes:
-            shape = context_shape(model, SNAPSHOTS if model.recurrent else TREE, cells)
-            with contextlib.closing(Context(model, shape, unused)) as context:
+            shape = context_size(model, SNAPSHOTS if model.recurrent else TREE, cells)
+            with contextlib.closing(Context(model, shape, observer=unused)) as context:
                 enter(_ACCOUNTING)
                 usages.append(memory_breakdown(context, devices))
-                enter(MODEL)
+                enter(MODEL_STAGE)
     return Footprint(
         [each.weights for each in usages[0]], sizes, [[each.state for each in usage] for usage in usages]
     )

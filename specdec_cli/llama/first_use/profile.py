@@ -16,16 +16,16 @@ from ..binding import hooking
 from ..binding.devices import Device
 from ..binding.model import STOCK
 from ..cache.rollback import CHECKPOINT, ROLLBACKS, Rollback
-from .child import HEAD, KERNELS, MODEL, Probe, ask_child
+from .child import HEAD_STAGE, KERNELS_STAGE, MODEL_STAGE, Probe, ask_child
 
 _USUAL_AGREEMENT = 0.65
 _SLOWEST_DRAFT = 0.7  # of the target's time for a pass
 _FAILURE_SECONDS = 24 * 3600  # for which a feature that failed twice running is not tried again
 _NEARBY = 0.02  # seconds to ask a server something, connecting included
 STAGES = {
-    MODEL: "Measuring the cost of a pass",
-    KERNELS: "Compiling and checking kernels",
-    HEAD: "Trying the head",
+    MODEL_STAGE: "Measuring the cost of a pass",
+    KERNELS_STAGE: "Compiling and checking kernels",
+    HEAD_STAGE: "Trying the head",
 }
 
 
@@ -41,7 +41,6 @@ class Profile:
     seconds: list[tuple[int, float]]  # of one pass, by width
     checkpoint_seconds: float
     rebuild_seconds: float  # what a change of width costs; on a GPU, much of a pass
-    novelty_seconds: float  # what a width costs more when it first comes
     disturbed: bool  # other programs were busy during the timing, so it is repeated at a quiet moment
     predictions: dict[str, str]  # after each start of a built-in text; a draft that shares none is useless
     head_seconds: list[tuple[int, float]]
@@ -56,7 +55,7 @@ class Profile:
 
     def costs(self, rollback: Rollback, adaptive: bool) -> Costs:
         checkpoint = self.checkpoint_seconds if rollback is CHECKPOINT else None
-        return Costs(dict(self.seconds), checkpoint, self.rebuild_seconds, adaptive, self.novelty_seconds)
+        return Costs(dict(self.seconds), checkpoint, self.rebuild_seconds, adaptive)
 
     def is_too_slow_for(self, target: Profile) -> bool:
         return self.token_seconds > _SLOWEST_DRAFT * target.token_seconds
@@ -88,7 +87,7 @@ def load_profile(
         try:
             probe.kernels, machine_code = hooking.host_kernels()
         except KernelsUnavailable as reason:
-            probe.kernels, probe.failed[KERNELS] = STOCK, str(reason)
+            probe.kernels, probe.failed[KERNELS_STAGE] = STOCK, str(reason)
     origin = repr((probe.identity, machine_code, probe.failed, [each.name for each in devices]))
     key, known = repr((origin, probe.threads, _likeness(probe, devices, layers))), dict(probe.failed)
     stored = json.loads(storage.read_entry("profiles", key) or "{}")
@@ -126,10 +125,10 @@ def _measure(probe: Probe, announce: Callable[[str], None]) -> dict[str, Any]:
         if report.result:
             return report.result
         stage, reason = report.stage, str(report.error)
-        if stage == MODEL and report.crashed and probe.placement.kernels != STOCK:
-            stage = KERNELS
-        if stage == MODEL or stage in probe.failed:
+        if stage == MODEL_STAGE and report.crashed and probe.placement.kernels != STOCK:
+            stage = KERNELS_STAGE
+        if stage == MODEL_STAGE or stage in probe.failed:
             raise SpecdecError(reason)
-        if stage == HEAD and report.crashed:
+        if stage == HEAD_STAGE and report.crashed:
             reason = f"llama.cpp cannot pass this target's hidden states to it ({reason.rpartition(': ')[2]})"
         probe.failed[stage] = reason

@@ -1,0 +1,132 @@
+"""Which ways of running a model give the right logits. Plain decoding, a token at a time, is the standard."""
+
+import contextlib
+from dataclasses import replace
+
+import numpy as np
+
+from ...engine.prefill import logits_of
+from ...engine.protocols import MAX_WIDTH, Feed, Logits
+from ...engine.tree import Node, chain, depth_first
+from ...kernels.ggml import KernelsUnavailable
+from ..binding import hooking
+from ..binding.model import Model
+from ..cache.model_cache import ModelCache
+from ..cache.rollback import CHAIN, CHECKPOINT, NO_ROLLBACK, SNAPSHOTS, TREE, Rollback
+from .audit import audit_kernels
+from .child import SHARING_STAGE, Probe, enter
+from .trials import PROMPT_TOKENS, SMALL, chain_logits, small_cache
+
+COMPARED_TOKENS = 12
+_MOST_ROUNDING = 0.3  # as a share of the logits' spread
+
+
+def check_kernels(model: Model, tokens: list[int]) -> None:
+    """Compare our kernels with llama.cpp's, first one at a time and then all together through the hook."""
+    stock = audit_kernels(model, tokens)
+    with small_cache(model, NO_ROLLBACK) as cache:
+        ours = chain_logits(cache, tokens[:1], tokens[1:])
+    if np.isfinite(stock.max()) and not is_only_rounding(ours, stock):
+        raise KernelsUnavailable("their logits are far from llama.cpp's")
+
+
+def checked_repacking(model: Model, tokens: list[int]) -> Model:
+    """Return the model with all its weights repacked, once that is seen to change no logit."""
+    repacked = model.placed()
+    repacker = hooking.start_repacking(repacked, 0.0)
+    with small_cache(repacked, NO_ROLLBACK) as cache:
+        before = chain_logits(cache, tokens[:1], tokens[1:])
+        repacker.finish()
+        cache.forget()
+        if distance(chain_logits(cache, tokens[:1], tokens[1:]), before):
+            raise KernelsUnavailable("their logits change when the weights are repacked")
+    return repacked
+
+
+def plain_logits(cache: ModelCache, tokens: list[int]) -> Logits:
+    [logits] = _decode(cache, [tokens], guessing=False)
+    return logits
+
+
+def find_rollback(
+    model: Model, probe: Probe, tokens: list[int], plain: Logits, rounding: float
+) -> tuple[Rollback, bool]:
+    """Return the cheapest rollback that gives the plain logits, and whether it does so to the bit."""
+    candidates = [SNAPSHOTS, CHECKPOINT] if model.recurrent else [TREE, CHAIN, CHECKPOINT]
+    for rollback in candidates:
+        if rollback.name in probe.failed:
+            continue
+        enter(rollback.name)
+        with small_cache(model, rollback) as cache:
+            logits_of(cache, tokens[:1], [Node(tokens[0])])
+            if rollback.snapshots and not cache.context.snapshots:
+                continue
+            cache.forget()
+            [logits] = _decode(cache, [tokens], guessing=True)
+        difference = distance(logits, plain)
+        if difference <= 3 * rounding:
+            return rollback, difference == 0
+    return NO_ROLLBACK, True
+
+
+def can_share_passes(model: Model, tokens: list[int], plain: Logits) -> bool:
+    """Whether a sequence gets the same logits among another's cells, with its accepted branches kept."""
+    enter(SHARING_STAGE)
+    neighbour = tokens[:2] + tokens[:1:-1]  # It starts alike, and then runs backwards.
+    with contextlib.closing(ModelCache(model, TREE, replace(SMALL, slots=2), cell_invariant=True)) as cache:
+        _, logits = _decode(cache, [neighbour, tokens], guessing=True)
+    return distance(logits, plain) == 0
+
+
+def is_only_rounding(first: Logits, second: Logits) -> bool:
+    """This is False where llama.cpp computes something else for a batch than for single tokens."""
+    usable = np.isfinite(second)
+    return bool(np.std(first[usable] - second[usable]) <= _MOST_ROUNDING * np.std(second[usable]))
+
+
+def distance(first: Logits, second: Logits) -> float:
+    """The largest difference. A token that both rule out, with minus infinity, has none."""
+    differences = np.subtract(first, second, where=first != second, out=np.zeros_like(first))
+    return float(np.abs(differences).max())
+
+
+def _decode(cache: ModelCache, texts: list[list[int]], guessing: bool) -> list[Logits]:
+    """Return each text's logits after its prompt, got token by token or in rounds of guesses."""
+    slots = []
+    for text in texts:
+        slots.append(cache.open(text[:PROMPT_TOKENS]))
+        cache.reserve({slots[-1]: PROMPT_TOKENS + COMPARED_TOKENS + MAX_WIDTH}, 0)
+    rows: list[list[Logits]] = [[] for _ in texts]
+    for length in range(PROMPT_TOKENS, PROMPT_TOKENS + COMPARED_TOKENS, 3 if guessing else 1):
+        feeds = []
+        right_paths = []
+        for slot, text in zip(slots, texts):
+            if guessing:
+                nodes, right_path = _tree_after(
+                    text, length, with_rival=cache.takes_trees and length % 2 == 1
+                )
+            else:
+                nodes = right_path = [Node(text[length - 1])]
+            feeds.append(Feed(slot, text[cache.length(slot) : length - 1], nodes))
+            right_paths.append(right_path)
+        for feed, right_path, logits, own_rows in zip(feeds, right_paths, cache.evaluate(feeds), rows):
+            own_rows += [logits[feed.nodes.index(node)].copy() for node in right_path]
+            cache.commit(feed.slot, [node.token for node in right_path[1:]])
+    for slot in slots:
+        cache.release(slot)
+    return [np.stack(own_rows) for own_rows in rows]
+
+
+def _tree_after(text: list[int], length: int, with_rival: bool) -> tuple[list[Node], list[Node]]:
+    """Return a root with two right guesses and two wrong ones below them, and the right path.
+
+    A rival is one more wrong guess that comes first, so that the right path is not the trunk.
+    """
+    first, second, third = text[length : length + 3]
+    root, *guesses = chain(text[length - 1], [first, second, _other_than(third), first])
+    rivals = [root.child(_other_than(first))] if with_rival else []
+    return depth_first([root, *rivals, *guesses]), [root, *guesses[:2]]
+
+
+def _other_than(token: int) -> int:
+    return 1 if token == 0 else 0
