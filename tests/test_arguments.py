@@ -8,7 +8,7 @@ import pytest
 
 from specdec_cli.base.errors import SpecdecError
 from specdec_cli.base.wording import Option
-from specdec_cli.cli.flags import as_flag, error_message
+from specdec_cli.cli.arguments.flags import as_flag, error_message
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from specdec_cli.cli.markdown import MarkdownView
-from specdec_cli.cli.screen import Screen
-from specdec_cli.cli.views import WrappedView
+from specdec_cli.cli.terminal.markdown import MarkdownView
+from specdec_cli.cli.terminal.screen import Screen
+from specdec_cli.cli.terminal.views import WrappedView
 
 PROSE = "The tide comes in twice a day, because the moon pulls harder on the near side of the earth. " * 3
 CODE = "total = compute(" + ", ".join(f"argument_{n} * 2" for n in range(12)) + ")"

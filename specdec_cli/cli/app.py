@@ -6,7 +6,7 @@ import signal
 import sys
 
 lazy from .status import exit_status
-lazy from .streams import prepare_streams
+lazy from .terminal.streams import prepare_streams
 
 INTERRUPTED = 130
 

@@ -8,9 +8,9 @@ import typer
 
 from ..base.errors import SpecdecError
 from .app import INTERRUPTED
-from .commands import app
-from .flags import error_message
-from .safe import one_line
+from .arguments.flags import error_message
+from .commands.declarations import app
+from .terminal.safe import one_line
 
 FAILURE = 1
 

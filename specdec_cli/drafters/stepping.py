@@ -1,4 +1,4 @@
-"""What the drafters that run a model have in common: which questions pay, and how logits become a proposal."""
+"""What the drafters that run a model share: which questions pay, and how logits become a proposal."""
 
 import math
 from collections.abc import Callable

@@ -49,7 +49,7 @@ class TokenDecoder:
 
 
 class Follower:
-    """Is told what happens in a cache, so that it can keep slots of its own in step. This one does nothing."""
+    """Is told what happens in a cache, to keep slots of its own in step. This one does nothing."""
 
     def context_made(self, context: Context) -> None:
         pass

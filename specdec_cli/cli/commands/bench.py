@@ -4,18 +4,18 @@ import textwrap
 from dataclasses import replace
 from pathlib import Path
 
-from ..api.request import Request
-from ..base.machine import readable_size
-from ..loading.finding import find_drafts
-from ..loading.fitting import Setup
-from ..measure.bench import DEFAULTS, Benchmark
-from ..measure.bench_report import BenchReport
-from ..measure.prompts import SUITE, read_cases
-from . import tables
-from .console import print_json, reporting, warn
-from .options import Machine
-from .safe import one_line
-from .tables import Table
+from ...api.request import Request
+from ...base.machine import readable_size
+from ...loading.finding import find_drafts
+from ...loading.fitting import Setup
+from ...measure.bench import DEFAULTS, Benchmark
+from ...measure.bench_report import BenchReport
+from ...measure.prompts import SUITE, read_cases
+from ..arguments.options import Machine
+from ..terminal import tables
+from ..terminal.console import print_json, reporting, warn
+from ..terminal.safe import one_line
+from ..terminal.tables import Table
 
 
 def bench(

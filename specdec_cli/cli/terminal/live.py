@@ -4,16 +4,16 @@ import sys
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from ..api.reply import Reply, ReplyRound
-from ..api.session import Session
-from ..engine.rounds import Round
-from ..llama.binding.tokenizer import Tokenizer
+from ...api.reply import Reply, ReplyRound
+from ...api.session import Session
+from ...engine.rounds import Round
+from ...llama.binding.tokenizer import Tokenizer
+from ..arguments.options import View, Watching
+from ..trace import Trace
 from .colours import colour_of
 from .console import ConsoleReporter, err, is_quiet, out
 from .markdown import MarkdownView
-from .options import View, Watching
 from .screen import REJECTED, Screen
-from .trace import Trace
 from .views import ColouredView, PlainView, WrappedView
 
 _THINKING = "Thinking:\n"

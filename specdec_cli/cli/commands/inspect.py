@@ -1,13 +1,13 @@
 """`specdec inspect`."""
 
-from ..base.machine import readable_size
-from ..llama.cache.rollback import ROLLBACKS
-from ..loading.finding import check_draft, find_pair
-from ..loading.fitting import Setup
-from ..measure.inspection import FileFacts, Inspection, inspect_pair
-from .console import print_json, reporting
-from .options import Machine
-from .tables import Table, cost_table, print_command, print_line, print_table
+from ...base.machine import readable_size
+from ...llama.cache.rollback import ROLLBACKS
+from ...loading.finding import check_draft, find_pair
+from ...loading.fitting import Setup
+from ...measure.inspection import FileFacts, Inspection, inspect_pair
+from ..arguments.options import Machine
+from ..terminal.console import print_json, reporting
+from ..terminal.tables import Table, cost_table, print_command, print_line, print_table
 
 
 def inspect(

@@ -4,9 +4,9 @@ import functools
 
 import typer
 
-from ..base.errors import EmptyPrompt, SpecdecError
-from ..base.wording import Option
-lazy from .commands import app
+from ...base.errors import EmptyPrompt, SpecdecError
+from ...base.wording import Option
+lazy from ..commands.declarations import app
 
 
 def as_flag(option: Option) -> str | None:

@@ -1,14 +1,14 @@
 """`specdec models`."""
 
-from ..base import storage
-from ..base.machine import readable_size
-from ..loading.finding import find_files, run_command
-from ..models.choice import is_worth_a_draft
-from ..models.discovery import Found, examine, places, rank_drafts
-from ..models.file import ModelFile
-from ..models.reference import DEFAULT_DRAFT
-from .console import print_json, reporting, say
-from .tables import print_command, print_line
+from ...base import storage
+from ...base.machine import readable_size
+from ...loading.finding import find_files, run_command
+from ...models.choice import is_worth_a_draft
+from ...models.discovery import Found, examine, places, rank_drafts
+from ...models.file import ModelFile
+from ...models.reference import DEFAULT_DRAFT
+from ..terminal.console import print_json, reporting, say
+from ..terminal.tables import print_command, print_line
 
 
 def list_models(target: str | None, as_json: bool) -> None:

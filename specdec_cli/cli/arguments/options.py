@@ -13,11 +13,11 @@ from typing import Annotated, Any
 
 import typer
 
-from ..base.errors import SpecdecError
-from ..base.limits import LIMITS
-lazy from ..api.request import Request
-lazy from ..models.discovery import places
-lazy from ..text.reading import read_argument, read_file
+from ...base.errors import SpecdecError
+from ...base.limits import LIMITS
+lazy from ...api.request import Request
+lazy from ...models.discovery import places
+lazy from ...text.reading import read_argument, read_file
 
 _ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t"}
 _LLAMA_CPP_DEFAULTS = {

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from rich.console import Console
 lazy from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from ..base.json_text import to_json
-from ..base.reporting import Reporter
-from .app import exit_at_once
+from ...base.json_text import to_json
+from ...base.reporting import Reporter
+from ..app import exit_at_once
 from .safe import one_line, printable
-lazy from ..llama.binding.library import log
+lazy from ...llama.binding.library import log
 
 # No markup or highlighting: names and text from users and models stay as they are.
 out = Console(markup=False, highlight=False, emoji=False)

@@ -6,23 +6,23 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from ..api.prompting import Prompter
-from ..api.request import Request
-from ..api.session import open_session
-from ..base.errors import DeviceLost, EmptyPrompt
-from ..llama.binding.model import open_tokenizer
-from ..loading.finding import find_files
-from ..models.discovery import places_named
-from ..text.messages import text_of
-from ..text.reading import joined, read_argument, read_file, read_stream
-from . import stdin
-from .console import print_json, reporting
-from .conversation import Conversation
-from .live import show_reply
-from .options import Machine, Watching
-from .safe import printable
-from .summary import print_summary, print_warnings, reply_record
-from .trace import open_trace
+from ...api.prompting import Prompter
+from ...api.request import Request
+from ...api.session import open_session
+from ...base.errors import DeviceLost, EmptyPrompt
+from ...llama.binding.model import open_tokenizer
+from ...loading.finding import find_files
+from ...models.discovery import places_named
+from ...text.messages import text_of
+from ...text.reading import joined, read_argument, read_file, read_stream
+from ..arguments.options import Machine, Watching
+from ..conversation import Conversation
+from ..terminal import stdin
+from ..terminal.console import print_json, reporting
+from ..terminal.live import show_reply
+from ..terminal.safe import printable
+from ..terminal.summary import print_summary, print_warnings, reply_record
+from ..trace import open_trace
 
 _BYTES_A_TOKEN, _ANSWER_TOKENS = 3, 2048  # to plan for, before there is a tokenizer
 

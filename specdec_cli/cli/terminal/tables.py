@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rich import box
 from rich.table import Table as RichTable
 
-from ..measure.environment import Environment
+from ...measure.environment import Environment
 from .console import out, wrapped
 from .safe import one_line
 

@@ -8,8 +8,8 @@ lazy from prompt_toolkit.completion import WordCompleter
 lazy from prompt_toolkit.key_binding import KeyBindings
 lazy from prompt_toolkit.output import create_output
 
-from ..base.errors import SpecdecError
-from ..text.reading import read_stream
+from ...base.errors import SpecdecError
+from ...text.reading import read_stream
 from . import stdin
 
 

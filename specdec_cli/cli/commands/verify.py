@@ -3,15 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ..api.request import Request
-from ..api.session import open_session
-from ..base.errors import SpecdecError
-from ..loading.fitting import Setup
-from ..measure import verify as verification
-from ..measure.prompts import SUITE, read_cases
-from .console import print_json, reporting, warn
-from .options import Machine
-from .tables import machine_line, print_line
+from ...api.request import Request
+from ...api.session import open_session
+from ...base.errors import SpecdecError
+from ...loading.fitting import Setup
+from ...measure import verify as verification
+from ...measure.prompts import SUITE, read_cases
+from ..arguments.options import Machine
+from ..terminal.console import print_json, reporting, warn
+from ..terminal.tables import machine_line, print_line
 
 
 def verify(

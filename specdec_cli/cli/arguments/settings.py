@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import platformdirs
 
-from ..base.errors import SpecdecError
-from ..text.reading import read_file
+from ...base.errors import SpecdecError
+from ...text.reading import read_file
 
 # Nothing that keeps a user's text on disk or makes the output lossy can be a default.
 _FOR_ALL = ("target", "draft", "kernels", "ctx", "threads", "gpu_layers", "rpc", "quiet")

@@ -7,23 +7,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..api.reply import Reply
-from ..api.request import Request
-from ..api.session import Session, open_session
-from ..base.errors import DeviceLost, SpecdecError
-from ..engine.noise import seed_or_random
-from ..engine.sampling import Sampling
-from ..models.discovery import name_of
-from ..models.file import typed_path
-from ..text.conversation_file import read_conversation, save_new
-from . import editor
-from .console import ConsoleReporter, remark, reporting, say
-from .conversation import Conversation
-from .flags import as_flag
-from .live import show_reply
-from .options import Machine, View, Watching
-from .summary import plural, print_summary, summary_line
-from .trace import Trace, open_trace
+from ...api.reply import Reply
+from ...api.request import Request
+from ...api.session import Session, open_session
+from ...base.errors import DeviceLost, SpecdecError
+from ...engine.noise import seed_or_random
+from ...engine.sampling import Sampling
+from ...models.discovery import name_of
+from ...models.file import typed_path
+from ...text.conversation_file import read_conversation, save_new
+from ..arguments.flags import as_flag
+from ..arguments.options import Machine, View, Watching
+from ..conversation import Conversation
+from ..terminal import editor
+from ..terminal.console import ConsoleReporter, remark, reporting, say
+from ..terminal.live import show_reply
+from ..terminal.summary import plural, print_summary, summary_line
+from ..trace import Trace, open_trace
 
 _HELP = {
     "/clear": "start again",

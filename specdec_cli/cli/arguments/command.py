@@ -5,10 +5,10 @@ from typing import Any
 
 import typer
 
-from ..base.errors import SpecdecError
+from ...base.errors import SpecdecError
 from .flags import as_flag
 from .parsing import ParsingCommand, overruled_values, takes_text
-lazy from . import console
+lazy from ..terminal import console
 lazy from .settings import Setting, read_settings
 
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from ..api.reply import Reply
-from ..api.session import Session
-from ..base.wording import worded
-from ..drafters.model import ModelDrafter
-from ..engine.rounds import TARGET
+from ...api.reply import Reply
+from ...api.session import Session
+from ...base.wording import worded
+from ...drafters.model import ModelDrafter
+from ...engine.rounds import TARGET
+from ..arguments.flags import as_flag
 from .colours import colour_of
 from .console import err, is_quiet, remark, say
-from .flags import as_flag
 from .live import pace
 
 _ENOUGH_TO_JUDGE = 8  # tokens

@@ -12,23 +12,23 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from ..api.batch import Outcome
-from ..api.reply import Reply
-from ..api.request import Request
-from ..api.session import Session, open_session
-from ..base.errors import SpecdecError
-from ..base.json_text import to_json
-from ..base.lines import write_line
-from ..text.messages import Message, text_of
-from ..text.prompt_list import Entry, listed, read_entries
-from ..text.reading import joined, read_argument, read_file
-from ..text.table import ID
-from . import stdin
-from .console import ConsoleReporter, err, is_live, remark, reporting
-from .flags import as_flag
-from .options import Machine
-from .summary import plural, reply_record
-from .trace import Trace, open_trace
+from ...api.batch import Outcome
+from ...api.reply import Reply
+from ...api.request import Request
+from ...api.session import Session, open_session
+from ...base.errors import SpecdecError
+from ...base.json_text import to_json
+from ...base.lines import write_line
+from ...text.messages import Message, text_of
+from ...text.prompt_list import Entry, listed, read_entries
+from ...text.reading import joined, read_argument, read_file
+from ...text.table import ID
+from ..arguments.flags import as_flag
+from ..arguments.options import Machine
+from ..terminal import stdin
+from ..terminal.console import ConsoleReporter, err, is_live, remark, reporting
+from ..terminal.summary import plural, reply_record
+from ..trace import Trace, open_trace
 
 _EXTRA = "extra"  # the key of a record that holds the other keys or columns of its input
 _READ_AHEAD = 64  # prompts

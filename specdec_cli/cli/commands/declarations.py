@@ -5,9 +5,9 @@ lazy from importlib import metadata
 
 import typer
 
-from . import options
-from .command import Command
-from .options import (
+from ..arguments import options
+from ..arguments.command import Command
+from ..arguments.options import (
     AsJson,
     Draft,
     Generation,
@@ -20,7 +20,9 @@ from .options import (
     flag,
     with_groups,
 )
-from .parsing import ParsingGroup
+from ..arguments.parsing import ParsingGroup
+lazy from ..conversation import Conversation
+lazy from ..trace import check_outputs
 lazy from . import batch as batch_command
 lazy from . import bench as bench_command
 lazy from . import chat as chat_command
@@ -29,8 +31,6 @@ lazy from . import models as models_command
 lazy from . import run as run_command
 lazy from . import serve as serve_command
 lazy from . import verify as verify_command
-lazy from .conversation import Conversation
-lazy from .trace import check_outputs
 
 app = typer.Typer(
     cls=ParsingGroup,

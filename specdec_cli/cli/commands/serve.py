@@ -3,16 +3,16 @@
 import signal
 import sys
 
-from ..api.request import Request
-from ..api.session import open_session
-from ..models.discovery import name_of
-from ..server.guard import Access
-from ..server.log import Log
-from ..server.patterns import allowed_hosts, allowed_origins
-from ..server.running import run_server
-from .console import reporting
-from .flags import as_flag
-from .options import Listening, Machine
+from ...api.request import Request
+from ...api.session import open_session
+from ...models.discovery import name_of
+from ...server.guard import Access
+from ...server.log import Log
+from ...server.patterns import allowed_hosts, allowed_origins
+from ...server.running import run_server
+from ..arguments.flags import as_flag
+from ..arguments.options import Listening, Machine
+from ..terminal.console import reporting
 
 
 def serve(

@@ -1,0 +1,1 @@
+"""From the command line, the environment and the settings file to checked options."""

@@ -1,0 +1,1 @@
+"""Drawing text on a terminal, and reading from one."""
