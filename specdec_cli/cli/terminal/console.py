@@ -11,7 +11,6 @@ lazy from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColu
 
 from ...base.json_text import to_json
 from ...base.reporting import Reporter
-from ..app import exit_at_once
 from .safe import one_line, printable
 lazy from ...llama.binding.library import log
 
@@ -113,14 +112,17 @@ def reporting(verbose: bool = False) -> Iterator[ConsoleReporter]:
     """The part of a command that works. Ctrl-C raises in here, so that the terminal is put back in order."""
     if verbose:
         log.listener = lambda line: print(printable(line), end="", file=sys.stderr)
-    reporter, abrupt = ConsoleReporter(), signal.getsignal(signal.SIGINT) is exit_at_once
+    reporter = ConsoleReporter()
+    # Outside this block, the entry point's handler exits at once. A background job has no handler.
+    handler = signal.getsignal(signal.SIGINT)
+    exits_at_once = callable(handler) and handler is not signal.default_int_handler
     try:
-        if abrupt:
+        if exits_at_once:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         yield reporter
     finally:
-        if abrupt:
-            signal.signal(signal.SIGINT, exit_at_once)
+        if exits_at_once:
+            signal.signal(signal.SIGINT, handler)
         reporter.clear()
 
 

@@ -9,10 +9,10 @@ from ...api.session import Session
 from ...base.wording import worded
 from ...drafters.model import ModelDrafter
 from ...engine.rounds import TARGET
-from ..arguments.flags import as_flag
 from .colours import colour_of
 from .console import err, is_quiet, remark, say
 from .live import pace
+from .spelling import as_typed
 
 _ENOUGH_TO_JUDGE = 8  # tokens
 
@@ -81,7 +81,7 @@ def print_warnings(session: Session, reply: Reply, piped_lines: int = 0) -> None
     if _draft_helped(session, reply) is False:
         remark("The draft did not help here; `specdec bench` compares it with no draft.", "yellow")
     if reply.ended_in_thought:
-        cause = worded(t"{reply.cut_by or 'the model'}", as_flag)
+        cause = worded(t"{reply.cut_by or 'the model'}", as_typed)
         say(
             f"No answer: {cause} ended the reply during its thinking. Allow more tokens, or pass --no-think.",
             "yellow",
