@@ -90,7 +90,7 @@ def multiply(isa, name, blocks, inputs, threads=1, ids=None, schedule=DEFAULT_SC
 
 def exact_inputs(random, isa, name, *shape):
     """Values that 8 bits hold exactly, so that any error is the kernel's."""
-    largest_level = winograd.LARGEST_LEVEL if winograd.can_fold(isa, FORMATS[name]) else 127
+    largest_level = winograd.largest_level(isa, FORMATS[name])
     levels = random.integers(-63, 64, (*shape[:-1], shape[-1] // 256, 256)).astype("f4")
     levels[..., ::32], levels[..., 1::32] = largest_level, 0
     return (levels * 2.0 ** random.integers(-8, 2, (*levels.shape[:-1], 1))).astype("f4").reshape(shape)

@@ -52,7 +52,7 @@ def slow_copying(monkeypatch):
     blocks, _ = random_weights(np.random.default_rng(0), "Q8_0", (320,), 512)
     monkeypatch.setattr(repack, "perf_counter", itertools.count().__next__)
     monkeypatch.setattr(repack, "_PIECE_BYTES", blocks.nbytes // 10)
-    monkeypatch.setattr(repack, "_STEP_BYTES", 1)
+    monkeypatch.setattr(repack, "_BURST_BYTES", 1)
     repacker = Repacker(NATIVE[0], 1, saving=0.2)
     yield repacker, repacker.enrol(weight_tensor(blocks, FORMATS["Q8_0"]), Matmul("Q8_0", 512))
     del blocks  # it had to last until now

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from .arithmetic import LOG2_E, exp2
 from .code import F16, F32, F64, I32, I64, POINTER, Code, Records, Value, Variable, vector
 from .float_tile import SIDE, Grid, dot_products
 from .formats import HALVES, f16
@@ -24,7 +25,6 @@ from .workspace import Scratch
 
 TASK_QUERIES = 64  # queries that a task holds scores for
 HEAD_QUERIES = 32  # of those, how many may share one head's keys
-LOG2_E = math.log2(math.e)
 UNIT = float(1 << 30)  # weights are totalled in multiples of its inverse
 _EXPONENT_BITS = 0x7F800000
 
@@ -65,11 +65,18 @@ class Attention:
 
     def scratch(self, isa: InstructionSet, node: Tensor) -> Scratch:
         mask = Tensor.from_address(node.src[3])
-        columns, tokens = mask.ne[0], mask.ne[1] * mask.ne[3]
-        per_query = 4 * self.key_size + 8 * self.value_size + 8 * CELLS + 8 + 4 * (columns + 2 * CELLS)
-        return Scratch(
-            shared_bytes(tokens, columns), TASK_QUERIES * per_query + (tokens + 1) * ctypes.sizeof(Group)
-        )
+        return self.scratch_for(tokens=mask.ne[1] * mask.ne[3], columns=mask.ne[0])
+
+    def scratch_for(self, tokens: int, columns: int) -> Scratch:
+        """The scratch that a mask of [token][column] needs. `emit` shows how it is laid out."""
+        input_bytes = 4 * self.key_size
+        sum_bytes = 8 * self.value_size
+        weight_bytes = 8 * CELLS
+        total_bytes = 8
+        score_bytes = 4 * (columns + 2 * CELLS)
+        query_bytes = input_bytes + sum_bytes + weight_bytes + total_bytes + score_bytes
+        table_bytes = (tokens + 1) * ctypes.sizeof(Group)
+        return Scratch(shared_bytes(tokens, columns), per_thread=TASK_QUERIES * query_bytes + table_bytes)
 
     def emit(self, module: Any, isa: InstructionSet) -> None:
         score, blend = self._emit_score(module, isa), self._emit_blend(module, isa)
@@ -139,7 +146,7 @@ class Attention:
         with code.loop(row.cells, step=CELLS) as cell:
             score = row.at(cell).load(floats) * self.scale
             if self.soft_cap:
-                growth = _exp2((score * (2 * LOG2_E / self.soft_cap)).min(60.0))
+                growth = exp2((score * (2 * LOG2_E / self.soft_cap)).min(60.0))
                 score = (growth - 1.0) / (growth + 1.0) * self.soft_cap
             bias = (row.biases + cell * 2).load(vector(F16, CELLS)).to(F32)
             score = (bias > -math.inf).choose((score + bias) * LOG2_E, -math.inf)
@@ -148,11 +155,11 @@ class Attention:
         peak = highest.get().reduce("fmax")
         total = Variable(code.zeros(I64, CELLS))
         with code.loop(row.cells, step=CELLS) as cell:
-            weight = _exp2(row.at(cell).load(floats) - peak.splat(CELLS))
+            weight = exp2(row.at(cell).load(floats) - peak.splat(CELLS))
             row.at(cell).store(weight)
             total.set(total.get() + (weight * UNIT).to(I32).to(I64))
         result = total.get().reduce("add").to(F32) / UNIT
-        return result + _exp2(sink - peak) if self.sinks else result
+        return result + exp2(sink - peak) if self.sinks else result
 
     def _emit_score(self, module: Any, isa: InstructionSet) -> Any:
         """`score(keys, stride, cells, inputs, queries, scores, pitch)` scores a tile for each query."""
@@ -184,7 +191,7 @@ class Attention:
         lanes = isa.lanes // 2
         doubles, columns = vector(F64, lanes), range(0, self.value_size, lanes)
         # With few queries, each takes more columns at a time, so that a row is looked up less often.
-        for group in code.groups(queries, Grid.height(isa)):
+        for group in code.bundles(queries, Grid.height(isa)):
             side = SIDE * (Grid.height(isa) // len(group))
             for first in range(0, len(columns), side):
                 some = columns[first : first + side]
@@ -290,14 +297,3 @@ def _cell(rows: Value, stride: Value, cells: Value, index: Value) -> Value:
 def _anchor(total: Value) -> Value:
     """The middle of a range between powers of two that no sum of 16-bit values with these weights leaves."""
     return (total.view(I32) & _EXPONENT_BITS).view(F32).to(F64) * (1.5 * 2**19)
-
-
-def _exp2(power: Value) -> Value:
-    """Two to a power of at most 60, and exactly zero far below one, where denormals would be slow."""
-    bounded = power.max(-61.0)
-    whole = bounded.rounded()
-    result = power.like(0.0)
-    for order in range(6, -1, -1):
-        result = result.fma(bounded - whole, math.log(2) ** order / math.factorial(order))
-    exponent = whole.to(I32) << 23
-    return (power < -60.0).choose(power.like(0.0), (result.view(exponent.type) + exponent).view(power.type))

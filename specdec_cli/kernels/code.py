@@ -261,7 +261,7 @@ class Code:
             yield index
             counter.set(index + step)
 
-    def groups(self, count: Value, most: int) -> Iterator[list[Value]]:
+    def bundles(self, count: Value, most: int) -> Iterator[list[Value]]:
         """Indices below `count`, `most` at a time. The caller's block is emitted for each size of group."""
         whole = count - count % most
         with self.loop(whole, step=most) as first:

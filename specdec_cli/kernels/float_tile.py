@@ -49,7 +49,7 @@ def dot_products(
     """Each token's index, with the products of its floats and `SIDE` rows. `upcoming` rows are prefetched."""
     code, lanes, size = inputs.code, math.gcd(isa.lanes, length), format_.weight_bytes
     turn = math.gcd(length, CACHE_LINE // size)  # columns in one turn of the inner loop
-    for group in code.groups(tokens, Grid.height(isa)):
+    for group in code.bundles(tokens, Grid.height(isa)):
         # Only the first tokens prefetch. A second time would push the data out of L1.
         fetched = [group[0].equals(0).choose(ahead, row) for ahead, row in zip(upcoming, rows)]
         grid = Grid([[code.zeros(F32, lanes)] * SIDE for _ in group])

@@ -1,7 +1,12 @@
 """Matrix multiplication, plain and through a mixture of experts.
 
-A slot is one input row with its output row. Slots that use the same matrix form groups, and a task
-multiplies a few tiles of rows by one group.
+    weights [matrix][row][length]  x  inputs [outer][inner][length]  ->  node [outer][inner][row]
+
+In a plain matmul, `inner` counts tokens. In a routed one, `outer` counts tokens and `inner` their experts.
+
+A product takes one input row through one matrix to one output row. Products that use the same matrix form
+groups. The threads first convert all inputs, and then share out tasks, each of which multiplies a few tiles
+of a matrix's rows by one group.
 """
 
 import ctypes
@@ -11,7 +16,7 @@ from typing import Any
 from . import winograd
 from .code import F32, I32, I64, POINTER, Code, Records, Value, Variable
 from .float_tile import FloatTile
-from .formats import FORMATS, BlockFormat, FloatFormat
+from .formats import FORMATS, BlockFormat, FloatFormat, Format
 from .ggml import F32_TYPE, I32_TYPE, Tensor
 from .integer_tile import BlockTile, IntegerTile, SuperBlockTile
 from .isa import InstructionSet
@@ -22,144 +27,161 @@ from .tensor import TensorValue
 from .tile import Tile
 from .workspace import Scratch
 
-_FORMAT_NAMES = {each.ggml_type: each.name for each in FORMATS.values()}
+_FORMATS_BY_TYPE = {format_.ggml_type: format_ for format_ in FORMATS.values()}
 
 
-class _Slot(ctypes.Structure):
+class _Product(ctypes.Structure):
     _fields_ = [("input", ctypes.c_void_p), ("output", ctypes.c_void_p), ("group", ctypes.c_int64)]
 
 
-class _Group(ctypes.Structure):
-    _fields_ = [("matrix", ctypes.c_void_p), ("first_slot", ctypes.c_int64), ("slots", ctypes.c_int64)]
+class _ProductGroup(ctypes.Structure):
+    _fields_ = [("matrix", ctypes.c_void_p), ("first_product", ctypes.c_int64), ("size", ctypes.c_int64)]
 
 
 @dataclass(frozen=True)
 class Matmul:
+    """A matmul kernel. Its fields are all that its machine code depends on.
+
+    Shared scratch holds the converted inputs, group after group. Each thread's private scratch holds a task's
+    sums, then room for one tile of weights, then the table of products and the table of groups.
+    """
+
     format: str
-    length: int
-    routed: bool = False  # whether a tensor of ids names each slot's matrix
+    length: int  # weights in a row
+    routed: bool = False  # whether a tensor of ids names each product's matrix
     schedule: Schedule = DEFAULT_SCHEDULE
     repacked: bool = False  # whether the node's parameters point to a copy of the weights from `repack.py`
-    narrow: bool = False  # too few tokens for Winograd's tile to pay on weights that must be transposed
+    folded: bool = False  # whether to use Winograd's tile, if the instruction set has it
 
     @staticmethod
     def serving(node: Tensor, routed: bool, schedule: Schedule = DEFAULT_SCHEDULE) -> Matmul | None:
-        """The kernel for this node, if all of it is understood. The batch's width changes no bit."""
+        """The kernel for this node, or None if any of it is not understood.
+
+        The batch's width may choose between kernels, but only between those that give the same bits.
+        """
         weights, inputs, ids, *others = node.sources()
-        if not weights or not inputs or any(others) or weights.type not in _FORMAT_NAMES:
+        if not weights or not inputs or any(others) or weights.type not in _FORMATS_BY_TYPE:
             return None
-        format_, length = FORMATS[_FORMAT_NAMES[weights.type]], weights.ne[0]
+        format_ = _FORMATS_BY_TYPE[weights.type]
+        length = weights.ne[0]
         understood = (
             length % format_.block_weights == 0
             and weights.nb[1] == format_.row_bytes(length)
             and weights.nb[0] <= format_.block_bytes
-            and (inputs.type, inputs.nb[0], node.type, node.nb[0]) == (F32_TYPE, 4, F32_TYPE, 4)
+            and inputs.has_rows_of(F32_TYPE)
+            and node.has_rows_of(F32_TYPE)
             and weights.ne[3] == inputs.ne[3] == 1
-            and ((ids.type, ids.nb[0]) == (I32_TYPE, 4) if ids else not routed)
+            and (ids.has_rows_of(I32_TYPE) if ids else not routed)
             and not any(node.op_params[1:])  # the first only asks for 32-bit sums; the rest are hints
         )
-        narrow = schedule.winograd and format_ is winograd.FORMAT and node.ne[1] <= winograd.NARROW
-        return Matmul(format_.name, length, routed, schedule, narrow=narrow) if understood else None
+        if not understood:
+            return None
+        folded = winograd.is_faster(format_, schedule, repacked=False, width=node.ne[1])
+        return Matmul(format_.name, length, routed, schedule, folded=folded)
 
     @property
     def on_copy(self) -> Matmul:
-        """The kernel that takes over once the weights are repacked."""
-        return replace(self, repacked=True, narrow=False)
+        """The kernel that takes over once the weights are repacked. It serves every width."""
+        folded = winograd.is_faster(self._format, self.schedule, repacked=True)
+        return replace(self, repacked=True, folded=folded)
 
     def scratch(self, isa: InstructionSet, node: Tensor) -> Scratch:
-        slots, tile = node.ne[1] * node.ne[2], self.on_copy._tile(isa)  # which needs no less
-        return Scratch(
-            slots * tile.token_bytes,
-            self._tables_offset(tile) + slots * (ctypes.sizeof(_Slot) + ctypes.sizeof(_Group)),
-        )
+        # The node may go over to a copy of its weights, whose tile needs at least as much room.
+        tile = self.on_copy._tile(isa)
+        products = node.ne[1] * node.ne[2]
+        table_bytes = products * (ctypes.sizeof(_Product) + ctypes.sizeof(_ProductGroup))
+        return Scratch(shared=products * tile.token_bytes, per_thread=self._tables_offset(tile) + table_bytes)
 
     def emit(self, module: Any, isa: InstructionSet) -> None:
         tile = self._tile(isa)
-        format_ = FORMATS[self.format]
-        row_bytes = format_.row_bytes(self.length)
+        row_bytes = self._format.row_bytes(self.length)
         multiply = tile.emit(module, row_bytes)
         team = Team(module)
-        code, node = team.code, team.node
-        sums, padded = team.private, team.private + self._sums_bytes(tile)
-        slot_count = node.size(1) * node.size(2)
-        slots = Records(team.private + self._tables_offset(tile), _Slot)
-        groups = Records(slots[slot_count], _Group)
-        slot_count, group_count = self._gather(code, node, slots, groups)
+        code = team.code
+        node = team.node
+        sums = team.private  # [tile][product][sum_bytes]
+        padded_weights = team.private + self._sums_bytes(tile)
+        most_products = node.size(1) * node.size(2)
+        products = Records(team.private + self._tables_offset(tile), _Product)
+        groups = Records(products[most_products], _ProductGroup)
+        product_count, group_count = self._fill_tables(code, node, products, groups)
         if self.routed:
             with code.when(team.thread.equals(0)):
                 self._clear_unrouted(code, node)
 
-        with team.prepare(slot_count) as slot:
-            group = slots[slot].field(_Slot.group).load(I64)
-            first, count = (
-                groups[group].field(_Group.first_slot).load(I64),
-                groups[group].field(_Group.slots).load(I64),
-            )
+        with team.prepare(product_count) as product:
+            group = products[product].field(_Product.group).load(I64)
+            first, count = _products_of(groups, group)
             activations = team.shared + first * tile.token_bytes
-            tile.store_input(slots[slot].field(_Slot.input).load(POINTER), activations, slot - first, count)
+            input_row = products[product].field(_Product.input).load(POINTER)
+            tile.store_input(input_row, activations, product - first, count)
 
         with tasks(team, tile, node.size(0), row_bytes, group_count) as task:
-            first, count = (
-                groups[task.group].field(_Group.first_slot).load(I64),
-                groups[task.group].field(_Group.slots).load(I64),
-            )
-            weights = groups[task.group].field(_Group.matrix).load(POINTER) + task.row * row_bytes
-            activations, remaining = team.shared + first * tile.token_bytes, node.size(0) - task.row
-            partial = remaining < tile.rows
+            first, count = _products_of(groups, task.group)
+            matrix = groups[task.group].field(_ProductGroup.matrix).load(POINTER)
+            weights = matrix + task.row * row_bytes
+            activations = team.shared + first * tile.token_bytes
+            rows_left = node.size(0) - task.row
+            is_partial = rows_left < tile.rows
             if not self.repacked:  # a tile reads all its rows, which must not run past the matrix
-                with code.when(partial):
-                    code.copy(padded, weights, remaining * row_bytes, format_.block_bytes)
-                weights = partial.choose(padded, weights)
+                with code.when(is_partial):
+                    code.copy(padded_weights, weights, rows_left * row_bytes, self._format.block_bytes)
+                weights = is_partial.choose(padded_weights, weights)
             with code.loop(task.tiles) as index:
                 rows = weights + index * (tile.strand_rows * row_bytes)
                 results = sums + index * count * tile.sum_bytes
                 code.call(multiply, rows, activations, count, results, task.gap * row_bytes)
-            with code.loop(count) as token:
-                output = slots[first + token].field(_Slot.output).load(POINTER) + task.row * 4
-                results = sums + token * tile.sum_bytes
-                with code.when(partial):
-                    code.copy(output, results, remaining * 4, 4)
-                with code.when(~partial):
+            with code.loop(count) as index:
+                output = products[first + index].field(_Product.output).load(POINTER) + task.row * 4
+                results = sums + index * tile.sum_bytes
+                with code.when(is_partial):
+                    code.copy(output, results, rows_left * 4, 4)
+                with code.when(~is_partial):
                     scatter(tile, task, results, count * tile.sum_bytes, output)
 
-    def _gather(self, code: Code, node: TensorValue, slots: Records, groups: Records) -> tuple[Value, Value]:
-        """Fill the tables, matrix by matrix, and return their lengths."""
-        weights, inputs = node.source(0), node.source(1)
+    def _fill_tables(
+        self, code: Code, node: TensorValue, products: Records, groups: Records
+    ) -> tuple[Value, Value]:
+        """List the products and their groups, matrix by matrix, and return how many there are of each."""
+        weights = node.source(0)
+        inputs = node.source(1)
         data = node.repacked_weights if self.repacked else weights.data
-        slot_count, group_count = Variable(code.value(0)), Variable(code.value(0))
+        product_count = Variable(code.value(0))
+        group_count = Variable(code.value(0))
         # Groups are of equal size, since a small last one would stream all the weights for little work.
-        group_slots = node.size(1).ceil_div(node.size(1).ceil_div(self.schedule.group_slots))
+        # How many products an expert gets is not known in advance, so its groups are simply filled up.
+        equal_size = node.size(1).ceil_div(node.size(1).ceil_div(self.schedule.group_size))
+        group_size = self.schedule.group_size if self.routed else equal_size
         with code.loop(weights.size(2)) as matrix:
-            filled = Variable(code.value(0))
+            filled = Variable(code.value(0))  # products in the latest group
             with (
                 code.loop(node.size(2)) as outer,
                 code.loop(node.size(1)) as inner,
                 code.when(self._matrix_of(node, inner, outer).equals(matrix)),
             ):
-                slot, place = (
-                    slot_count.get(),
-                    filled.get() % (self.schedule.group_slots if self.routed else group_slots),
-                )
+                product = product_count.get()
+                place = filled.get() % group_size
                 group = place.equals(0).choose(group_count.get(), group_count.get() - 1)
-                slots[slot].field(_Slot.input).store(inputs.row(inner % inputs.size(1), outer))
-                slots[slot].field(_Slot.output).store(node.row(inner, outer))
-                slots[slot].field(_Slot.group).store(group)
-                groups[group].field(_Group.matrix).store(data + matrix * weights.stride(2))
-                groups[group].field(_Group.first_slot).store(slot - place)
-                groups[group].field(_Group.slots).store(place + 1)
-                slot_count.set(slot + 1)
+                products[product].field(_Product.input).store(inputs.row(inner % inputs.size(1), outer))
+                products[product].field(_Product.output).store(node.row(inner, outer))
+                products[product].field(_Product.group).store(group)
+                groups[group].field(_ProductGroup.matrix).store(data + matrix * weights.stride(2))
+                groups[group].field(_ProductGroup.first_product).store(product - place)
+                groups[group].field(_ProductGroup.size).store(place + 1)
+                product_count.set(product + 1)
                 group_count.set(group + 1)
                 filled.set(place + 1)
-        return slot_count.get(), group_count.get()
+        return product_count.get(), group_count.get()
 
     def _matrix_of(self, node: TensorValue, inner: Value, outer: Value) -> Value:
+        """The index of the matrix that gives this output row."""
         if not self.routed:
             return outer // (node.size(2) // node.source(0).size(2))
         ids = node.source(2)
         return (ids.data + outer * ids.stride(1) + inner * 4).load(I32).to(I64)
 
     def _clear_unrouted(self, code: Code, node: TensorValue) -> None:
-        """ggml gives zeros for the id -1."""
+        """Write zeros to each output row whose expert has the id -1, as ggml does."""
         with (
             code.loop(node.size(2)) as outer,
             code.loop(node.size(1)) as inner,
@@ -168,21 +190,35 @@ class Matmul:
         ):
             (node.row(inner, outer) + row * 4).store(code.value(0.0, F32))
 
+    @property
+    def _format(self) -> Format:
+        return FORMATS[self.format]
+
     def _tile(self, isa: InstructionSet) -> Tile:
-        format_ = FORMATS[self.format]
+        format_ = self._format
         if isinstance(format_, FloatFormat):
             return FloatTile(isa, format_, self.length)
-        kind: type[IntegerTile] = BlockTile if isinstance(format_, BlockFormat) else SuperBlockTile
-        largest_level = 127
-        if winograd.can_fold(isa, format_):  # either tile rounds alike, as a schedule must not change a bit
-            kind, largest_level = (
-                winograd.WinogradTile if self.schedule.winograd and not self.narrow else kind,
-                winograd.LARGEST_LEVEL,
-            )
+        kind: type[IntegerTile]
+        if isinstance(format_, BlockFormat):
+            kind = BlockTile
+        elif self.folded and winograd.runs_on(isa):
+            kind = winograd.WinogradTile
+        else:
+            kind = SuperBlockTile
+        largest_level = winograd.largest_level(isa, format_)
         return kind(isa, format_, self.length, self.schedule.strands, self.repacked, largest_level)
 
     def _tables_offset(self, tile: Tile) -> int:
-        return self._sums_bytes(tile) + tile.rows * FORMATS[self.format].row_bytes(self.length)
+        return self._sums_bytes(tile) + tile.rows * self._format.row_bytes(self.length)
 
     def _sums_bytes(self, tile: Tile) -> int:
-        return (TASK_ROWS // tile.rows * self.schedule.group_slots + 1) * tile.sum_bytes
+        """Room for the sums of the largest task, and for the one more that a tile uses as a spare."""
+        tiles = TASK_ROWS // tile.rows
+        return (tiles * self.schedule.group_size + 1) * tile.sum_bytes
+
+
+def _products_of(groups: Records, group: Value) -> tuple[Value, Value]:
+    """The index of a group's first product, and how many it has."""
+    first = groups[group].field(_ProductGroup.first_product).load(I64)
+    count = groups[group].field(_ProductGroup.size).load(I64)
+    return first, count

@@ -14,7 +14,6 @@ import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import accumulate, takewhile
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -31,11 +30,11 @@ from .matmul import Matmul
 from .panel import MappedPanel, RepackedPanel
 from .tile import CACHE_LINE
 
-Bytes = NDArray[np.uint8]
+type Bytes = NDArray[np.uint8]
 _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-_PIECE_BYTES = 1 << 21  # at most, for one thread at a time
-_STEP_BYTES = 1 << 24  # between two looks at the clock; the first steps are smaller, as they may not pay
-_EXPECTED_PASSES = 20  # still to come, besides half as many as there have been: a short answer
+_PIECE_BYTES = 1 << 21  # the most that one thread copies at a time
+_BURST_BYTES = 1 << 24  # the most that is copied between two looks at the clock
+_EXPECTED_PASSES = 20  # a short answer; we expect these still to come, and half as many as there have been
 
 
 @dataclass(frozen=True)
@@ -45,17 +44,20 @@ class _Repack:
     format: str
 
     def emit(self, module: Any, isa: InstructionSet) -> None:
-        code, format_ = Code(module, "entry", [POINTER, POINTER, I64, I64]), FORMATS[self.format]
-        (source, destination, rows, row_bytes), size = code.arguments, format_.block_bytes
-        with code.loop(rows, step=isa.lanes) as first, code.loop(row_bytes, step=size) as offset:
-            blocks = [source + (first + row) * row_bytes + offset for row in range(isa.lanes)]
-            place = destination + first * row_bytes + offset * isa.lanes
-            RepackedPanel(isa, place, size, format_.first_word).fill(MappedPanel(isa, blocks, size))
+        format_ = FORMATS[self.format]
+        block_bytes = format_.block_bytes
+        code = Code(module, "entry", [POINTER, POINTER, I64, I64])
+        source, destination, rows, row_bytes = code.arguments
+        with code.loop(rows, step=isa.lanes) as first_row, code.loop(row_bytes, step=block_bytes) as offset:
+            blocks = [source + (first_row + row) * row_bytes + offset for row in range(isa.lanes)]
+            place = destination + first_row * row_bytes + offset * isa.lanes
+            panel = RepackedPanel(isa, place, block_bytes, format_.first_word)
+            panel.fill(MappedPanel(isa, blocks, block_bytes))
         code.finish()
 
 
 class _Matrix(NamedTuple):
-    rows: Bytes
+    rows: Bytes  # [row][byte], where the file is mapped
     kernel: Matmul
     copy: Copy
 
@@ -74,16 +76,21 @@ class Repacker:
 
     def __init__(self, isa: InstructionSet, threads: int, saving: float) -> None:
         """`saving` is the share of a pass that the copies save."""
-        self._isa, self._threads, self._saving, self._lock = isa, threads, saving, threading.Lock()
+        self._isa = isa
+        self._threads = threads
+        self._saving = saving
+        self._lock = threading.Lock()
         self._matrices: dict[int, _Matrix] = {}  # by the address of their rows
-        self._unplaced: list[_Matrix] = []
-        self._pieces: deque[_Piece] = deque()
+        self._unplaced: list[_Matrix] = []  # those whose copies have no memory yet
+        self._pieces: deque[_Piece] = deque()  # those still to be copied
         self._memory: list[Bytes] = []
         self.copied_bytes = 0
-        self._copy_seconds = self._pass_seconds = self._worth = 0.0
+        self._copy_seconds = 0.0
+        self._pass_seconds = 0.0
+        self._expected_gain = 0.0  # seconds that the copies would save in the passes to come
 
     def enrol(self, weights: Tensor, kernel: Matmul) -> Copy | None:
-        """Where the copy of these weights will be announced, if they are of a kind that gains by one."""
+        """Plan a copy of these weights, and return its record, or None if they would not gain by one."""
         if kernel.routed or weights.ne[2] > 1 or isinstance(FORMATS[kernel.format], FloatFormat):
             return None
         with self._lock:
@@ -96,7 +103,8 @@ class Repacker:
     def after_pass(self, seconds: float) -> None:
         """Copy for about as long as the pass took, so that text keeps coming."""
         self._pass_seconds += seconds
-        self._worth = self._saving * (self._pass_seconds / 2 + _EXPECTED_PASSES * seconds)
+        seconds_to_come = self._pass_seconds / 2 + _EXPECTED_PASSES * seconds
+        self._expected_gain = self._saving * seconds_to_come
         self._copy_until(perf_counter() + seconds)
 
     def settle(self) -> None:
@@ -106,76 +114,112 @@ class Repacker:
 
     def finish(self) -> None:
         """Make all copies, whatever they cost."""
-        while self._copy_some():
+        while self._copy_burst():
             pass
 
     def close(self) -> None:
-        """Close the model's contexts first."""
+        """Free the copies. The model's contexts read them, and so must be closed first."""
         self._pieces.clear()
         self._memory.clear()
 
     def _copy_until(self, deadline: float) -> None:
-        while self._whole_seconds <= self._worth and self._copy_some() and perf_counter() < deadline:
-            pass
+        while self._expected_cost <= self._expected_gain:
+            copied = self._copy_burst()
+            if not copied or perf_counter() >= deadline:
+                return
 
-    def _copy_some(self) -> bool:
-        """False if nothing is left, or other programs have taken the memory."""
+    def _copy_burst(self) -> bool:
+        """Copy the next few pieces. Return False if none is left, or other programs have taken the memory."""
         with self._lock:
             if self._unplaced:
                 with contextlib.suppress(MemoryError):  # those matrices then stay as they are
                     self._place()
             # The file's pages should stay cached too, for the next command.
-            if not self._pieces or machine.available_memory() < 2 * self._total_bytes - self.copied_bytes:
+            needed_bytes = 2 * self._total_bytes - self.copied_bytes
+            if not self._pieces or machine.available_memory() < needed_bytes:
                 return False
-            step = min(max(self.copied_bytes, _PIECE_BYTES), _STEP_BYTES)
-            starts = accumulate((each.destination.nbytes for each in self._pieces), initial=0)
-            pieces = [each for each, _ in zip(self._pieces, takewhile(lambda start: start < step, starts))]
-            entries = [entry_address(_Repack(each.matrix.kernel.format), self._isa) for each in pieces]
+            pieces = self._next_burst()
+            programs = [_Repack(piece.matrix.kernel.format) for piece in pieces]
+            functions = [_Run(entry_address(program, self._isa)) for program in programs]
             started = perf_counter()
             with ThreadPoolExecutor(self._threads) as pool:
-                list(pool.map(_copy, map(_Run, entries), pieces))
+                list(pool.map(_copy, functions, pieces))
             self._copy_seconds += perf_counter() - started
-            for (_, kernel, copy), _, _, is_last in pieces:
-                if is_last:
-                    copy.kernel = entry_address(kernel.on_copy, self._isa)
-                self.copied_bytes += self._pieces.popleft().destination.nbytes
+            for piece in pieces:
+                if piece.is_last:
+                    piece.matrix.copy.kernel = entry_address(piece.matrix.kernel.on_copy, self._isa)
+                self._pieces.popleft()
+                self.copied_bytes += piece.destination.nbytes
             return True
+
+    def _next_burst(self) -> list[_Piece]:
+        """The pieces to copy next. The first bursts are small, since copying may turn out not to pay."""
+        bytes_left = min(max(self.copied_bytes, _PIECE_BYTES), _BURST_BYTES)
+        burst = []
+        for piece in self._pieces:
+            burst.append(piece)
+            bytes_left -= piece.destination.nbytes
+            if bytes_left <= 0:
+                break
+        return burst
 
     @property
     def _total_bytes(self) -> int:
         return sum(map(len, self._memory))
 
     @property
-    def _whole_seconds(self) -> float:
-        """What all the copying takes, at its speed so far."""
+    def _expected_cost(self) -> float:
+        """The seconds that all the copying takes, at its speed so far."""
         return self._copy_seconds * self._total_bytes / max(self.copied_bytes, 1)
 
     def _place(self) -> None:
         """Give the new matrices one block of memory, which NumPy backs with huge pages as it is touched."""
-        matrices, self._unplaced, tile = self._unplaced, [], self._isa.lanes * self._isa.panels
-        sizes = [-(-len(each.rows) // tile) * tile * each.rows.shape[1] for each in matrices]
-        self._memory.append(memory := np.empty(sum(sizes) + CACHE_LINE, np.uint8))
+        matrices = self._unplaced
+        self._unplaced = []
+        tile_rows = self._isa.lanes * self._isa.panels
+        sizes = [_copy_bytes(matrix, tile_rows) for matrix in matrices]
+        memory = np.empty(sum(sizes) + CACHE_LINE, np.uint8)
+        self._memory.append(memory)
         start = -memory.ctypes.data % CACHE_LINE
         for matrix, size in zip(matrices, sizes):
-            row_bytes = matrix.rows.shape[1]
-            copy, start = memory[start : start + size].reshape(-1, row_bytes), start + size
-            matrix.copy.weights, step = copy.ctypes.data, max(_PIECE_BYTES // (tile * row_bytes), 1) * tile
-            self._pieces += (
-                _Piece(matrix, matrix.rows[row : row + step], copy[row : row + step], row + step >= len(copy))
-                for row in range(0, len(copy), step)
-            )
+            destination = memory[start : start + size]
+            matrix.copy.weights = destination.ctypes.data
+            self._pieces += _cut_into_pieces(matrix, destination, tile_rows)
+            start += size
+
+
+def _copy_bytes(matrix: _Matrix, tile_rows: int) -> int:
+    """The size of a matrix's copy, which is padded to whole tiles."""
+    rows, row_bytes = matrix.rows.shape
+    return int(math.ceil(rows / tile_rows) * tile_rows * row_bytes)
+
+
+def _cut_into_pieces(matrix: _Matrix, destination: Bytes, tile_rows: int) -> list[_Piece]:
+    row_bytes = matrix.rows.shape[1]
+    copied_rows = destination.reshape(-1, row_bytes)
+    piece_rows = max(_PIECE_BYTES // (tile_rows * row_bytes), 1) * tile_rows
+    pieces = []
+    for start in range(0, len(copied_rows), piece_rows):
+        end = start + piece_rows
+        is_last = end >= len(copied_rows)
+        pieces.append(_Piece(matrix, matrix.rows[start:end], copied_rows[start:end], is_last))
+    return pieces
 
 
 def _copy(repack: Any, piece: _Piece) -> None:
-    source, shape = piece.source, piece.destination.shape
-    padded = source if source.shape == shape else np.resize(source, shape)  # the last tile is read whole
-    repack(padded.ctypes.data, piece.destination.ctypes.data, *shape)
-    _unmap_pages(source)
+    source = piece.source
+    shape = piece.destination.shape
+    if source.shape != shape:
+        source = np.resize(source, shape)  # the last tile is read whole
+    repack(source.ctypes.data, piece.destination.ctypes.data, *shape)
+    _unmap_pages(piece.source)
 
 
 def _unmap_pages(rows: Bytes) -> None:
     """Take a mapped file's pages out of this process's memory. They come back if they are read again."""
     skipped = -rows.ctypes.data % mmap.PAGESIZE
-    if sys.platform != "win32" and (pages := (rows.nbytes - skipped) // mmap.PAGESIZE) > 0:
-        start, size = ctypes.c_void_p(rows.ctypes.data + skipped), ctypes.c_size_t(pages * mmap.PAGESIZE)
+    pages = (rows.nbytes - skipped) // mmap.PAGESIZE
+    if sys.platform != "win32" and pages > 0:
+        start = ctypes.c_void_p(rows.ctypes.data + skipped)
+        size = ctypes.c_size_t(pages * mmap.PAGESIZE)
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)

@@ -16,6 +16,7 @@ class TensorValue:
 
     @property
     def repacked_weights(self) -> Value:
+        """The address of the copy of a matmul's weights, which the hook has put in its parameters."""
         copy = self._address.field(Tensor.op_params).field(CustomOp.copy).load(POINTER)
         return copy.field(Copy.weights).load(POINTER)
 
@@ -23,6 +24,7 @@ class TensorValue:
         return (self._address + (Tensor.ne.offset + 8 * axis)).load(I64)
 
     def stride(self, axis: int) -> Value:
+        """The bytes from one index of this axis to the next."""
         return (self._address + (Tensor.nb.offset + 8 * axis)).load(I64)
 
     def source(self, index: int) -> TensorValue:

@@ -15,13 +15,13 @@ from .formats import FORMATS, Format
 from .integer_tile import Step, SuperBlockInput, SuperBlockTile
 from .isa import Avx512Vnni, InstructionSet
 from .panel import EACH_BYTE, Panel
+from .schedule import Schedule
 
-FORMAT = FORMATS["Q4_K"]
-NARROW = 16  # tokens
-LARGEST_LEVEL = 120  # of an activation, so that a byte still holds its sum with a weight of up to 15
+NARROW = 16  # up to this many tokens, the usual tile is faster on weights that are not repacked
+_LARGEST_LEVEL = 120  # of an activation, so that a byte still holds its sum with a weight of up to 15
 _FOLDED = 6  # of a part's eight words; folding all would leave the multipliers idle
 # Even words go into the dot product's signed operand, and odd ones into its unsigned one.
-_BIASES = [-8, LARGEST_LEVEL] * (_FOLDED // 2) + [0] * (8 - _FOLDED)
+_BIASES = [-8, _LARGEST_LEVEL] * (_FOLDED // 2) + [0] * (8 - _FOLDED)
 
 
 class _FoldedInput(SuperBlockInput):
@@ -30,8 +30,25 @@ class _FoldedInput(SuperBlockInput):
     _fields_ = [("terms", ctypes.c_int32 * 8)]
 
 
-def can_fold(isa: InstructionSet, format_: Format) -> bool:
-    return isinstance(isa, Avx512Vnni) and format_ is FORMAT
+def runs_on(isa: InstructionSet) -> bool:
+    return isinstance(isa, Avx512Vnni)
+
+
+def is_faster(format_: Format, schedule: Schedule, repacked: bool, width: int = 1) -> bool:
+    """Whether a matmul of `width` tokens should use this tile in place of the usual one."""
+    return schedule.winograd and _can_fold(format_) and (repacked or width > NARROW)
+
+
+def largest_level(isa: InstructionSet, format_: Format) -> int:
+    """The level to which a block's largest activation is scaled.
+
+    Wherever this tile could run, the usual one rounds as it does, so that the choice changes no bit.
+    """
+    return _LARGEST_LEVEL if runs_on(isa) and _can_fold(format_) else 127
+
+
+def _can_fold(format_: Format) -> bool:
+    return format_ is FORMATS["Q4_K"]
 
 
 class WinogradTile(SuperBlockTile):

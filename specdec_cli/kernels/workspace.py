@@ -20,12 +20,12 @@ class Layout(ctypes.Structure):
 
     _fields_ = [
         ("shared", ctypes.c_void_p),
-        ("private", ctypes.c_void_p),
-        ("private_stride", ctypes.c_int64),
-        ("_next_cache_line", ctypes.c_byte * 104),
-        ("claimed", ctypes.c_int64),
-        ("prepared", ctypes.c_int64),
-        ("finished", ctypes.c_int64),
+        ("private", ctypes.c_void_p),  # the first thread's memory
+        ("private_stride", ctypes.c_int64),  # bytes from one thread's memory to the next's
+        ("_next_cache_line", ctypes.c_byte * 104),  # keeps the busy counters away from the fields above
+        ("claimed", ctypes.c_int64),  # items of `Team.prepare` that a thread has taken
+        ("prepared", ctypes.c_int64),  # items of `Team.prepare` that are done
+        ("finished", ctypes.c_int64),  # threads that have found no task left
     ]
 
 
@@ -44,14 +44,20 @@ class Workspace:
 
     def reserve(self, need: Scratch) -> None:
         """Grow to hold `need`. Only call this while no kernel runs."""
-        size = Scratch(*map(max, self._size, need, strict=True))
+        size = Scratch(max(self._size.shared, need.shared), max(self._size.per_thread, need.per_thread))
         if size == self._size:
             return
-        shared, stride = _whole_pages(size.shared), _whole_pages(CURSOR_BYTES + size.per_thread)
-        self._size, self._memory = size, np.zeros(_PAGE + shared + self.threads * stride, np.uint8)
+        shared_bytes = _whole_pages(size.shared)
+        private_bytes = _whole_pages(CURSOR_BYTES + size.per_thread)
+        # The extra page leaves room to start at a page boundary.
+        self._memory = np.zeros(_PAGE + shared_bytes + self.threads * private_bytes, np.uint8)
+        self._size = size
         start = _whole_pages(self._memory.ctypes.data)
-        self.layout.shared, self.layout.private, self.layout.private_stride = start, start + shared, stride
+        self.layout.shared = start
+        self.layout.private = start + shared_bytes
+        self.layout.private_stride = private_bytes
 
 
 def _whole_pages(size: int) -> int:
+    """The size, rounded up to a multiple of the page size."""
     return -(-size // _PAGE) * _PAGE
