@@ -28,10 +28,11 @@ def guarded(array):
 
 
 def tensor(array, *sources, params=()):
+    """A tensor over the array. Its `alive` keeps the array and the sources from being freed."""
     node = Tensor(type=_TYPES.get(array.dtype, -1), data=array.ctypes.data)
     node.ne[:] = [*array.shape[::-1], 1, 1, 1][:4]
     node.nb[:] = [*array.strides[::-1], *[array.nbytes] * 3][:4]
-    node.src[: len(sources)] = [ctypes.addressof(each) if each else None for each in sources]
+    node.src[: len(sources)] = [ctypes.addressof(source) if source else None for source in sources]
     node.op_params[: len(params)] = np.array(params, np.float32).view(np.int32).tolist()
     node.alive = (array, sources)
     return node
@@ -39,7 +40,8 @@ def tensor(array, *sources, params=()):
 
 def weight_tensor(blocks, format_):
     node = tensor(blocks)
-    node.type, node.nb[0] = format_.ggml_type, min(format_.block_bytes, 2)
+    node.type = format_.ggml_type
+    node.nb[0] = min(format_.block_bytes, 2)
     node.ne[0] = blocks.shape[-1] // format_.block_bytes * format_.block_weights
     return node
 
@@ -48,18 +50,16 @@ def run(kernel, isa, node, threads=1):
     """Run twice, since the counters must be back at zero, with exactly the scratch that was asked for."""
     need = kernel.scratch(isa, node)
     stride = -(-(CURSOR_BYTES + need.per_thread) // 8) * 8
-    shared, private = (
-        guarded(np.zeros(need.shared + 1, np.uint8)),
-        guarded(np.zeros(threads * stride, np.uint8)),
-    )
+    shared = guarded(np.zeros(need.shared + 1, np.uint8))
+    private = guarded(np.zeros(threads * stride, np.uint8))
     layout = Layout(shared.ctypes.data + 1, private.ctypes.data, stride)
     entry = _Run(entry_address(kernel, isa))
     for _ in range(2):
         node.alive[0][...] = np.nan
-        arguments = [
-            (ctypes.addressof(node), each, threads, ctypes.addressof(layout)) for each in range(threads)
-        ]
-        team = [threading.Thread(target=entry, args=each) for each in arguments]
+        team = []
+        for index in range(threads):
+            arguments = (ctypes.addressof(node), index, threads, ctypes.addressof(layout))
+            team.append(threading.Thread(target=entry, args=arguments))
         for thread in team:
             thread.start()
         for thread in team:

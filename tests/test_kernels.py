@@ -1,4 +1,4 @@
-"""The kernels against NumPy, on every instruction set that this CPU can run."""
+"""The kernels against NumPy, on every instruction set. One that this CPU lacks is skipped."""
 
 import ctypes
 import operator
@@ -7,92 +7,37 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 import pytest
-from ggml_nodes import EXAMPLES, guarded, run, tensor, weight_tensor
-from hypothesis import given, settings
+from ggml_nodes import guarded, run, tensor, weight_tensor
+from hypothesis import given
 from hypothesis import strategies as st
+from kernel_cases import (
+    NATIVE,
+    QUANTISED,
+    SCALE_OFFSETS,
+    every_set,
+    multiply,
+    quick,
+    random_operands,
+    random_weights,
+    seeds,
+)
 from llvmlite import ir
 
 from specdec_cli.kernels import winograd
 from specdec_cli.kernels.attention import Attention
 from specdec_cli.kernels.code import I64, Code
-from specdec_cli.kernels.compiler import entry_address, runnable_instruction_sets
-from specdec_cli.kernels.formats import FORMATS, FloatFormat
-from specdec_cli.kernels.isa import Avx2, Avx512Vnni
+from specdec_cli.kernels.compiler import entry_address
+from specdec_cli.kernels.formats import FORMATS
 from specdec_cli.kernels.matmul import Matmul
-from specdec_cli.kernels.schedule import DEFAULT_SCHEDULE, Schedule, schedules_for
-
-
-class WideOnAvx2(Avx512Vnni):
-    """AVX-512's tile shape with its special instructions spelt out, for hosts that lack them."""
-
-    name, features = "wide-on-avx2", Avx2.features
-
-    def dot(self, total, weights, inputs, largest_weight):
-        for weight, value in zip(weights, inputs):
-            for shift in (0, 8, 16, 24):
-                total += ((weight >> shift) & 255) * (value << 24 - shift >> 24)
-        return total
-
-    def pair_dot(self, left, right):
-        return by_halves(Avx2().pair_dot, left, right)
-
-    def look_up(self, table, indices):
-        return by_halves(lambda half: Avx2().look_up(table, half), indices)
-
-
-def by_halves(operation, *vectors):
-    low, high = (operation(*(each.shuffle(range(start, start + 8)) for each in vectors)) for start in (0, 8))
-    return low.shuffle(range(16), high)
-
-
-NATIVE = runnable_instruction_sets()
-SETS = NATIVE + [WideOnAvx2()] * ([isa.name for isa in NATIVE][:1] in (["avx2"], ["avx-vnni"]))
-every_set = pytest.mark.parametrize("isa", SETS, ids=lambda isa: isa.name)
-quick = settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
-seeds = st.integers(0, 2**32)
-
-SCALE_OFFSETS = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q2_K": (80, 82)}
-SCALE_OFFSETS |= {"Q3_K": (108,), "Q6_K": (208,), "MXFP4": ()}
-
-
-def random_weights(random, name, shape, length):
-    """Raw blocks with every bit pattern but sane scales, and what they stand for."""
-    format_, kind = FORMATS[name], gguf.GGMLQuantizationType[name]
-    if not isinstance(format_, FloatFormat):
-        blocks = random.integers(
-            0, 256, (*shape, length // format_.block_weights, format_.block_bytes), np.uint8
-        )
-        for offset in SCALE_OFFSETS.get(name, (0,)):
-            blocks[..., offset : offset + 2] = (
-                random.normal(0, 0.01, (*blocks.shape[:-1], 1)).astype("f2").view("u1")
-            )
-        if name == "MXFP4":
-            blocks[..., 0] = random.integers(118, 126, blocks.shape[:-1])
-        blocks = blocks.reshape(*shape, -1)
-    else:
-        blocks = gguf.quantize(random.normal(0, 1, (*shape, length)).astype("f4"), kind).view("u1")
-    return guarded(blocks), gguf.dequantize(blocks, kind).astype("f8")
-
-
-def random_operands(seed, name, rows, width):
-    random = np.random.default_rng(seed)
-    blocks, _ = random_weights(random, name, (rows,), 512)
-    inputs = random.normal(0, 1, (width, 512)).astype("f4")
-    return blocks, inputs
-
-
-def multiply(isa, name, blocks, inputs, threads=1, ids=None, schedule=DEFAULT_SCHEDULE):
-    shape = (*(inputs.shape[:-1] if ids is None else ids.shape), blocks.shape[-2])
-    sources = [weight_tensor(blocks, FORMATS[name]), tensor(guarded(inputs)), ids is not None and tensor(ids)]
-    node = tensor(guarded(np.zeros(shape, "f4")), *sources)
-    return run(Matmul.serving(node, ids is not None, schedule), isa, node, threads)
+from specdec_cli.kernels.schedule import Schedule, schedules_for
 
 
 def exact_inputs(random, isa, name, *shape):
     """Values that 8 bits hold exactly, so that any error is the kernel's."""
     largest_level = winograd.largest_level(isa, FORMATS[name])
     levels = random.integers(-63, 64, (*shape[:-1], shape[-1] // 256, 256)).astype("f4")
-    levels[..., ::32], levels[..., 1::32] = largest_level, 0
+    levels[..., ::32] = largest_level
+    levels[..., 1::32] = 0
     return (levels * 2.0 ** random.integers(-8, 2, (*levels.shape[:-1], 1))).astype("f4").reshape(shape)
 
 
@@ -127,11 +72,11 @@ def test_product_matches_numpy_and_ignores_width(isa, name, seed, rows, width, t
 @given(seed=seeds, rows=st.integers(1, 700), width=st.integers(1, 140), threads=st.sampled_from([1, 3]))
 def test_every_schedule_gives_the_same_bits(isa, name, seed, rows, width, threads):
     blocks, inputs = random_operands(seed, name, rows, width)
-    first, *others = (
-        multiply(isa, name, blocks, inputs, threads, schedule=each)
-        for each in (DEFAULT_SCHEDULE, *schedules_for("avx512-vnni", "znver5"))
-    )
-    assert others and all(np.array_equal(first, each) for each in others)
+    expected = multiply(isa, name, blocks, inputs, threads)
+    schedules = schedules_for("avx512-vnni", "znver5")
+    assert schedules
+    for schedule in schedules:
+        assert np.array_equal(multiply(isa, name, blocks, inputs, threads, schedule=schedule), expected)
 
 
 @every_set
@@ -139,7 +84,8 @@ def test_every_schedule_gives_the_same_bits(isa, name, seed, rows, width, thread
 @pytest.mark.parametrize("byte", [0x00, 0xFF, 0x0F])
 def test_winograd_sums_fit_their_bytes_at_the_extremes(isa, signs, byte):
     blocks, _ = random_weights(np.random.default_rng(0), "Q4_K", (32,), 256)
-    blocks[:, 4:16], blocks[:, 16:] = 0xFF, byte
+    blocks[:, 4:16] = 0xFF
+    blocks[:, 16:] = byte
     inputs = np.tile(np.repeat(signs, 4), (winograd.NARROW + 1, 32)).astype("f4")
     folded = multiply(isa, "Q4_K", blocks, inputs, schedule=Schedule(winograd=True))
     assert np.array_equal(folded, multiply(isa, "Q4_K", blocks, inputs))
@@ -164,9 +110,7 @@ def test_rows_of_a_70b_model_on_16_threads(isa, name):
 
 
 @every_set
-@pytest.mark.parametrize(
-    "name", [name for name, each in FORMATS.items() if not isinstance(each, FloatFormat)]
-)
+@pytest.mark.parametrize("name", QUANTISED)
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_extreme_values_do_not_saturate(isa, name, byte):
     blocks, _ = random_weights(np.random.default_rng(0), name, (4,), 512)
@@ -188,7 +132,8 @@ def test_expert_matmuls(isa, seed, width, used, own_inputs):
     inputs = exact_inputs(random, isa, "Q4_K", width, used if own_inputs else 1, 512)
     ids = random.integers(-1, 3, (width, used), np.int32)
     expected = np.einsum("turk,tuk->tur", weights[ids], inputs.repeat(used // inputs.shape[1], 1))
-    assert_close(multiply(isa, "Q4_K", blocks, inputs, 3, ids), expected * (ids >= 0)[..., None], 1e-4)
+    expected[ids < 0] = 0
+    assert_close(multiply(isa, "Q4_K", blocks, inputs, 3, ids), expected, 1e-4)
 
 
 @every_set
@@ -196,18 +141,33 @@ def test_stacked_matrices_are_broadcast(isa):
     random = np.random.default_rng(0)
     blocks, weights = random_weights(random, "Q8_0", (2, 20), 512)
     inputs = exact_inputs(random, isa, "Q8_0", 4, 5, 512)
-    assert_close(
-        multiply(isa, "Q8_0", blocks, inputs, 2), inputs @ weights.repeat(2, 0).transpose(0, 2, 1), 1e-4
-    )
+    expected = inputs @ weights.repeat(2, 0).transpose(0, 2, 1)
+    assert_close(multiply(isa, "Q8_0", blocks, inputs, 2), expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "allowed", "width", "mapped", "repacked"),
+    [
+        ("Q4_K", True, winograd.NARROW, False, True),
+        ("Q4_K", True, winograd.NARROW + 1, True, True),
+        ("Q4_K", False, winograd.NARROW + 1, False, False),
+        ("Q5_K", True, winograd.NARROW + 1, False, False),
+    ],
+)
+def test_winograds_tile_is_chosen_only_where_it_is_faster(name, allowed, width, mapped, repacked):
+    blocks, inputs = random_operands(0, name, 8, width)
+    node = tensor(np.zeros((width, 8), "f4"), weight_tensor(blocks, FORMATS[name]), tensor(inputs))
+    kernel = Matmul.serving(node, False, Schedule(winograd=allowed))
+    assert kernel.folded == mapped
+    assert kernel.on_copy.folded == repacked
 
 
 def test_products_that_are_not_understood_are_declined():
     blocks, _ = random_weights(np.random.default_rng(0), "Q8_0", (8,), 64)
 
     def node(inputs, params=()):
-        return tensor(
-            np.zeros((2, 8), "f4"), weight_tensor(blocks, FORMATS["Q8_0"]), tensor(inputs), params=params
-        )
+        weights = weight_tensor(blocks, FORMATS["Q8_0"])
+        return tensor(np.zeros((2, 8), "f4"), weights, tensor(inputs), params=params)
 
     assert Matmul.serving(node(np.zeros((2, 64), "f4")), False)
     assert not Matmul.serving(node(np.zeros((2, 64), "f2")), False)
@@ -217,8 +177,10 @@ def test_products_that_are_not_understood_are_declined():
 
 def attend(isa, queries, keys, values, mask, soft_cap=0.0, sinks=None, threads=1):
     """Arrays are [token or cell, head, dimension], as llama.cpp stores them."""
-    sources = [tensor(guarded(each).transpose(1, 0, 2)) for each in (queries, keys, values)]
-    sources += [tensor(guarded(mask)), sinks is not None and tensor(sinks)]
+    sources = [tensor(guarded(array).transpose(1, 0, 2)) for array in (queries, keys, values)]
+    sources.append(tensor(guarded(mask)))
+    if sinks is not None:
+        sources.append(tensor(sinks))
     result = guarded(np.zeros((*queries.shape[:2], values.shape[2]), "f4"))
     node = tensor(result, *sources, params=(0.125, 0, soft_cap))
     return run(Attention.serving(node), isa, node, threads)
@@ -243,9 +205,11 @@ def test_attention_matches_numpy_and_ignores_where_cells_lie(
 ):
     random = np.random.default_rng(seed)
     queries = random.normal(0, 3, (width, heads * sharing, size)).astype("f4")
-    keys, values = (random.normal(0, 1, (256, heads, each)).astype("f2") for each in (size, value_size))
+    keys = random.normal(0, 1, (256, heads, size)).astype("f2")
+    values = random.normal(0, 1, (256, heads, value_size)).astype("f2")
     sinks = random.normal(0, 5, heads * sharing).astype("f4") if sinks else None
-    last, cells = random.integers(0, 256, (width, 1)), np.arange(256)
+    last = random.integers(0, 256, (width, 1))
+    cells = np.arange(256)
     visible = (cells == last) | (cells < last) & (cells > last - window) & (random.random((width, 256)) < 0.8)
     mask = np.where(visible, 0, -np.inf).astype("f2")
     result = attend(isa, queries, keys, values, mask, soft_cap, sinks, threads)
@@ -264,26 +228,32 @@ def test_attention_matches_numpy_and_ignores_where_cells_lie(
 @quick
 @given(seed=seeds, slices=st.integers(1, 4), width=st.integers(1, 5), scale=st.sampled_from([1e-3, 1, 1e4]))
 def test_attention_through_lists_of_cells_equals_attention_under_a_mask(isa, seed, slices, width, scale):
-    random, tokens = np.random.default_rng(seed), slices * width
+    random = np.random.default_rng(seed)
+    tokens = slices * width
     queries = random.normal(0, 1, (slices, width, 4, 32)).astype("f4")
-    keys, values = (random.normal(0, each, (512, 2, 32)).astype("f2") for each in (1, scale))
+    keys = random.normal(0, 1, (512, 2, 32)).astype("f2")
+    values = random.normal(0, scale, (512, 2, 32)).astype("f2")
     cells = np.stack([random.permutation(512)[:256] for _ in range(slices)]).astype("i4")
     mask = np.where(random.random((slices, 1, width, 256)) < 0.7, 0, -np.inf).astype("f2")
-    mask[..., 200:], cells[:, 200:] = -np.inf, -1
+    mask[..., 200:] = -np.inf
+    cells[:, 200:] = -1
     sources = [
         tensor(queries.transpose(0, 2, 1, 3)),
-        *(tensor(each.transpose(1, 0, 2)) for each in (keys, values)),
+        tensor(keys.transpose(1, 0, 2)),
+        tensor(values.transpose(1, 0, 2)),
+        tensor(mask),
+        None,  # no sinks
+        tensor(cells),
     ]
-    node = tensor(
-        guarded(np.zeros_like(queries)), *sources, tensor(mask), None, tensor(cells), params=(0.125, 0, 0)
-    )
+    node = tensor(guarded(np.zeros_like(queries)), *sources, params=(0.125, 0, 0))
     listed = run(Attention.serving(node), isa, node, threads=2)
 
     whole = np.full((slices, width, 512), -np.inf, "f2")
     for index in range(slices):
         whole[index][:, cells[index, :200]] = mask[index, 0, :, :200]
     masked = attend(isa, queries.reshape(tokens, 4, 32), keys, values, whole.reshape(tokens, 512))
-    assert np.array_equal(listed.reshape(masked.shape), masked) and 0 < np.abs(masked).mean() < scale
+    assert np.array_equal(listed.reshape(masked.shape), masked)
+    assert 0 < np.abs(masked).mean() < scale
 
 
 class Operation(NamedTuple):

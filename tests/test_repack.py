@@ -11,22 +11,20 @@ import pytest
 from ggml_nodes import guarded, run, tensor, weight_tensor
 from hypothesis import given
 from hypothesis import strategies as st
-from test_kernels import NATIVE, every_set, multiply, quick, random_operands, random_weights, seeds
+from kernel_cases import NATIVE, QUANTISED, every_set, multiply, quick, random_operands, random_weights, seeds
 
 from specdec_cli import open_session
 from specdec_cli.base import machine
 from specdec_cli.engine.prefill import logits_of
 from specdec_cli.engine.tree import chain
 from specdec_cli.kernels import repack
-from specdec_cli.kernels.formats import FORMATS, FloatFormat
+from specdec_cli.kernels.formats import FORMATS
 from specdec_cli.kernels.ggml import CustomOp, KernelsUnavailable
 from specdec_cli.kernels.matmul import Matmul
 from specdec_cli.kernels.repack import Repacker
 from specdec_cli.kernels.schedule import Schedule
 from specdec_cli.llama.first_use import probe
 from specdec_cli.loading import fitting, pair
-
-QUANTISED = [name for name, each in FORMATS.items() if not isinstance(each, FloatFormat)]
 
 
 @every_set
@@ -35,9 +33,11 @@ QUANTISED = [name for name, each in FORMATS.items() if not isinstance(each, Floa
 @given(seed=seeds, rows=st.integers(1, 300), width=st.integers(1, 60), threads=st.sampled_from([1, 3]))
 def test_a_copy_gives_the_same_bits(isa, name, seed, rows, width, threads):
     blocks, inputs = random_operands(seed, name, rows, width)
-    expected, weights = multiply(isa, name, blocks, inputs), weight_tensor(blocks, FORMATS[name])
+    expected = multiply(isa, name, blocks, inputs)
+    weights = weight_tensor(blocks, FORMATS[name])
     node = tensor(guarded(np.zeros_like(expected)), weights, tensor(inputs))
-    repacker, kernel = Repacker(isa, threads, 0.2), Matmul.serving(node, False, Schedule(winograd=True))
+    repacker = Repacker(isa, threads, 0.2)
+    kernel = Matmul.serving(node, False, Schedule(winograd=True))
     copy = repacker.enrol(weights, kernel)
     repacker.finish()
 
@@ -48,7 +48,7 @@ def test_a_copy_gives_the_same_bits(isa, name, seed, rows, width, threads):
 
 @pytest.fixture
 def slow_copying(monkeypatch):
-    """A repacker and its one copy, which takes ten steps of a second each."""
+    """A repacker and its one copy, which takes ten bursts of a second each."""
     blocks, _ = random_weights(np.random.default_rng(0), "Q8_0", (320,), 512)
     monkeypatch.setattr(repack, "perf_counter", itertools.count().__next__)
     monkeypatch.setattr(repack, "_PIECE_BYTES", blocks.nbytes // 10)
@@ -85,15 +85,16 @@ def test_copying_pauses_while_memory_is_short(slow_copying, monkeypatch):
 
 @pytest.fixture
 def repacking(monkeypatch):
-    """Whatever this machine's timing said."""
+    """Make repacking seem worthwhile, whatever this machine's timing said."""
     measured = pair.load_profile
-    monkeypatch.setattr(pair, "load_profile", lambda *each: replace(measured(*each), repack_saving=0.2))
+    monkeypatch.setattr(pair, "load_profile", lambda *args: replace(measured(*args), repack_saving=0.2))
 
 
 def test_a_graph_in_use_goes_over_to_the_copies(real, repacking, monkeypatch):
     monkeypatch.setattr(Repacker, "after_pass", lambda *_: None)
     with open_session(real("Q4_K_M"), "none") as session:
-        cache, repacker = session.engines.cache, session.target.model.repacker
+        cache = session.engines.cache
+        repacker = session.target.model.repacker
 
         def logits():
             cache.forget()
@@ -110,8 +111,9 @@ def test_the_copies_take_the_files_place_in_memory(real, repacking, tmp_path):
     path = str(shutil.copy(real(), tmp_path / "model.gguf"))
     with open_session(path, "none") as session:
         session.generate("Count to ten.", max_tokens=4).wait()
-        (repacker := session.target.model.repacker).finish()
-        resident = sum(each.rss for each in psutil.Process().memory_maps() if each.path == path)
+        repacker = session.target.model.repacker
+        repacker.finish()
+        resident = sum(region.rss for region in psutil.Process().memory_maps() if region.path == path)
         assert resident < 0.5 * repacker.copied_bytes <= 0.5 * session.target.file.size
 
 

@@ -2,30 +2,33 @@
 
 A query's result depends on the cells that it sees, but not on their order or on what lies between them.
 Each score stands alone, weights are totalled as integers, and `_emit_blend` adds values in fixed point.
+
+    queries [slice][head][token][key_size]    keys   [key head][cell][key_size]
+    mask    [slice][1][token][column]         values [key head][cell][value_size]
+    result  [slice][token][head][value_size]
+
+A query is one token's vector for one head. `attention_tasks.py` divides the queries among the threads.
 """
 
-import contextlib
 import ctypes
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from .arithmetic import LOG2_E, exp2
+from .attention_tasks import TASK_QUERIES, tasks
 from .code import F16, F32, F64, I32, I64, POINTER, Code, Records, Value, Variable, vector
 from .float_tile import SIDE, Grid, dot_products
-from .formats import HALVES, f16
+from .formats import F16_FORMAT, f16
 from .ggml import F16_TYPE, F32_TYPE, I32_TYPE, Tensor
 from .isa import InstructionSet
 from .team import Team
 from .tile import CACHE_LINE
-from .visibility import CELLS, Group, Visibility, shared_bytes
+from .visibility import CELLS, TokenGroup, Visibility, shared_bytes
 from .workspace import Scratch
 
-TASK_QUERIES = 64  # queries that a task holds scores for
-HEAD_QUERIES = 32  # of those, how many may share one head's keys
-UNIT = float(1 << 30)  # weights are totalled in multiples of its inverse
+UNIT = float(1 << 30)  # weights are totalled as integers, in which this stands for one
 _EXPONENT_BITS = 0x7F800000
 
 
@@ -41,19 +44,23 @@ class Attention:
 
     @staticmethod
     def serving(node: Tensor) -> Attention | None:
-        """The kernel for this node, if all of it is understood. The batch's width plays no part."""
+        """The kernel for this node, or None if any of it is not understood. Its width plays no part."""
         queries, keys, values, mask, sinks, cell_ids, *others = node.sources()
         if not (queries and keys and values and mask) or any(others):
             return None
         scale, alibi, soft_cap = node.float_params()[:3]
         understood = (
-            (queries.type, queries.nb[0], node.type) == (F32_TYPE, 4, F32_TYPE)
-            and all((each.type, each.nb[0]) == (F16_TYPE, 2) for each in (keys, values, mask))
+            queries.has_rows_of(F32_TYPE)
+            and node.type == F32_TYPE
+            and all(source.has_rows_of(F16_TYPE) for source in (keys, values, mask))
             and keys.ne[3] == values.ne[3] == mask.ne[2] == 1
             and (mask.ne[1], mask.ne[3]) == (queries.ne[1], queries.ne[3])
             and (mask.ne[3] == 1 or mask.nb[3] == mask.ne[1] * mask.nb[1])
-            and (not cell_ids or (cell_ids.type, cell_ids.nb[0]) == (I32_TYPE, 4))
-            and keys.ne[0] % 16 == values.ne[0] % 16 == mask.ne[0] % CELLS == queries.ne[2] % keys.ne[2] == 0
+            and (not cell_ids or cell_ids.has_rows_of(I32_TYPE))
+            and keys.ne[0] % 16 == 0
+            and values.ne[0] % 16 == 0
+            and mask.ne[0] % CELLS == 0
+            and queries.ne[2] % keys.ne[2] == 0
             and keys.ne[2] == values.ne[2]
             and not alibi
             and not any(node.op_params[4:])  # the fourth only asks for 32-bit sums
@@ -75,25 +82,33 @@ class Attention:
         total_bytes = 8
         score_bytes = 4 * (columns + 2 * CELLS)
         query_bytes = input_bytes + sum_bytes + weight_bytes + total_bytes + score_bytes
-        table_bytes = (tokens + 1) * ctypes.sizeof(Group)
+        table_bytes = (tokens + 1) * ctypes.sizeof(TokenGroup)
         return Scratch(shared_bytes(tokens, columns), per_thread=TASK_QUERIES * query_bytes + table_bytes)
 
     def emit(self, module: Any, isa: InstructionSet) -> None:
-        score, blend = self._emit_score(module, isa), self._emit_blend(module, isa)
+        score = self._emit_score(module, isa)
+        blend = self._emit_blend(module, isa)
         team = Team(module)
-        code, node, sums_type = team.code, team.node, vector(F64, self.value_size)
+        code = team.code
+        node = team.node
         queries, keys, values, mask, sinks, cell_ids = (node.source(index) for index in range(6))
         visibility = Visibility(team, mask, cell_ids if self.listed else None)
-        inputs = team.private  # [query][key_size]
-        sums = inputs + 4 * TASK_QUERIES * self.key_size  # [query][value_size]
-        wide_weights = sums + 8 * TASK_QUERIES * self.value_size  # [query][cell of a tile]
-        totals = wide_weights + 8 * TASK_QUERIES * CELLS
-        scores = totals + 8 * TASK_QUERIES  # [query][cell]
-        groups = Records(scores + (mask.size(0) + 2 * CELLS) * (4 * TASK_QUERIES), Group)
+        inputs = team.private  # [query][key_size], floats
+        sums = inputs + 4 * TASK_QUERIES * self.key_size  # [query][value_size], doubles
+        wide_weights = sums + 8 * TASK_QUERIES * self.value_size  # [query][cell of a span], doubles
+        totals = wide_weights + 8 * TASK_QUERIES * CELLS  # [query], floats
+        scores = totals + 8 * TASK_QUERIES  # [query][cell], floats; they turn into weights in place
+        groups = Records(scores + (mask.size(0) + 2 * CELLS) * (4 * TASK_QUERIES), TokenGroup)
 
-        with _tasks(team, visibility, groups, keys.size(2), self.sharing) as task:
-            cells, count = visibility.cells(task.group), visibility.cell_count(task.group)
-            pitch = (count | CELLS) * 4  # an odd number of cache lines spreads rows over the cache's sets
+        with tasks(team, visibility, groups, keys.size(2), self.sharing) as task:
+            cells = visibility.cells(task.group)
+            cell_count = visibility.cell_count(task.group)
+            # The bytes from one query's scores to the next's are an odd number of cache lines, which spreads
+            # them over the CPU cache's sets.
+            pitch = (cell_count | CELLS) * 4
+
+            def inputs_of(query: Value) -> Value:
+                return inputs + query * (4 * self.key_size)
 
             def scores_of(index: Value, query: Value) -> Value:
                 return scores + query * pitch + index * 4
@@ -101,51 +116,56 @@ class Attention:
             def sums_of(query: Value) -> Value:
                 return sums + query * (8 * self.value_size)
 
+            # Gather the task's queries side by side.
             with code.loop(task.size) as query:
                 token, head = task.locate(query)
-                source = queries.row(token % queries.size(1), head) + token // queries.size(
-                    1
-                ) * queries.stride(3)
-                (inputs + query * (4 * self.key_size)).store(source.load(vector(F32, self.key_size)))
-            with code.loop(count, step=CELLS) as index, code.loop(task.heads) as head:
-                first, rows = head * task.each, keys.row(code.value(0), task.first_head + head)
-                own = inputs + first * (4 * self.key_size)
-                code.call(
-                    score,
-                    rows,
-                    keys.stride(1),
-                    cells + index * 4,
-                    own,
-                    task.each,
-                    scores_of(index, first),
-                    pitch,
-                )
+                source = queries.row(token % queries.size(1), head)
+                source += token // queries.size(1) * queries.stride(3)
+                inputs_of(query).store(source.load(vector(F32, self.key_size)))
+
+            # Score them against the keys, a span of cells at a time.
+            with code.loop(cell_count, step=CELLS) as index, code.loop(task.heads) as head:
+                first = head * task.head_queries
+                rows = keys.row(code.value(0), task.first_head + head)
+                head_inputs = inputs_of(first)
+                span = (rows, keys.stride(1), cells + index * 4)
+                code.call(score, *span, head_inputs, task.head_queries, scores_of(index, first), pitch)
+
+            # Turn the scores into weights, and start each sum at its anchor.
             with code.loop(task.size) as query:
                 token, head = task.locate(query)
                 sink = (sinks.data + head * 4).load(F32) * LOG2_E if self.sinks else code.value(-1e30, F32)
-                row = _Row(scores_of(code.value(0), query), visibility.biases(token), count)
-                (totals + query * 4).store(total := self._weigh(row, sink))
+                row = _ScoreRow(scores_of(code.value(0), query), visibility.biases(token), cell_count)
+                total_address = totals + query * 4
+                total = self._weigh(row, sink)
+                total_address.store(total)
                 sums_of(query).store(_anchor(total).splat(self.value_size))
-            with code.loop(count, step=CELLS) as index, code.loop(task.heads) as head:
-                first, rows = head * task.each, values.row(code.value(0), task.first_head + head)
-                tile = (rows, values.stride(1), cells + index * 4)
-                code.call(
-                    blend, *tile, scores_of(index, first), pitch, wide_weights, task.each, sums_of(first)
-                )
+
+            # Add up the weighted values.
+            with code.loop(cell_count, step=CELLS) as index, code.loop(task.heads) as head:
+                first = head * task.head_queries
+                rows = values.row(code.value(0), task.first_head + head)
+                span = (rows, values.stride(1), cells + index * 4)
+                weights = scores_of(index, first)
+                code.call(blend, *span, weights, pitch, wide_weights, task.head_queries, sums_of(first))
+
+            # Take the anchors away, and divide by the total weights.
             with code.loop(task.size) as query:
                 token, head = task.locate(query)
                 total = (totals + query * 4).load(F32)
                 inverse = (total > 0.0).choose(total.like(1.0) / total, 0.0)
-                blended = (sums_of(query).load(sums_type) - _anchor(total).splat(self.value_size)).to(F32)
+                anchored = sums_of(query).load(vector(F64, self.value_size))
+                blended = (anchored - _anchor(total).splat(self.value_size)).to(F32)
                 node.row(head, token).store(blended * inverse.splat(self.value_size))
 
-    def _weigh(self, row: _Row, sink: Value) -> Value:
+    def _weigh(self, row: _ScoreRow, sink: Value) -> Value:
         """Turn a query's scores into unnormalised softmax weights, and return their total."""
-        code, floats = sink.code, vector(F32, CELLS)
+        code = sink.code
+        floats = vector(F32, CELLS)
         highest = Variable(sink.splat(CELLS))
         with code.loop(row.cells, step=CELLS) as cell:
             score = row.at(cell).load(floats) * self.scale
-            if self.soft_cap:
+            if self.soft_cap:  # soft_cap * tanh(score / soft_cap)
                 growth = exp2((score * (2 * LOG2_E / self.soft_cap)).min(60.0))
                 score = (growth - 1.0) / (growth + 1.0) * self.soft_cap
             bias = (row.biases + cell * 2).load(vector(F16, CELLS)).to(F32)
@@ -162,21 +182,24 @@ class Attention:
         return result + exp2(sink - peak) if self.sinks else result
 
     def _emit_score(self, module: Any, isa: InstructionSet) -> Any:
-        """`score(keys, stride, cells, inputs, queries, scores, pitch)` scores a tile for each query."""
+        """`score(keys, stride, cells, inputs, queries, scores, pitch)` scores a span for each query."""
         code = Code(module, "score", [POINTER, I64, POINTER, POINTER, I64, POINTER, I64])
         keys, stride, cells, inputs, queries, scores, pitch = code.arguments
         code.assume(queries > 0)
+
+        def key_rows(first: Value, ahead: int) -> list[Value]:
+            return [_cell(keys, stride, cells, first + ahead + row) for row in range(SIDE)]
+
         with code.loop(CELLS, step=SIDE) as first:
-            rows, upcoming = (
-                [_cell(keys, stride, cells, first + ahead + each) for each in range(SIDE)]
-                for ahead in (0, CELLS)
-            )
-            for query, products in dot_products(isa, HALVES, self.key_size, rows, upcoming, inputs, queries):
+            rows = key_rows(first, ahead=0)
+            upcoming = key_rows(first, ahead=CELLS)
+            results = dot_products(isa, F16_FORMAT, self.key_size, rows, upcoming, inputs, queries)
+            for query, products in results:
                 (scores + query * pitch + first * 4).store(products)
         return code.finish()
 
     def _emit_blend(self, module: Any, isa: InstructionSet) -> Any:
-        """`blend(values, stride, cells, weights, pitch, scratch, queries, sums)` adds a tile to each sum.
+        """`blend(values, stride, cells, weights, pitch, scratch, queries, sums)` adds a span to each sum.
 
         A sum starts at an anchor so large that its exponent never changes, so each product is rounded to the
         same grid whenever it comes. Only an exact tie would depend on the sum so far, and a weight with its
@@ -189,25 +212,28 @@ class Attention:
             wide = (weights + query * pitch).load(vector(F32, CELLS)).to(F64)
             (wide_weights + query * (8 * CELLS)).store(wide * (1 + 2.0**-52))
         lanes = isa.lanes // 2
-        doubles, columns = vector(F64, lanes), range(0, self.value_size, lanes)
+        doubles = vector(F64, lanes)
+        all_columns = range(0, self.value_size, lanes)  # the first of each vector
+
+        def sums_of(query: Value, columns: range) -> list[Value]:
+            return [sums + (query * self.value_size + column) * 8 for column in columns]
+
         # With few queries, each takes more columns at a time, so that a row is looked up less often.
-        for group in code.bundles(queries, Grid.height(isa)):
-            side = SIDE * (Grid.height(isa) // len(group))
-            for first in range(0, len(columns), side):
-                some = columns[first : first + side]
-                places = [
-                    [sums + (query * self.value_size + column) * 8 for column in some] for query in group
-                ]
+        for bundle in code.bundles(queries, Grid.height(isa)):
+            side = SIDE * (Grid.height(isa) // len(bundle))
+            for first in range(0, len(all_columns), side):
+                columns = all_columns[first : first + side]
+                places = [sums_of(query, columns) for query in bundle]
                 grid = Grid([[place.load(doubles) for place in row] for row in places])
-                # Cells lie too far apart for the CPU to fetch the next ones unasked. Once is enough.
-                ahead = group[0].equals(0).choose(code.value(CELLS), 0)
+                # Cells lie too far apart for the CPU to fetch the next ones unasked. The first bundle asks.
+                ahead = bundle[0].equals(0).choose(code.value(CELLS), 0)
                 with code.loop(CELLS) as index:
-                    for column in some:
+                    for column in columns:
                         if 2 * column % CACHE_LINE == 0:
                             code.prefetch(_cell(values, stride, cells, index + ahead) + 2 * column)
                     row = _cell(values, stride, cells, index)
-                    shares = [(wide_weights + (query * CELLS + index) * 8).load(F64) for query in group]
-                    parts = (f16(row + 2 * column, lanes).to(F64) for column in some)
+                    shares = [(wide_weights + (query * CELLS + index) * 8).load(F64) for query in bundle]
+                    parts = (f16(row + 2 * column, lanes).to(F64) for column in columns)
                     grid.add_products([share.splat(lanes) for share in shares], parts)
                 for place, result in zip(chain(*places), chain(*grid.get())):
                     place.store(result)
@@ -215,70 +241,7 @@ class Attention:
 
 
 @dataclass
-class _Task:
-    """The same queries of one group on each of some neighbouring key heads, whose cells lie side by side."""
-
-    group: Value
-    first_head: Value
-    heads: Value
-    first_query: Value  # of a key head's, which count token by token through the batch
-    each: Value
-    sharing: int
-
-    @property
-    def size(self) -> Value:
-        return self.heads * self.each
-
-    def locate(self, query: Value) -> tuple[Value, Value]:
-        """The token and the query head of one of this task's queries."""
-        place, key_head = self.first_query + query % self.each, self.first_head + query // self.each
-        return place // self.sharing, key_head * self.sharing + place % self.sharing
-
-
-@contextlib.contextmanager
-def _tasks(
-    team: Team, visibility: Visibility, groups: Records, key_heads: Value, sharing: int
-) -> Iterator[_Task]:
-    """Divide each group by key heads and, where those are too few for the threads, by their queries too."""
-    code, group_count = team.code, visibility.form_groups(groups, max(HEAD_QUERIES // sharing, 1))
-
-    def tokens_of(group: Value) -> tuple[Value, Value]:
-        return groups[group].field(Group.first_token).load(I64), groups[group].field(Group.tokens).load(I64)
-
-    def first_task(group: Value) -> Value:
-        return groups[group].field(Group.first_task)
-
-    def division(group: Value) -> tuple[Value, Value, Value]:
-        """The queries of a key head, and the queries and the heads that a task takes."""
-        queries = tokens_of(group)[1] * sharing
-        each = queries.ceil_div(
-            queries.ceil_div(HEAD_QUERIES).max(team.threads.ceil_div(key_heads * group_count))
-        )
-        # More heads in a task read the cache in longer stretches, but among many cores some are slower.
-        shares = (team.threads > 2).choose(team.threads * 2, team.threads)
-        return queries, each, (key_heads // shares).min(each.like(TASK_QUERIES) // each).max(1)
-
-    first_task(code.value(0)).store(0)
-    with code.loop(group_count) as group:
-        queries, each, heads = division(group)
-        first_task(group + 1).store(
-            first_task(group).load(I64) + key_heads.ceil_div(heads) * queries.ceil_div(each)
-        )
-    with team.prepare(group_count) as group:
-        visibility.list_cells(group, *tokens_of(group))
-    with team.tasks(first_task(group_count).load(I64)) as task:
-        found = Variable(code.value(0))
-        with code.repeat(lambda: first_task(found.get() + 1).load(I64), task + 1):
-            found.set(found.get() + 1)
-        group = found.get()
-        (queries, each, heads), index = division(group), task - first_task(group).load(I64)
-        head, query = index // queries.ceil_div(each) * heads, index % queries.ceil_div(each) * each
-        first_query = tokens_of(group)[0] * sharing + query
-        yield _Task(group, head, heads.min(key_heads - head), first_query, each.min(queries - query), sharing)
-
-
-@dataclass
-class _Row:
+class _ScoreRow:
     """One query's scores and mask."""
 
     scores: Value
@@ -295,5 +258,8 @@ def _cell(rows: Value, stride: Value, cells: Value, index: Value) -> Value:
 
 
 def _anchor(total: Value) -> Value:
-    """The middle of a range between powers of two that no sum of 16-bit values with these weights leaves."""
+    """The number at which a sum starts, if its weights have this total.
+
+    It lies midway between two powers of two, which are so far apart that no 16-bit values reach either.
+    """
     return (total.view(I32) & _EXPONENT_BITS).view(F32).to(F64) * (1.5 * 2**19)

@@ -1,6 +1,7 @@
 """A thin layer over llvmlite's IR builder, so that kernels read as arithmetic.
 
 Integers are signed, and `//`, `%` and `>>` do what they do in Python. Pointers count bytes.
+Each operation on a `Value` emits its instruction at once, so the order of the Python is that of the IR.
 """
 
 import contextlib
@@ -13,11 +14,18 @@ from llvmlite import ir
 type Type = Any
 type Operand = Value | int | float
 
-BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
-POINTER, VOID = ir.PointerType(), ir.VoidType()
+BOOL = ir.IntType(1)
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F16 = ir.HalfType()
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
+POINTER = ir.PointerType()
+VOID = ir.VoidType()
 vector = ir.VectorType
-_FLOATS = (F16, F32, F64)
+_FLOATS = (F16, F32, F64)  # from narrow to wide
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[[Value, Operand], Value]:
@@ -40,8 +48,10 @@ class Value:
     """A scalar, vector or pointer in a function under construction. Python numbers adapt to its type."""
 
     def __init__(self, code: Code, value: Any) -> None:
-        self.code, self.ir, self.type = code, value, value.type
-        self.lanes: int = getattr(self.type, "count", 0)
+        self.code = code
+        self.ir = value
+        self.type = value.type
+        self.lanes: int = getattr(self.type, "count", 0)  # zero for a scalar
         self.element = self.type.element if self.lanes else self.type
         self.is_float = self.element in _FLOATS
 
@@ -87,6 +97,7 @@ class Value:
         return Value(self.code, self.code.builder.gep(self.ir, [self.code.value(other).ir], source_etype=I8))
 
     def like(self, other: Operand) -> Value:
+        """A Python number as a constant of this value's type. A `Value` is returned as it is."""
         return self.code.value(other, self.type)
 
     def field(self, member: Any) -> Value:
@@ -107,9 +118,8 @@ class Value:
         """The same numbers as another element type. True is 1."""
         builder = self.code.builder
         if element in _FLOATS and self.is_float:
-            convert = (
-                builder.fpext if _FLOATS.index(element) > _FLOATS.index(self.element) else builder.fptrunc
-            )
+            widens = _FLOATS.index(element) > _FLOATS.index(self.element)
+            convert = builder.fpext if widens else builder.fptrunc
         elif element in _FLOATS:
             convert = builder.uitofp if self.element == BOOL else builder.sitofp
         elif self.element == BOOL:
@@ -124,16 +134,17 @@ class Value:
         return Value(self.code, self.code.builder.insert_element(self.ir, value.ir, ir.Constant(I32, index)))
 
     def splat(self, lanes: int) -> Value:
+        """A vector with this scalar in every lane."""
         return self.code.zeros(self.type, lanes).with_lane(0, self).shuffle([0] * lanes)
 
     def shuffle(self, indices: Sequence[int], second: Value | None = None) -> Value:
+        """A vector of the lanes at these indices. The lanes of `second` are numbered on from this one's."""
         order = ir.Constant(vector(I32, len(indices)), list(indices))
-        return Value(
-            self.code,
-            self.code.builder.shuffle_vector(self.ir, (self if second is None else second).ir, order),
-        )
+        other = self if second is None else second
+        return Value(self.code, self.code.builder.shuffle_vector(self.ir, other.ir, order))
 
     def choose(self, if_true: Value, if_false: Operand) -> Value:
+        """Select by this condition, without a branch."""
         return Value(self.code, self.code.builder.select(self.ir, if_true.ir, if_true.like(if_false).ir))
 
     def max(self, other: Operand) -> Value:
@@ -146,6 +157,7 @@ class Value:
         return (self + divisor - 1) // divisor
 
     def fma(self, factor: Operand, addend: Operand) -> Value:
+        """`self * factor + addend`, rounded once."""
         return self.code.intrinsic("fma", self.type, self, self.like(factor), self.like(addend))
 
     def abs(self) -> Value:
@@ -155,6 +167,7 @@ class Value:
         return self.code.intrinsic("rint", self.type, self)
 
     def reduce(self, operation: str) -> Value:
+        """Combine the lanes into a scalar by one of LLVM's reductions, such as "add" or "fmax"."""
         return self.code.intrinsic(f"vector.reduce.{operation}", self.element, self)
 
 
@@ -162,7 +175,8 @@ class Records:
     """An array of ctypes structures. Indexing gives the address of one."""
 
     def __init__(self, address: Value, layout: type[ctypes.Structure]) -> None:
-        self._address, self._size = address, ctypes.sizeof(layout)
+        self._address = address
+        self._size = ctypes.sizeof(layout)
 
     def __getitem__(self, index: Value) -> Value:
         return self._address + index * self._size
@@ -175,15 +189,15 @@ class Variable:
         builder = initial.code.builder
         with builder.goto_entry_block():
             builder.position_at_start(builder.block)
-            self._slot = builder.alloca(initial.type)
+            self._address = builder.alloca(initial.type)
         self._initial = initial
         self.set(initial)
 
     def get(self) -> Value:
-        return Value(self._initial.code, self._initial.code.builder.load(self._slot))
+        return Value(self._initial.code, self._initial.code.builder.load(self._address))
 
     def set(self, value: Operand) -> None:
-        self._initial.code.builder.store(self._initial.like(value).ir, self._slot)
+        self._initial.code.builder.store(self._initial.like(value).ir, self._address)
 
 
 class Code:
@@ -207,10 +221,10 @@ class Code:
         return Value(self, ir.Constant(vector(element, lanes), None))
 
     def call(self, function: Any, *arguments: Operand) -> Value:
-        return Value(self, self.builder.call(function, [self.value(each).ir for each in arguments]))
+        return Value(self, self.builder.call(function, [self.value(argument).ir for argument in arguments]))
 
     def call_pointer(self, address: Value, result: Type, *arguments: Value) -> Value:
-        signature = ir.FunctionType(result, [each.type for each in arguments])
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.call(self.builder.inttoptr(address.ir, ir.PointerType(signature)), *arguments)
 
     def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value:
@@ -218,20 +232,24 @@ class Code:
         name = f"llvm.{name}"
         if not name.startswith("llvm.x86."):
             name += f".v{arguments[0].lanes}{arguments[0].element}"
-        signature = ir.FunctionType(result, [each.type for each in arguments])
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
         function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
         return self.call(function, *arguments)
 
     def prefetch(self, address: Value, level: int = 2) -> None:
-        """Into the cache of that level."""
-        read, locality, data = (self.value(flag, I32) for flag in (0, 4 - level, 1))
-        self.intrinsic("prefetch", VOID, address, read, locality, data)
+        """Ask the CPU to fetch this address into its cache of that level."""
+        for_reading = self.value(0, I32)
+        locality = self.value(4 - level, I32)
+        is_data = self.value(1, I32)
+        self.intrinsic("prefetch", VOID, address, for_reading, locality, is_data)
 
     def copy(self, destination: Value, source: Value, size: Value, step: int) -> None:
+        """Copy `size` bytes, which must be a multiple of `step`."""
         with self.loop(size, step=step) as offset:
             (destination + offset).store((source + offset).load(vector(I8, step)))
 
     def fetch_add(self, address: Value, amount: int) -> Value:
+        """Add atomically to a 64-bit counter, and return what it held before."""
         return Value(self, self.builder.atomic_rmw("add", address.ir, self.value(amount).ir, "acq_rel"))
 
     def load_shared(self, address: Value) -> Value:
@@ -244,7 +262,9 @@ class Code:
     @contextlib.contextmanager
     def repeat(self, produce: Callable[[], Value], limit: Operand) -> Iterator[Value]:
         """Loop while the value that `produce` computes is below `limit`."""
-        head, body, end = (self.builder.append_basic_block() for _ in range(3))
+        head = self.builder.append_basic_block()
+        body = self.builder.append_basic_block()
+        end = self.builder.append_basic_block()
         self.builder.branch(head)
         self.builder.position_at_end(head)
         value = produce()
@@ -262,7 +282,10 @@ class Code:
             counter.set(index + step)
 
     def bundles(self, count: Value, most: int) -> Iterator[list[Value]]:
-        """Indices below `count`, `most` at a time. The caller's block is emitted for each size of group."""
+        """Yield the indices below `count` in bundles of `most`, and then the rest as one smaller bundle.
+
+        The body of the caller's `for` loop is emitted once for each size that a bundle can have.
+        """
         whole = count - count % most
         with self.loop(whole, step=most) as first:
             yield [first + index for index in range(most)]
@@ -274,5 +297,8 @@ class Code:
         self.builder.assume(condition.ir)
 
     def finish(self, result: Value | None = None) -> Any:
-        self.builder.ret_void() if result is None else self.builder.ret(result.ir)
+        if result is None:
+            self.builder.ret_void()
+        else:
+            self.builder.ret(result.ir)
         return self.function

@@ -1,4 +1,4 @@
-"""From a kernel's description to machine code in this process, by way of the cache."""
+"""Compiling a program to machine code, keeping that in the cache folder, and loading it."""
 
 import os
 from functools import cache
@@ -13,7 +13,7 @@ from .isa import INSTRUCTION_SETS, InstructionSet
 
 
 class Program(Protocol):
-    """Hashable, with a repr that says everything that its code depends on."""
+    """A description of code. Its repr is its key on disk, and so must hold all that the code depends on."""
 
     def __hash__(self) -> int: ...
 
@@ -28,10 +28,11 @@ def runnable_instruction_sets() -> list[InstructionSet]:
 
 
 def host_instruction_set() -> InstructionSet:
-    """The best that this CPU has, or the one that SPECDEC_ISA names."""
+    """The best instruction set that this CPU has, or the one that SPECDEC_ISA names."""
     wanted = os.environ.get("SPECDEC_ISA")
     for isa in runnable_instruction_sets():
-        if wanted == isa.name if wanted else isa.by_default:
+        is_chosen = isa.name == wanted if wanted else isa.by_default
+        if is_chosen:
             return isa
     raise KernelsUnavailable(f"this CPU cannot run {wanted}" if wanted else "none is tuned for this CPU")
 
@@ -39,22 +40,22 @@ def host_instruction_set() -> InstructionSet:
 @cache
 def build_identity(isa: InstructionSet) -> str:
     """All that machine code depends on, besides the program."""
-    cpu = (
-        binding.get_process_triple(),
-        binding.get_host_cpu_name(),
-        binding.get_host_cpu_features().flatten(),
-    )
-    return repr((*cpu, isa.name, llvmlite.__version__, storage.source_version("kernels")))
+    triple = binding.get_process_triple()
+    cpu = binding.get_host_cpu_name()
+    features = binding.get_host_cpu_features().flatten()
+    return repr((triple, cpu, features, isa.name, llvmlite.__version__, storage.source_version("kernels")))
 
 
 def compile_object(program: Program, isa: InstructionSet, machine: Any) -> bytes:
     module = ir.Module()
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     program.emit(module, isa)
     parsed = binding.parse_assembly(str(module))
     parsed.verify()
     options = binding.create_pipeline_tuning_options(speed_level=1)
-    options.loop_unrolling = options.loop_vectorization = False
+    options.loop_unrolling = False
+    options.loop_vectorization = False
     passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(parsed, passes)
     return bytes(machine.emit_object(parsed))
@@ -65,10 +66,10 @@ def target_machine(isa: InstructionSet) -> Any:
     binding.initialize_native_asmprinter()
     # A virtual machine may hide features that the CPU's name implies, and a forced set must keep to its own.
     host = binding.get_host_cpu_features()
-    absent = [
-        f"-{name}" for name in host if not host[name] or name.startswith(("avx512", "avx10", "avxvnni"))
-    ]
-    features = ",".join([*absent, *(f"+{name}" for name in isa.features)])
+    optional = ("avx512", "avx10", "avxvnni")
+    disabled = [f"-{name}" for name in host if not host[name] or name.startswith(optional)]
+    enabled = [f"+{name}" for name in isa.features]
+    features = ",".join(disabled + enabled)
     target = binding.Target.from_triple(binding.get_process_triple())
     return target.create_target_machine(cpu=binding.get_host_cpu_name(), features=features, opt=2, jit=True)
 
@@ -78,6 +79,7 @@ _engines: list[Any] = []  # machine code lives as long as its engine
 
 @cache
 def entry_address(program: Program, isa: InstructionSet) -> int:
+    """The address of the program's `entry` function, which is compiled if no earlier run has done so."""
     key = build_identity(isa) + repr(program)
     code = storage.read_entry("kernels", key)
     if code is None:

@@ -7,30 +7,32 @@ from .code import F32, Value, Variable, vector
 from .formats import FloatFormat
 from .isa import InstructionSet
 from .panel import interleaved
-from .tile import AHEAD, CACHE_LINE, Call, Tile
+from .tile import AHEAD, CACHE_LINE, Tile, TileArguments
 
 SIDE = 4  # vectors that each token multiplies in one turn of a loop
 _ROWS = 8
 _LONGEST_BLOCK = 512  # so that the rows' block stays in the L1 cache while the tokens take turns
-_FOLLOWED = 2048  # bytes in a stretch of a row that the CPU fetches better by itself
+_LONG_STRETCH = 2048  # bytes; the CPU fetches a stretch of a row this long better by itself
 
 
 class FloatTile(Tile):
     def __init__(self, isa: InstructionSet, format_: FloatFormat, length: int) -> None:
         self._lanes = math.gcd(isa.lanes, length)  # narrower vectors, where whole ones do not fill a row
         sizes = range(self._lanes, _LONGEST_BLOCK + 1, self._lanes)
-        self.format, self.block_weights = format_, max(size for size in sizes if length % size == 0)
-        self.rows, self.input_block_bytes = _ROWS, 4 * self.block_weights
+        self.format = format_
+        self.block_weights = max(size for size in sizes if length % size == 0)
+        self.rows = _ROWS
+        self.input_block_bytes = 4 * self.block_weights
         super().__init__(isa, length, strands=_ROWS)
 
     def _store_block(self, values: Value, input_block: Value) -> None:
         values.code.copy(input_block, values, values.code.value(self.input_block_bytes), 4 * self._lanes)
 
-    def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:
+    def _add_block(self, block: Value, call: TileArguments, row_bytes: int) -> None:
         stretch = self.block_weights * self.format.weight_bytes
         with block.code.loop(self.rows, step=SIDE) as first_row:
-            rows = [self._row(call, first_row + each, row_bytes) + block * stretch for each in range(SIDE)]
-            upcoming = [row + max(AHEAD, stretch) for row in rows] if stretch < _FOLLOWED else []
+            rows = [self._row(call, first_row + row, row_bytes) + block * stretch for row in range(SIDE)]
+            upcoming = [row + max(AHEAD, stretch) for row in rows] if stretch < _LONG_STRETCH else []
             operands = (rows, upcoming, call.activations, call.tokens)
             for token, products in dot_products(self.isa, self.format, self.block_weights, *operands):
                 place = call.sums + token * self.sum_bytes + first_row * 4
@@ -46,22 +48,28 @@ def dot_products(
     inputs: Value,
     tokens: Value,
 ) -> Iterator[tuple[Value, Value]]:
-    """Each token's index, with the products of its floats and `SIDE` rows. `upcoming` rows are prefetched."""
-    code, lanes, size = inputs.code, math.gcd(isa.lanes, length), format_.weight_bytes
-    turn = math.gcd(length, CACHE_LINE // size)  # columns in one turn of the inner loop
-    for group in code.bundles(tokens, Grid.height(isa)):
+    """Yield each token's index, with a vector of the dot products of its floats and `SIDE` rows.
+
+    `inputs` is [token][length]. The `upcoming` rows are prefetched meanwhile.
+    """
+    code = inputs.code
+    lanes = math.gcd(isa.lanes, length)
+    floats = vector(F32, lanes)
+    weight_bytes = format_.weight_bytes
+    turn = math.gcd(length, CACHE_LINE // weight_bytes)  # columns in one turn of the inner loop
+    for bundle in code.bundles(tokens, Grid.height(isa)):
         # Only the first tokens prefetch. A second time would push the data out of L1.
-        fetched = [group[0].equals(0).choose(ahead, row) for ahead, row in zip(upcoming, rows)]
-        grid = Grid([[code.zeros(F32, lanes)] * SIDE for _ in group])
+        fetched = [bundle[0].equals(0).choose(ahead, row) for ahead, row in zip(upcoming, rows)]
+        grid = Grid([[code.zeros(F32, lanes)] * SIDE for _ in bundle])
         with code.loop(length, step=turn) as first:
             for row in fetched:
-                code.prefetch(row + first * size)
-            for column in (first + offset for offset in range(0, turn, lanes)):
-                values = [
-                    (inputs + (token * length + column) * 4).load(vector(F32, lanes)) for token in group
-                ]
-                grid.add_products(values, (format_.load(row + column * size, lanes) for row in rows))
-        for token, vectors in zip(group, grid.get()):
+                code.prefetch(row + first * weight_bytes)
+            for offset in range(0, turn, lanes):
+                column = first + offset
+                values = [(inputs + (token * length + column) * 4).load(floats) for token in bundle]
+                weights = (format_.load(row + column * weight_bytes, lanes) for row in rows)
+                grid.add_products(values, weights)
+        for token, vectors in zip(bundle, grid.get()):
             yield token, _totals(*vectors)
 
 
@@ -69,7 +77,7 @@ class Grid:
     """Sums that stay in registers: up to `SIDE` vectors for each of a few tokens."""
 
     def __init__(self, initial: list[list[Value]]) -> None:
-        self._sums = [[Variable(each) for each in row] for row in initial]
+        self._sums = [[Variable(value) for value in row] for row in initial]
 
     @staticmethod
     def height(isa: InstructionSet) -> int:
@@ -77,19 +85,22 @@ class Grid:
         return (isa.registers - 1) // (SIDE + 1)
 
     def add_products(self, inputs: list[Value], weights: Iterable[Value]) -> None:
+        """Add each input times each weight. Weights from a generator are loaded only as they are used."""
         for column, weight in enumerate(weights):
             for row, value in zip(self._sums, inputs):
                 row[column].set(weight.fma(value, row[column].get()))
 
     def get(self) -> list[list[Value]]:
-        return [[each.get() for each in row] for row in self._sums]
+        return [[total.get() for total in row] for row in self._sums]
 
 
 def _totals(a: Value, b: Value, c: Value, d: Value) -> Value:
-    """The sum of each vector's lanes."""
-    (ab_low, ab_high), (cd_low, cd_high) = interleaved(a, b, 1), interleaved(c, d, 1)
+    """A vector of four lanes, which hold the sums of the lanes of the four vectors."""
+    ab_low, ab_high = interleaved(a, b, 1)
+    cd_low, cd_high = interleaved(c, d, 1)
     low, high = interleaved(ab_low + ab_high, cd_low + cd_high, 2)
     total = low + high
-    while (half := total.lanes // 2) >= SIDE:
-        total = total.shuffle(range(half)) + total.shuffle(range(half, 2 * half))
+    while total.lanes > SIDE:
+        middle = total.lanes // 2
+        total = total.shuffle(range(middle)) + total.shuffle(range(middle, total.lanes))
     return total

@@ -2,6 +2,8 @@
 
 Weights unpack into registers once, then a loop takes the tokens in turn. Every token thus runs the very
 same instructions whatever the width, and a wider pass costs only that inner loop.
+
+Activations are quantised too: a block of them becomes signed bytes, called levels, and one scale.
 """
 
 import ctypes
@@ -11,12 +13,12 @@ from collections.abc import Callable
 from .code import F32, I8, I16, I32, Value, vector
 from .formats import BlockFormat, Format, SuperBlockFormat
 from .isa import InstructionSet, paired
-from .panel import EACH_BYTE, MappedPanel, Panel, RepackedPanel, as_float
-from .tile import AHEAD, CACHE_LINE, Call, Tile
+from .panel import EVERY_BYTE, MappedPanel, Panel, RepackedPanel, as_float
+from .tile import AHEAD, CACHE_LINE, Tile, TileArguments
 
 _REPACKED_AHEAD = 3072  # bytes past the next block
-# From a token's quantised input, and where its sums for one panel are, to the new sums.
-Step = Callable[[Value, Value], Value]
+# An update takes the addresses of a token's activations and of its sums for one panel, and returns new sums.
+type Update = Callable[[Value, Value], Value]
 
 
 class _BlockInput(ctypes.Structure):
@@ -33,7 +35,7 @@ class SuperBlockInput(ctypes.Structure):
 
 class IntegerTile(Tile):
     layout: type[_BlockInput | SuperBlockInput]
-    steps = 1  # loops over the tokens for each block
+    stages = 1  # for each block; a stage unpacks what fits in registers, and then loops over the tokens
 
     def __init__(
         self,
@@ -44,29 +46,38 @@ class IntegerTile(Tile):
         repacked: bool,
         largest_level: int,
     ) -> None:
-        self.format, self.rows, self.block_weights = format_, isa.lanes * isa.panels, format_.block_weights
-        self._floats = vector(F32, isa.lanes)
+        self.format = format_
+        self.rows = isa.lanes * isa.panels
+        self.block_weights = format_.block_weights
         self.input_block_bytes = ctypes.sizeof(self.layout)
-        self._repacked, self._largest_level = repacked, largest_level
+        self._floats = vector(F32, isa.lanes)
+        self._repacked = repacked
+        self._largest_level = largest_level
+        # A copy interleaves the rows of a panel, so there each panel is one strand.
         super().__init__(isa, length, isa.panels if repacked else strands)
 
-    def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:
-        code, block_bytes = block.code, self.format.block_bytes
-        first_rows = range(0, self.rows, self.isa.lanes)
+    def _add_block(self, block: Value, call: TileArguments, row_bytes: int) -> None:
+        code = block.code
+        block_bytes = self.format.block_bytes
+        first_rows = range(0, self.rows, self.isa.lanes)  # the first row of each panel
         rows = [self._row(call, code.value(row), row_bytes) for row in range(self.rows)]
         panels = [self._panel(rows[row : row + self.isa.lanes], block * block_bytes) for row in first_rows]
         lines = self._upcoming_lines(rows[:: self.strand_rows], block, row_bytes)
         spare = call.sums + call.tokens * self.sum_bytes
-        for index in range(self.steps):
-            for line in lines[index * len(lines) // self.steps : (index + 1) * len(lines) // self.steps]:
+        for stage in range(self.stages):
+            first_line = stage * len(lines) // self.stages
+            end_line = (stage + 1) * len(lines) // self.stages
+            for line in lines[first_line:end_line]:
                 code.prefetch(line, level=1 if self._repacked else 2)
-            steps = [self._unpack(panel, index, spare + 4 * row) for panel, row in zip(panels, first_rows)]
+            updates = [self._unpack(panel, stage, spare + 4 * row) for panel, row in zip(panels, first_rows)]
             with code.loop(call.tokens) as token:
                 places = [call.sums + token * self.sum_bytes + 4 * row for row in first_rows]
                 input_block = call.activations + token * self.input_block_bytes
-                # Storing last lets the panels share their loads of the input_block.
-                for place, total in [(place, step(input_block, place)) for place, step in zip(places, steps)]:
-                    (place if total.is_float else self._integer_sums(place)).store(total)
+                # Storing last lets the panels share their loads of the activations.
+                totals = [update(input_block, place) for update, place in zip(updates, places)]
+                for place, total in zip(places, totals):
+                    destination = place if total.is_float else self._integer_sums(place)
+                    destination.store(total)
 
     def _panel(self, rows: list[Value], offset: Value) -> Panel:
         size = self.format.block_bytes
@@ -75,29 +86,37 @@ class IntegerTile(Tile):
         return MappedPanel(self.isa, [row + offset for row in rows], size)
 
     def _upcoming_lines(self, strands: list[Value], block: Value, row_bytes: int) -> list[Value]:
-        """As much of each strand as one block takes, some way ahead and in the order of memory."""
+        """The cache lines to prefetch: as much of each strand as one block takes, from some way ahead."""
         share = self.strand_rows * self.format.block_bytes
-        # Several rows of a strand are read across, so all of them must have arrived before their tile.
-        ahead = self.strand_rows * row_bytes if self.strand_rows > 1 else AHEAD
-        start = block * share + (share + _REPACKED_AHEAD if self._repacked else ahead)
+        if self._repacked:
+            ahead = share + _REPACKED_AHEAD
+        elif self.strand_rows > 1:
+            # Several rows of a strand are read across, so all of them must have arrived before their tile.
+            ahead = self.strand_rows * row_bytes
+        else:
+            ahead = AHEAD
+        start = block * share + ahead
         return [strand + start + line for line in range(0, share, CACHE_LINE) for strand in strands]
 
     @abstractmethod
-    def _unpack(self, panel: Panel, index: int, spare: Value) -> Step:
-        """Unpack what one step needs, and return what each token then does with it.
+    def _unpack(self, panel: Panel, stage: int, spare: Value) -> Update:
+        """Unpack what one stage needs, and return what each token then does with it.
 
-        `spare` has room for a vector, which lasts through the block's steps.
+        `spare` has room for a vector, which lasts through the block's stages.
         """
 
     def _integer_sums(self, place: Value) -> Value:
+        """The address of a super-block's integer sums, which follow a token's float sums."""
         return place + 4 * self.rows
 
     def _is_recentred(self, largest_weight: int) -> bool:
-        """A signed dot product takes full bytes with their zero point of 128 already removed."""
+        """Whether weights lose their zero point of 128 first, as full bytes must for a signed dot product."""
         return self.isa.signed_weights and largest_weight > 127
 
     def _operands(self, words: list[Value], largest_weight: int) -> list[Value]:
-        return [word ^ 0x80 * EACH_BYTE for word in words] if self._is_recentred(largest_weight) else words
+        if self._is_recentred(largest_weight):
+            return [word ^ (0x80 * EVERY_BYTE) for word in words]
+        return words
 
     def _quantise(self, values: Value, input_block: Value, largest_weight: int) -> list[Value]:
         """Store a block's levels and their scale, and return the levels, 32 at a time."""
@@ -124,83 +143,82 @@ class BlockTile(IntegerTile):
 
     def _store_block(self, values: Value, input_block: Value) -> None:
         total = self._quantise(values, input_block, self.format.largest_weight)[0].reduce("add")
-        zero = self.format.zero
         scale = input_block.field(_BlockInput.scale).load(F32)
-        input_block.field(_BlockInput.correction).store(total * -zero if zero else total.to(F32) * scale)
+        correction = input_block.field(_BlockInput.correction)
+        if self.format.zero:
+            correction.store(total * -self.format.zero)
+        else:
+            correction.store(total.to(F32) * scale)
 
-    def _unpack(self, panel: Panel, index: int, spare: Value) -> Step:
-        block, largest_weight = self.format.unpack(panel), self.format.largest_weight
-        words, has_zero = (
-            self._operands(block.words, largest_weight),
-            self.format.zero and not self._is_recentred(largest_weight),
-        )
+    def _unpack(self, panel: Panel, stage: int, spare: Value) -> Update:
+        block = self.format.unpack(panel)
+        largest_weight = self.format.largest_weight
+        words = self._operands(block.words, largest_weight)
+        has_zero = self.format.zero != 0 and not self._is_recentred(largest_weight)
 
-        def step(input_block: Value, sums: Value) -> Value:
-            *inputs, scale, input_sum = self.isa.spread(input_block, self.input_block_bytes // 4)
+        def update(input_block: Value, sums: Value) -> Value:
+            *inputs, scale, correction = self.isa.spread(input_block, self.input_block_bytes // 4)
             total = sums.load(self._floats)
             if block.offset is not None:
-                total = block.offset.fma(as_float(input_sum), total)
-            product = self.isa.dot(
-                input_sum if has_zero else input_sum.like(0), words, inputs, largest_weight
-            )
+                total = block.offset.fma(as_float(correction), total)
+            start = correction if has_zero else correction.like(0)
+            product = self.isa.dot(start, words, inputs, largest_weight)
             return product.to(F32).fma(block.scale * as_float(scale), total)
 
-        return step
+        return update
 
 
 class SuperBlockTile(IntegerTile):
-    """Eight steps add up the parts in integers, and a ninth applies the floors and the scales."""
+    """Eight stages add up the parts in integers, and a ninth applies the floors and the scales."""
 
     format: SuperBlockFormat
     layout: type[SuperBlockInput] = SuperBlockInput
-    steps, sum_vectors = 9, 2
+    stages = 9
+    sum_vectors = 2  # floats for the whole row, and integers for the current super-block
 
     def _store_block(self, values: Value, input_block: Value) -> None:
-        size, parts = 32 // self.format.runs, self._quantise(values, input_block, self.format.largest_weight)
+        size = 32 // self.format.runs
+        parts = self._quantise(values, input_block, self.format.largest_weight)
         runs = [part.shuffle(range(start, start + size)) for part in parts for start in range(0, 32, size)]
         for index, run in enumerate(runs):
             (input_block.field(SuperBlockInput.run_sums) + 2 * index).store(run.reduce("add").to(I16))
 
-    def _unpack(self, panel: Panel, index: int, spare: Value) -> Step:
-        return self._part(panel, index, spare) if index < 8 else self._close(panel, spare)
+    def _unpack(self, panel: Panel, stage: int, spare: Value) -> Update:
+        return self._part(panel, stage, spare) if stage < 8 else self._scale_block(panel, spare)
 
-    def _part(self, panel: Panel, part: int, spare: Value) -> Step:
+    def _part(self, panel: Panel, part: int, spare: Value) -> Update:
         largest_weight = self.format.largest_weight
-        runs = [
-            run._replace(words=self._operands(run.words, largest_weight))
-            for run in self.format.unpack(panel, part)
-        ]
+        runs = self.format.unpack(panel, part)
+        runs = [run._replace(words=self._operands(run.words, largest_weight)) for run in runs]
 
-        def step(input_block: Value, sums: Value) -> Value:
-            inputs, zero = self.isa.spread(input_block + 32 * part, 8), runs[0].multiple.like(0)
-            total = self._integer_sums(sums).load(zero.type) if part else zero
+        def update(input_block: Value, sums: Value) -> Value:
+            inputs = self.isa.spread(input_block + 32 * part, 8)
+            zero = runs[0].multiple.like(0)
+            total = self._integer_sums(sums).load(zero.type) if part > 0 else zero
             for index, run in enumerate(runs):
-                total = self.isa.scaled_dot(
-                    total, run.words, inputs[4 * index :], largest_weight, run.multiple
-                )
+                run_inputs = inputs[4 * index :]
+                total = self.isa.scaled_dot(total, run.words, run_inputs, largest_weight, run.multiple)
             return total
 
-        return step
+        return update
 
     def _block_total(self, sums: Value, spare: Value) -> Value:
         return self._integer_sums(sums).load(vector(I32, self.isa.lanes))
 
-    def _close(self, panel: Panel, spare: Value) -> Step:
+    def _scale_block(self, panel: Panel, spare: Value) -> Update:
         floors = [run.floor for part in range(8) for run in self.format.unpack(panel, part)]
         pairs = [paired(*floors[index : index + 2]) for index in range(0, len(floors), 2)]
         scale, floor_scale = self.format.scales(panel)
 
-        def step(input_block: Value, sums: Value) -> Value:
-            input_scale, *input_sums = self.isa.spread(
-                input_block.field(SuperBlockInput.scale), 1 + len(pairs)
-            )
+        def update(input_block: Value, sums: Value) -> Value:
+            after_levels = input_block.field(SuperBlockInput.scale)
+            input_scale, *input_sums = self.isa.spread(after_levels, 1 + len(pairs))
             floor = pairs[0].like(0)
-            for pair, input_sum in (
-                () if self._is_recentred(self.format.largest_weight) else zip(pairs, input_sums)
-            ):
-                floor += self.isa.pair_dot(pair, input_sum)
+            if not self._is_recentred(self.format.largest_weight):
+                for pair, input_sum in zip(pairs, input_sums):
+                    floor += self.isa.pair_dot(pair, input_sum)
             product = self._block_total(sums, spare).to(F32) * scale
             product = floor.to(F32).fma(floor_scale * -1.0, product)
             return product.fma(as_float(input_scale), sums.load(self._floats))
 
-        return step
+        return update

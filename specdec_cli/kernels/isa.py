@@ -6,7 +6,7 @@ from operator import add
 
 from .code import I8, I16, I32, Value, vector
 
-Words = Sequence[Value]
+type Words = Sequence[Value]  # vectors with four bytes in each 32-bit lane
 
 
 class InstructionSet:
@@ -22,7 +22,7 @@ class InstructionSet:
     saturates = False  # whether `dot` clips sums of two products to 16 bits
 
     def spread(self, address: Value, count: int) -> list[Value]:
-        """Each of `count` consecutive 32-bit words, in every lane."""
+        """Load `count` consecutive 32-bit words, each into all the lanes of a vector of its own."""
         return [(address + 4 * index).load(I32).splat(self.lanes) for index in range(count)]
 
     def dot(self, total: Value, weights: Words, inputs: Words, largest_weight: int) -> Value:
@@ -34,7 +34,7 @@ class InstructionSet:
     def scaled_dot(
         self, total: Value, weights: Words, inputs: Words, largest_weight: int, multiple: Value
     ) -> Value:
-        """Likewise, with the products multiplied by a small integer for each lane."""
+        """Do as `dot` does, but first multiply the products by a small integer for each lane."""
         return total + self.dot(total.like(0), weights, inputs, largest_weight) * multiple
 
     def pair_dot(self, left: Value, right: Value) -> Value:
@@ -50,11 +50,13 @@ class InstructionSet:
 
 
 class X86(InstructionSet):
-    byte_shuffle, pair_product = "x86.avx2.pshuf.b", "x86.avx2.pmadd.wd"
+    byte_shuffle = "x86.avx2.pshuf.b"
+    pair_product = "x86.avx2.pmadd.wd"
 
     def pair_dot(self, left: Value, right: Value) -> Value:
         shorts = vector(I16, 2 * self.lanes)
-        left, right = left.view(shorts), right.view(shorts)
+        left = left.view(shorts)
+        right = right.view(shorts)
         return left.code.intrinsic(self.pair_product, vector(I32, self.lanes), left, right)
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
@@ -65,7 +67,10 @@ class X86(InstructionSet):
 
 
 class Avx2(X86):
-    name, lanes, panels, saturates = "avx2", 8, 1, True
+    name = "avx2"
+    lanes = 8
+    panels = 1
+    saturates = True
     features = ("avx2", "fma", "f16c")
 
     def dot(self, total: Value, weights: Words, inputs: Words, largest_weight: int) -> Value:
@@ -74,7 +79,8 @@ class Avx2(X86):
     def scaled_dot(
         self, total: Value, weights: Words, inputs: Words, largest_weight: int, multiple: Value
     ) -> Value:
-        code, shorts = total.code, vector(I16, 16)
+        code = total.code
+        shorts = vector(I16, 16)
         pairs = [
             code.intrinsic("x86.avx2.pmadd.ub.sw", shorts, self.as_bytes(weight), self.as_bytes(value))
             for weight, value in zip(weights, inputs)
@@ -87,29 +93,41 @@ class Avx2(X86):
 
 
 class AvxVnni(X86):
-    name, lanes, panels = "avx-vnni", 8, 1
+    name = "avx-vnni"
+    lanes = 8
+    panels = 1
     features = (*Avx2.features, "avxvnni")
     byte_dot = "x86.avx512.vpdpbusd.256"
 
 
 class Avx512Vnni(X86):
-    name, lanes, panels, registers = "avx512-vnni", 16, 2, 32
+    name = "avx512-vnni"
+    lanes = 16
+    panels = 2
+    registers = 32
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
     byte_dot = "x86.avx512.vpdpbusd.512"
-    byte_shuffle, pair_product = "x86.avx512.pshuf.b.512", "x86.avx512.pmaddw.d.512"
+    byte_shuffle = "x86.avx512.pshuf.b.512"
+    pair_product = "x86.avx512.pmaddw.d.512"
 
 
 class ArmDotProduct(InstructionSet):
-    name, lanes, panels, registers, signed_weights = "arm-dotprod", 4, 2, 32, True
-    architecture, features = "aarch64", ("neon", "dotprod")
+    name = "arm-dotprod"
+    lanes = 4
+    panels = 2
+    registers = 32
+    signed_weights = True
+    architecture = "aarch64"
+    features = ("neon", "dotprod")
     byte_dot = "aarch64.neon.sdot"
     by_default = False  # never timed against llama.cpp's Arm kernels, which repack the weights
 
     def spread(self, address: Value, count: int) -> list[Value]:
         # The dot product and the multiply-add take any one lane, so a load serves four words.
-        loaded = [
-            (address + 4 * start).load(vector(I32, min(4, count - start))) for start in range(0, count, 4)
-        ]
+        loaded = []
+        for start in range(0, count, 4):
+            words = min(4, count - start)
+            loaded.append((address + 4 * start).load(vector(I32, words)))
         return [loaded[index // 4].shuffle([index % 4] * 4) for index in range(count)]
 
     def pair_dot(self, left: Value, right: Value) -> Value:
@@ -124,8 +142,8 @@ class ArmDotProduct(InstructionSet):
 
 def paired(low: Value, high: Value) -> Value:
     """Two small signed integers as the 16-bit halves of each lane."""
-    return low & 0xFFFF | high << 16
+    return (low & 0xFFFF) | (high << 16)
 
 
-# The best first.
-INSTRUCTION_SETS = {each.name: each for each in (Avx512Vnni(), AvxVnni(), Avx2(), ArmDotProduct())}
+# The best comes first.
+INSTRUCTION_SETS = {isa.name: isa for isa in (Avx512Vnni(), AvxVnni(), Avx2(), ArmDotProduct())}

@@ -10,13 +10,16 @@ from .workspace import CURSOR_BYTES, Layout
 
 
 class Team:
+    """Emits `entry(node, thread, threads, workspace)`, the function that ggml calls on each thread."""
+
     def __init__(self, module: Any) -> None:
         self.code = Code(module, "entry", [POINTER, I32, I32, POINTER])
         node, thread, threads, self._workspace = self.code.arguments
         self.node = TensorValue(node)
-        self.thread, self.threads = thread.to(I64), threads.to(I64)
-        self.shared = self._field("shared").load(POINTER)
-        self.private = self._cursor(self.thread) + CURSOR_BYTES
+        self.thread = thread.to(I64)
+        self.threads = threads.to(I64)
+        self.shared = self._field("shared").load(POINTER)  # scratch of all threads
+        self.private = self._cursor(self.thread) + CURSOR_BYTES  # scratch of this thread alone
 
     @contextlib.contextmanager
     def prepare(self, count: Value) -> Iterator[Value]:
@@ -38,13 +41,15 @@ class Team:
         code = self.code
         with code.loop(self.threads) as turn:
             owner = (self.thread + turn) % self.threads
-            first, end = count * owner // self.threads, count * (owner + 1) // self.threads
+            first = count * owner // self.threads
+            end = count * (owner + 1) // self.threads
             cursor = self._cursor(owner)
             with (
                 code.when(first + code.load_shared(cursor) < end),
                 code.repeat(lambda: first + code.fetch_add(cursor, 1), end) as task,
             ):
                 yield task
+        # The last thread to finish resets the counters for the next op.
         with code.when(code.fetch_add(self._field("finished"), 1).equals(self.threads - 1)):
             for counter in ("claimed", "prepared", "finished"):
                 self._field(counter).store(0)
@@ -56,4 +61,5 @@ class Team:
         return self._workspace.field(getattr(Layout, name))
 
     def _cursor(self, thread: Value) -> Value:
+        """The address of the count of tasks that have been taken from this thread's share."""
         return self._field("private").load(POINTER) + thread * self._field("private_stride").load(I64)

@@ -16,11 +16,11 @@ CACHE_LINE = 64
 AHEAD = 768  # bytes of a row to fetch ahead; left to itself, a CPU gives up on so many streams at times
 
 
-class Call(NamedTuple):
+class TileArguments(NamedTuple):
     """The arguments of a tile's function."""
 
-    weights: Value  # of the first strand
-    activations: Value
+    weights: Value  # the first row of the first strand
+    activations: Value  # [block][token]
     tokens: Value  # how many
     sums: Value  # the result, [token][row], with spare room for one more token
     gap: Value  # bytes from one strand to the next
@@ -28,17 +28,20 @@ class Call(NamedTuple):
 
 class Tile(ABC):
     rows: int
-    block_weights: int
-    input_block_bytes: int
+    block_weights: int  # weights of a row that `_add_block` takes at a time
+    input_block_bytes: int  # the size of one token's activations for such a block
     sum_vectors = 1  # for each token; the first holds the results
 
     def __init__(self, isa: InstructionSet, length: int, strands: int) -> None:
-        self.isa, self.strands, self.blocks = isa, strands, length // self.block_weights
-        self.token_bytes = self.blocks * self.input_block_bytes
-        self.sum_bytes = 4 * self.rows * self.sum_vectors
+        self.isa = isa
+        self.strands = strands
+        self.blocks = length // self.block_weights
+        self.token_bytes = self.blocks * self.input_block_bytes  # the size of one token's activations
+        self.sum_bytes = 4 * self.rows * self.sum_vectors  # the size of one token's sums
 
     @property
     def strand_rows(self) -> int:
+        """How many of the tile's rows come from each strand."""
         return self.rows // self.strands
 
     def store_input(self, source: Value, activations: Value, token: Value, tokens: Value) -> None:
@@ -48,8 +51,9 @@ class Tile(ABC):
             self._store_block(values, activations + (block * tokens + token) * self.input_block_bytes)
 
     def emit(self, module: Any, row_bytes: int) -> Any:
+        """Add the tile's function, which takes `TileArguments`, to the module, and return it."""
         code = Code(module, "tile", [POINTER, POINTER, I64, POINTER, I64])
-        call = Call(*code.arguments)
+        call = TileArguments(*code.arguments)
         code.assume(call.tokens > 0)
         with code.loop(call.tokens) as token:
             (call.sums + token * self.sum_bytes).store(code.zeros(F32, self.rows))
@@ -58,7 +62,8 @@ class Tile(ABC):
             self._add_block(block, call._replace(activations=activations), row_bytes)
         return code.finish()
 
-    def _row(self, call: Call, row: Value, row_bytes: int) -> Value:
+    def _row(self, call: TileArguments, row: Value, row_bytes: int) -> Value:
+        """The address of one of the tile's rows of weights."""
         return call.weights + row // self.strand_rows * call.gap + row % self.strand_rows * row_bytes
 
     @abstractmethod
@@ -66,5 +71,5 @@ class Tile(ABC):
         """Convert the block of floats at `values`, and store it."""
 
     @abstractmethod
-    def _add_block(self, block: Value, call: Call, row_bytes: int) -> None:
+    def _add_block(self, block: Value, call: TileArguments, row_bytes: int) -> None:
         """Add to the sums the products of this block of each row with that of each token."""

@@ -12,20 +12,20 @@ import ctypes
 
 from .code import I8, I32, Value, vector
 from .formats import FORMATS, Format
-from .integer_tile import Step, SuperBlockInput, SuperBlockTile
+from .integer_tile import SuperBlockInput, SuperBlockTile, Update
 from .isa import Avx512Vnni, InstructionSet
-from .panel import EACH_BYTE, Panel
+from .panel import EVERY_BYTE, Panel
 from .schedule import Schedule
 
 NARROW = 16  # up to this many tokens, the usual tile is faster on weights that are not repacked
 _LARGEST_LEVEL = 120  # of an activation, so that a byte still holds its sum with a weight of up to 15
-_FOLDED = 6  # of a part's eight words; folding all would leave the multipliers idle
+_FOLDED = 6  # how many of a part's eight words are folded; folding all would leave the multipliers idle
 # Even words go into the dot product's signed operand, and odd ones into its unsigned one.
 _BIASES = [-8, _LARGEST_LEVEL] * (_FOLDED // 2) + [0] * (8 - _FOLDED)
 
 
 class _FoldedInput(SuperBlockInput):
-    """Its levels include the biases. A part's term is `fold(0, 0) - fold(0, x)`."""
+    """256 activations whose levels include the biases. A part's term is `fold(0, 0) - fold(0, x)`."""
 
     _fields_ = [("terms", ctypes.c_int32 * 8)]
 
@@ -57,7 +57,8 @@ class WinogradTile(SuperBlockTile):
     def _store_block(self, values: Value, input_block: Value) -> None:
         super()._store_block(values, input_block)
         biases = values.code.value([bias for bias in _BIASES for _ in range(4)], vector(I32, 32))
-        evens, odds = ([at for at in range(4 * _FOLDED) if at // 4 % 2 == odd] for odd in (0, 1))
+        evens = [lane for lane in range(4 * _FOLDED) if lane // 4 % 2 == 0]  # the bytes of the even words
+        odds = [lane + 4 for lane in evens]
 
         def fold(inputs: Value) -> Value:
             return (inputs.shuffle(evens) * inputs.shuffle(odds)).reduce("add")
@@ -68,28 +69,36 @@ class WinogradTile(SuperBlockTile):
             place.store(biased.to(I8))
             (input_block.field(_FoldedInput.terms) + 4 * part).store(fold(biases) - fold(biased))
 
-    def _part(self, panel: Panel, part: int, spare: Value) -> Step:
+    def _part(self, panel: Panel, part: int, spare: Value) -> Update:
         [(words, multiple, _)] = self.format.unpack(panel, part)
-        zeros = [multiple.like((bias & 0xFF) * EACH_BYTE) for bias in _BIASES]
+        zeros = [multiple.like((bias & 0xFF) * EVERY_BYTE) for bias in _BIASES]
         # `fold(w, 0)` adds up in memory. Otherwise LLVM puts it off, and spills all the weights until then.
         row_term = self._fold(multiple.like(0), words, zeros) * multiple
-        spare.store(spare.load(row_term.type) + row_term if part else row_term)
+        if part > 0:
+            row_term = spare.load(row_term.type) + row_term
+        spare.store(row_term)
 
-        def step(input_block: Value, sums: Value) -> Value:
+        def update(input_block: Value, sums: Value) -> Value:
             inputs = self.isa.spread(input_block + 32 * part, 8)
             [token_term] = self.isa.spread(input_block.field(_FoldedInput.terms) + 4 * part, 1)
             total = self._fold(token_term, words, inputs)
             total = self.isa.dot(total, words[_FOLDED:], inputs[_FOLDED:], self.format.largest_weight)
             total *= multiple
-            return total + self._integer_sums(sums).load(total.type) if part else total
+            if part > 0:
+                total += self._integer_sums(sums).load(total.type)
+            return total
 
-        return step
+        return update
 
     def _block_total(self, sums: Value, spare: Value) -> Value:
         total = super()._block_total(sums, spare)
         return total - spare.load(total.type)
 
     def _fold(self, total: Value, weights: list[Value], inputs: list[Value]) -> Value:
-        as_bytes = self.isa.as_bytes
-        both = [(as_bytes(weights[at]) + as_bytes(inputs[at ^ 1])).view(total.type) for at in range(_FOLDED)]
-        return self.isa.dot(total, both[::2], both[1::2], 255)
+        """Add `fold(w, x)` to the total, for each pair of neighbouring words."""
+        factors = []
+        for index in range(_FOLDED):
+            neighbour = index ^ 1
+            factor = self.isa.as_bytes(weights[index]) + self.isa.as_bytes(inputs[neighbour])
+            factors.append(factor.view(total.type))
+        return self.isa.dot(total, factors[::2], factors[1::2], 255)
