@@ -13,8 +13,11 @@ from specdec_cli.engine.prefill import common_length
 from specdec_cli.engine.rule import TokenRule
 from specdec_cli.engine.sequence import Sequence
 
-VOCABULARY, END = 12, 0
-FLAT, STEEP = {1: 1.0, 32: 1.3}, {1: 1.0, 32: 32.0}
+VOCABULARY = 12
+END = 0
+# The seconds of a pass by width.
+FLAT = {1: 1.0, 32: 1.3}
+STEEP = {1: 1.0, 32: 32.0}
 
 
 class FakeModel:
@@ -23,12 +26,21 @@ class FakeModel:
     It keeps only guesses on a tree's first path, so that it often has uncached tokens.
     """
 
-    stepwise, batch_rows, batch_nodes = False, 100, 32
+    stepwise = False
+    batch_rows = 100
+    batch_nodes = 32
 
     def __init__(self, seed, order=2, error=0.0, takes_trees=True, limit=10**6, slots=1, cells=10**7):
-        self.seed, self.order, self.error, self.takes_trees = seed, order, error, takes_trees
-        self.limit, self.slots, self.cells = limit, slots, cells
-        self.tokens, self.reserved, self.guesses = {}, {}, {}
+        self.seed = seed
+        self.order = order
+        self.error = error
+        self.takes_trees = takes_trees
+        self.limit = limit
+        self.slots = slots
+        self.cells = cells
+        self.tokens = {}
+        self.reserved = {}
+        self.guesses = {}
         self.widths = []
 
     def logits(self, context):
@@ -41,7 +53,7 @@ class FakeModel:
         return len(self.tokens[slot])
 
     def reusable(self, tokens):
-        return max((common_length(each, tokens[:-1]) for each in self.tokens.values()), default=0)
+        return max((common_length(cached, tokens[:-1]) for cached in self.tokens.values()), default=0)
 
     def chunk(self, slot, tokens):
         return min(len(tokens) - self.length(slot), self.batch_rows)
@@ -57,24 +69,21 @@ class FakeModel:
 
     def open(self, tokens):
         slot = min(set(range(self.slots)) - self.reserved.keys())
-        self.tokens[slot], self.reserved[slot], self.guesses[slot] = (
-            tokens[: self.reusable(tokens)],
-            len(tokens),
-            [],
-        )
+        self.tokens[slot] = tokens[: self.reusable(tokens)]
+        self.reserved[slot] = len(tokens)
+        self.guesses[slot] = []
         return slot
 
     def reserve(self, lengths, spare):
         fits = sum((self.reserved | lengths).values()) <= self.cells
-        self.reserved |= lengths if fits else {}
+        if fits:
+            self.reserved |= lengths
         return fits
 
     def evaluate(self, feeds):
         self.widths.append(sum(len(feed.text) + len(feed.nodes) for feed in feeds))
-        assert (
-            0 < self.widths[-1] <= self.batch_rows
-            and sum(len(feed.nodes) for feed in feeds) <= self.batch_nodes
-        )
+        assert 0 < self.widths[-1] <= self.batch_rows
+        assert sum(len(feed.nodes) for feed in feeds) <= self.batch_nodes
         for slot, text, nodes in feeds:
             self.tokens[slot] += [*text, *(node.token for node in nodes if not node.parent)]
             self.guesses[slot] += (node for node in nodes if node.parent)
@@ -138,17 +147,21 @@ def sequence(sampling, seed=0, tokens=40, stop=-1, prompt=(1, 2, 3), **rule_opti
 
 def run(target, sequences, free=None, draft=None, curve=FLAT, rebuild=0.0):
     """Each sequence's rounds. `free` lists kinds of drafter; with None there is no speculation."""
-    make_drafters = None if free is None else lambda each: [kind(each) for kind in free]
-    engine = Engine(target, Policy(target, Costs(curve, rebuild=rebuild), make_drafters, draft))
-    rounds = {each: [] for each in sequences}
-    for each in sequences:
-        engine.add(each)
-    while not all(each.finished for each in sequences):
-        for each, round_ in engine.step().items():
-            rounds[each].append(round_)
+
+    def make_drafters(sequence):
+        return [kind(sequence) for kind in free]
+
+    policy = Policy(target, Costs(curve, rebuild=rebuild), None if free is None else make_drafters, draft)
+    engine = Engine(target, policy)
+    rounds = {sequence: [] for sequence in sequences}
+    for sequence in sequences:
+        engine.add(sequence)
+    while not all(sequence.finished for sequence in sequences):
+        for sequence, round_ in engine.step().items():
+            rounds[sequence].append(round_)
     assert not target.reserved
     return list(rounds.values())
 
 
 def picked(rounds):
-    return [pick.token for each in rounds for pick in each.picks]
+    return [pick.token for round_ in rounds for pick in round_.picks]

@@ -38,8 +38,8 @@ def draft(model, seconds=0.02):
 
 def totals(rounds):
     statistics = Statistics()
-    for each in rounds:
-        statistics.add(each)
+    for round_ in rounds:
+        statistics.add(round_)
     return statistics
 
 
@@ -72,16 +72,17 @@ requests = st.fixed_dictionaries(
 def test_no_drafter_or_neighbour_changes_a_token(
     seed, requests, error, trees, curve, slots, cells, draft_limit, liar
 ):
-    def sequences():
-        return [
-            sequence(**each | {"constraint": Constraint(AlternatingParity()) if each["constraint"] else None})
-            for each in requests
-        ]
+    def new_sequence(request):
+        constraint = Constraint(AlternatingParity()) if request["constraint"] else None
+        return sequence(**request | {"constraint": constraint})
 
-    alone = [picked(run(FakeModel(seed), [each])[0]) for each in sequences()]
+    alone = [picked(run(FakeModel(seed), [new_sequence(request)])[0]) for request in requests]
     target = FakeModel(seed, takes_trees=trees[0], limit=192, slots=slots, cells=cells[0])
     model = FakeModel(seed, error=error, takes_trees=trees[1], limit=draft_limit, slots=slots, cells=cells[1])
-    together = run(target, sequences(), [LookupDrafter, RecycledDrafter, *[Liar] * liar], draft(model), curve)
+    drafters = [LookupDrafter, RecycledDrafter]
+    if liar:
+        drafters.append(Liar)
+    together = run(target, [new_sequence(request) for request in requests], drafters, draft(model), curve)
     assert [picked(rounds) for rounds in together] == alone and not model.reserved
     for request, tokens, rounds in zip(requests, alone, together):
         assert len(tokens) == request["tokens"] or tokens.index(request["stop"]) == len(tokens) - 1
@@ -94,12 +95,13 @@ def test_a_good_draft_saves_most_passes_even_when_sampling(temp):
     [rounds] = run(FakeModel(1, order=8), [sequence(Sampling(temp=temp), tokens=200)], [], draft(model))
     assert len(rounds) < 60
     assert totals(rounds).drafted > totals(rounds).accepted
-    assert any(len({guess.depth for guess in each.guesses}) < len(each.guesses) for each in rounds)
+    assert any(len({guess.depth for guess in round_.guesses}) < len(round_.guesses) for round_ in rounds)
 
 
 def test_sequences_share_the_passes_of_the_target_and_of_the_draft():
     def passes(slots):
-        target, model = FakeModel(1, 8, slots=slots), FakeModel(1, 8, error=0.5, slots=slots)
+        target = FakeModel(1, 8, slots=slots)
+        model = FakeModel(1, 8, error=0.5, slots=slots)
         run(target, [sequence(GREEDY, prompt=[n, n]) for n in range(4)], [], draft(model, 0.1))
         return len(target.widths), len(model.widths)
 
@@ -144,7 +146,9 @@ def test_a_draft_reads_a_prompt_only_if_the_answer_can_pay_for_that(length, used
 
 
 def test_an_always_wrong_draft_is_soon_given_up():
-    target, model, curve = FakeModel(1, order=8), FakeModel(2, order=8), {1: 1.0, 32: 7.0}
+    target = FakeModel(1, order=8)
+    model = FakeModel(2, order=8)
+    curve = {1: 1.0, 32: 7.0}
     [rounds] = run(target, [sequence(GREEDY, tokens=300)], [], draft(model, 0.1), curve)
     seconds = sum(map(Costs(curve).seconds, target.widths)) + 0.1 * len(model.widths)
     assert model.widths and len(rounds) > 250
@@ -172,7 +176,8 @@ def test_logits_that_vary_with_width_still_advance_every_round():
 
 
 def test_relaxed_acceptance_takes_only_guesses_within_the_ratio_and_counts_them():
-    target, relaxed = FakeModel(1, order=8), sequence(GREEDY, tokens=200, relaxed=0.3)
+    target = FakeModel(1, order=8)
+    relaxed = sequence(GREEDY, tokens=200, relaxed=0.3)
     [rounds] = run(target, [relaxed], [], draft(FakeModel(1, 8, error=2)))
     rows = [target.logits(relaxed.tokens[:n]) for n in range(3, 203)]
     gaps = [row.max() - row[token] for row, token in zip(rows, picked(rounds))]
@@ -183,13 +188,14 @@ def test_relaxed_acceptance_takes_only_guesses_within_the_ratio_and_counts_them(
 def test_lookup_prefers_the_longest_match():
     text = [1, 2, 3, 4, 5, 9, 4, 6, 8, 4, 6, 1, 2, 3, 4]
     proposal = LookupDrafter(sequence(GREEDY, prompt=text)).propose(Node(4))
-    assert (
-        max(proposal, key=proposal.get) == 5 and 0 < proposal[6] < proposal[5] and sum(proposal.values()) < 1
-    )
+    assert max(proposal, key=proposal.get) == 5
+    assert 0 < proposal[6] < proposal[5]
+    assert sum(proposal.values()) < 1
 
 
 def test_costs_follow_the_run_only_when_adaptive():
-    fixed, adaptive = Costs({1: 1.0, 32: 2.0}), Costs({1: 1.0, 32: 2.0}, adaptive=True)
+    fixed = Costs({1: 1.0, 32: 2.0})
+    adaptive = Costs({1: 1.0, 32: 2.0}, adaptive=True)
     for width in [1, 4, 8] * 30:
         fixed.observe(width, 1.5 + 0.1 * width)
         adaptive.observe(width, 1.5 + 0.1 * width)
@@ -202,7 +208,8 @@ def test_wide_passes_keep_their_cost_when_only_memory_changes_speed(stored, now)
     def curve(memory):
         return {width: max(memory, 8 + 2.4 * width) for width in range(1, 33)}
 
-    costs, actual = Costs(curve(stored), adaptive=True), curve(now)
+    costs = Costs(curve(stored), adaptive=True)
+    actual = curve(now)
     for width in [1, 3, 5, 7, 9] * 8:
         costs.observe(width, actual[width])
     assert costs.seconds(1) == pytest.approx(now, rel=0.15)
@@ -211,8 +218,9 @@ def test_wide_passes_keep_their_cost_when_only_memory_changes_speed(stored, now)
 
 @pytest.mark.parametrize("width", [1, 32])
 def test_costs_stay_sane_over_a_long_run_at_one_width(width):
-    costs, noise = Costs({1: 30.0, 8: 31.0, 16: 47.0, 32: 86.0}, adaptive=True), random.Random(0)
+    costs = Costs({1: 30.0, 8: 31.0, 16: 47.0, 32: 86.0}, adaptive=True)
+    noise = random.Random(0)
     stored = Costs({1: 30.0, 8: 31.0, 16: 47.0, 32: 86.0})
     for _ in range(50_000):
         costs.observe(width, stored.seconds(width) * noise.lognormvariate(0, 0.1))
-    assert all(0.3 < costs.seconds(each) / stored.seconds(each) < 2 for each in (1, 8, 32))
+    assert all(0.3 < costs.seconds(rows) / stored.seconds(rows) < 2 for rows in (1, 8, 32))

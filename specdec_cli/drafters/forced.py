@@ -4,6 +4,8 @@ from ..engine.drafter import Drafter
 from ..engine.sequence import Sequence
 from ..engine.tree import Node, Probabilities
 
+_PROBABILITY = 0.99  # The text is certain, but the target may spell it with other tokens.
+
 
 class ForcedDrafter(Drafter):
     source = "grammar"
@@ -15,4 +17,4 @@ class ForcedDrafter(Drafter):
     def propose(self, node: Node) -> Probabilities:
         constraint = self.sequence.rule.constraint
         token = constraint.at(node.path).forced() if constraint else None
-        return {} if token is None else {token: 0.99}
+        return {} if token is None else {token: _PROBABILITY}

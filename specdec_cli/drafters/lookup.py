@@ -5,9 +5,9 @@ from ..engine.sequence import Sequence
 from ..engine.tree import Node, Probabilities
 from ..engine.tuning import TUNING
 
-_LENGTHS = (24, 12, 7, 4, 3, 2, 1)  # of the matches that are looked for
+_LENGTHS = (24, 12, 7, 4, 3, 2, 1)  # the lengths of match that are looked for, longest first
 _LONGEST = max(_LENGTHS)
-_FOLLOWERS = 6  # kept for each context, so that a lookup costs the same however long the text is
+_FOLLOWERS = 6  # A context keeps only this many, so that a lookup costs the same however long the text is.
 
 
 class LookupDrafter(Drafter):
@@ -15,9 +15,10 @@ class LookupDrafter(Drafter):
 
     def __init__(self, sequence: Sequence) -> None:
         super().__init__(sequence)
-        self._followers: dict[int, dict[int, float]] = {}  # a context's hash to the count of each token
-        self._sightings: dict[int, float] = {}
-        self._indexed = 1
+        # A context is a run of tokens. These two tables are keyed by its hash.
+        self._followers: dict[int, dict[int, float]] = {}  # how often each token came after it
+        self._sightings: dict[int, float] = {}  # how often it occurred
+        self._indexed = 1  # The tokens before this position are in the tables.
         self._doubts = {length: getattr(TUNING, f"doubt_{length}") for length in _LENGTHS}
 
     def propose(self, node: Node) -> Probabilities:
@@ -27,15 +28,17 @@ class LookupDrafter(Drafter):
     def _predict(self, context: tuple[int, ...]) -> Probabilities:
         """Each match takes its share of the probability that longer ones left over."""
         probabilities: Probabilities = {}
-        left, explained = 1.0, 0.0
+        left_over = 1.0
+        longer_sightings = 0.0
         for length, doubt in self._doubts.items():
             key = hash(context[-length:])
             sightings = self._sightings.get(key, 0.0)
-            if sightings > explained:  # otherwise these are the longer match's sightings again
-                share = left / (sightings + doubt)
-                for token, seen in self._followers[key].items():
-                    probabilities[token] = probabilities.get(token, 0.0) + share * seen
-                left, explained = share * doubt, sightings
+            if sightings > longer_sightings:  # Otherwise these are the longer match's sightings again.
+                share = left_over / (sightings + doubt)
+                for token, count in self._followers[key].items():
+                    probabilities[token] = probabilities.get(token, 0.0) + share * count
+                left_over = share * doubt
+                longer_sightings = sightings
         return probabilities
 
     def _index(self, text: list[int]) -> None:
@@ -51,5 +54,6 @@ class LookupDrafter(Drafter):
         self._sightings[key] = self._sightings.get(key, 0.0) + 1
         followers = self._followers.setdefault(key, {})
         if token not in followers and len(followers) == _FOLLOWERS:
-            del followers[min(followers, key=followers.__getitem__)]
+            rarest = min(followers, key=followers.__getitem__)
+            del followers[rarest]
         followers[token] = followers.get(token, 0.0) + 1

@@ -1,7 +1,8 @@
-"""Guesses from what the target has already said of other nodes, the rejected ones too.
+"""Guesses from the logits that the target gave in earlier rounds, for rejected guesses too.
 
-Its favourites after a token are likely again when that token returns. Its favourites after a rejected guess
-often hold after the word that took the guess's place. Failing both, common words are a fair bet.
+A node's favourites are the tokens that the target rated highest after it. They are likely again when the
+node's token returns. The favourites after a rejected guess often hold after the token that took its place,
+too. For a token that has not been seen, the commonest recent favourites are a fair bet.
 """
 
 from collections import Counter, deque
@@ -14,9 +15,9 @@ from ..engine.sequence import Sequence
 from ..engine.tree import Node, Probabilities
 from ..engine.tuning import TUNING
 
-_KEPT = 6
-_RECENT = 200
-_MOST_ROWS = 10  # scanning logits is most of what Python does in a wide round
+_FAVOURITES = 6  # how many are kept of each node
+_RECENT = 200  # The commonest favourites are counted among this many of the latest.
+_MOST_ROWS = 10  # Only this many rows are read, as scanning logits is most of Python's work in a wide round.
 
 
 class RecycledDrafter(Drafter):
@@ -31,23 +32,30 @@ class RecycledDrafter(Drafter):
 
     def propose(self, node: Node) -> Probabilities:
         proposal = dict(self._after_token.get(node.token, self._common))
-        _add(proposal, self._at_position.get(len(self.sequence.tokens) + node.depth, {}), 1.0)
+        _add(proposal, self._at_position.get(self._next_position(node), {}), 1.0)
         return proposal
 
     def observe(self, nodes: list[Node], logits: Logits) -> None:
-        self._at_position, siblings = {}, Counter(node.depth for node in nodes)
+        self._at_position = {}
+        nodes_at_depth = Counter(node.depth for node in nodes)
         for node, row in zip(nodes[:_MOST_ROWS], logits):
-            tokens = top_tokens(row, _KEPT)
-            favourites = softmax(
-                tokens.tolist(), row[tokens].tolist(), TUNING.recycled_temperature, TUNING.after_same_token
-            )
+            favourites = _favourites(row)
             self._after_token[node.token] = favourites
-            place = self._at_position.setdefault(len(self.sequence.tokens) + node.depth, {})
-            _add(place, favourites, TUNING.at_same_place / TUNING.after_same_token / siblings[node.depth])
-            self._recent += favourites
-        self._common = {
-            token: TUNING.among_common / _KEPT for token, _ in Counter(self._recent).most_common(_KEPT)
-        }
+            at_position = self._at_position.setdefault(self._next_position(node), {})
+            weight = TUNING.at_same_place / TUNING.after_same_token / nodes_at_depth[node.depth]
+            _add(at_position, favourites, weight)
+            self._recent.extend(favourites)
+        commonest = Counter(self._recent).most_common(_FAVOURITES)
+        self._common = {token: TUNING.among_common / _FAVOURITES for token, _ in commonest}
+
+    def _next_position(self, node: Node) -> int:
+        return len(self.sequence.tokens) + node.depth
+
+
+def _favourites(row: Logits) -> Probabilities:
+    tokens = top_tokens(row, _FAVOURITES)
+    scores = row[tokens].tolist()
+    return softmax(tokens.tolist(), scores, TUNING.recycled_temperature, TUNING.after_same_token)
 
 
 def _add(total: Probabilities, part: Probabilities, weight: float) -> None:

@@ -1,4 +1,7 @@
-"""Between a target's tokens and a draft's. Where their vocabularies differ, the bytes are what they share."""
+"""Translating between a target's tokens and a draft's.
+
+Where their vocabularies differ, a token is translated through the bytes that it stands for.
+"""
 
 import contextlib
 import math
@@ -11,16 +14,17 @@ from ..engine.protocols import Logits
 from ..engine.sampling import top_tokens
 from ..llama.binding.tokenizer import Tokenizer
 
-_TRANSLATED = 24  # of the draft's best tokens
+_TRANSLATED = 24  # Only this many of the draft's best tokens are translated.
 _BYTE_TOKENS_END = 1024  # vocabularies put their tokens for single bytes near the start
-_MOST_PARTS = 8  # draft tokens for one of the target's
+_MOST_PARTS = 8  # the most tokens that one token is translated into
+_LOWEST_LOGIT = -80.0  # Far below this, a token's weight would round to zero, which has no logarithm.
 
 # For a draft token, the target's tokens in this text whose spelling begins with it, and how often each came.
 type Seen = dict[int, Counter[int]]
 
 
 class SameVocabulary:
-    """Give or take padding, and a few renamed tokens."""
+    """The translation for vocabularies that differ only in padding, or in a few renamed tokens."""
 
     differs = False
 
@@ -28,7 +32,7 @@ class SameVocabulary:
         self._size = target_size
 
     def spell(self, token: int) -> tuple[int, ...]:
-        """A target's token as one or more of the draft's."""
+        """Return a target's token as one or more of the draft's."""
         return (token,)
 
     def target_logits(self, logits: Logits, seen: Seen) -> Logits:
@@ -38,7 +42,7 @@ class SameVocabulary:
 
 
 class Translation(SameVocabulary):
-    """Tokens are translated as they come up, so nothing has to be prepared."""
+    """The translation for different vocabularies. Each token is translated when it first comes up."""
 
     differs = True
 
@@ -53,33 +57,36 @@ class Translation(SameVocabulary):
     def target_logits(self, logits: Logits, seen: Seen) -> Logits:
         """A draft's token stands for the target's first token of its text, or for a longer one seen here."""
         best = top_tokens(logits, _TRANSLATED)
-        weights, result = defaultdict[int, float](float), np.full(self._size, -np.inf, np.float32)
-        for token, logit in zip(best.tolist(), (logits[best] - logits[best[:1]]).tolist()):
-            counts = seen.get(token, Counter()) + Counter(self._to_target(token)[:1])
-            share = math.exp(max(logit, -80.0)) / counts.total()
-            for each, count in counts.items():
-                weights[each] += share * count
+        relative_logits = logits[best] - logits[best[:1]]
+        weights: defaultdict[int, float] = defaultdict(float)
+        for draft_token, logit in zip(best.tolist(), relative_logits.tolist()):
+            counts = seen.get(draft_token, Counter()) + Counter(self._to_target(draft_token)[:1])
+            share = math.exp(max(logit, _LOWEST_LOGIT)) / counts.total()
+            for target_token, count in counts.items():
+                weights[target_token] += share * count
+        result = np.full(self._size, -np.inf, np.float32)
         result[list(weights)] = np.log(list(weights.values()))
         return result
 
 
 class _Speller:
     def __init__(self, source: Tokenizer, destination: Tokenizer) -> None:
-        self._source, self._destination = source, destination
+        self._source = source
+        self._destination = destination
 
     def spell(self, token: int) -> tuple[int, ...]:
-        """Never empty. A poor spelling only costs a guess."""
-        destination, piece = self._destination, self._source.piece(token, control=True)
-        if self._source.ends_reply(token) and destination.eos is not None:
-            return (destination.eos,)
+        """Return at least one token of the destination's. A poor spelling only costs a guess."""
+        if self._source.ends_reply(token) and self._destination.eos is not None:
+            return (self._destination.eos,)
+        piece = self._source.piece(token, control=True)
         with contextlib.suppress(UnicodeDecodeError):
-            if tokens := destination.encode_continuation(
-                piece.decode(), control=self._source.is_control(token)
-            ):
+            is_control = self._source.is_control(token)
+            tokens = self._destination.encode_continuation(piece.decode(), control=is_control)
+            if tokens:
                 return tuple(tokens[:_MOST_PARTS])
-        return tuple(self._byte_tokens.get(byte, 0) for byte in piece[:_MOST_PARTS]) or (
-            0,
-        )  # part of a character
+        # The piece is empty, or only part of a character.
+        byte_tokens = tuple(self._byte_tokens.get(byte, 0) for byte in piece[:_MOST_PARTS])
+        return byte_tokens or (0,)
 
     @cached_property
     def _byte_tokens(self) -> dict[int, int]:

@@ -1,4 +1,7 @@
-"""From drafters' own probabilities to the probability that the target agrees, learnt during the reply."""
+"""Turning a drafter's own probabilities into the probability that the target agrees.
+
+The correction is learnt during the reply, from how the drafter's earlier proposals turned out.
+"""
 
 import math
 from collections import defaultdict
@@ -6,46 +9,66 @@ from collections import defaultdict
 from .tree import Node, Probabilities
 from .tuning import TUNING
 
-_BANDS = 4  # probabilities are calibrated separately by size
-_RECOVERY = 0.002  # a round
+_BANDS = 4  # Small and large probabilities are corrected separately, in this many bands.
+_RECOVERY = 0.002  # the share of its loss that an acceptance rate wins back in each round
+_FIRST_SAMPLES = 10  # The first estimate of an acceptance rate counts as this many tokens.
+_MOST_SAMPLES = 25  # An acceptance rate is an average over about this many recent tokens.
 
 
 class _History:
     """How one drafter's proposals have turned out."""
 
     def __init__(self, acceptance_rate: float = 1.0) -> None:
-        self.acceptance_rate, self._samples = acceptance_rate, 10
-        self._hits, self._expected = [0.0] * _BANDS, [0.0] * _BANDS
+        self.acceptance_rate = acceptance_rate
+        self._samples = _FIRST_SAMPLES
+        # For each band: how many proposed tokens were picked, how many should have been, and the correction.
+        self._hits = [0.0] * _BANDS
+        self._expected = [0.0] * _BANDS
         self._factors = [1.0] * _BANDS
 
     def calibrated(self, proposal: Probabilities) -> Probabilities:
-        scaled = {token: each * self._factors[_band(each)] for token, each in proposal.items()}
-        total, most = sum(scaled.values()), 1 - TUNING.least_doubt
-        return scaled if total <= most else {token: each * most / total for token, each in scaled.items()}
+        scaled = {
+            token: probability * self._factors[_band(probability)] for token, probability in proposal.items()
+        }
+        total = sum(scaled.values())
+        most = 1 - TUNING.least_doubt
+        if total <= most:
+            return scaled
+        return {token: probability * most / total for token, probability in scaled.items()}
 
     def update(self, proposal: Probabilities, picked: int) -> None:
-        kept, prior = 1 - TUNING.calibration_forgetting, TUNING.prior_hits
-        self._hits = [each * kept for each in self._hits]
-        self._expected = [each * kept for each in self._expected]
+        self._update_factors(proposal, picked)
+        first_choice = max(proposal, key=proposal.__getitem__, default=None)
+        outcome = 1.0 if first_choice == picked else 0.0
+        self._samples = min(self._samples + 1, _MOST_SAMPLES)
+        self.acceptance_rate += (outcome - self.acceptance_rate) / self._samples
+
+    def _update_factors(self, proposal: Probabilities, picked: int) -> None:
+        kept = 1 - TUNING.calibration_forgetting
+        self._hits = [hits * kept for hits in self._hits]
+        self._expected = [expected * kept for expected in self._expected]
         for token, probability in proposal.items():
-            self._expected[_band(probability)] += probability
-            self._hits[_band(probability)] += token == picked
+            band = _band(probability)
+            self._expected[band] += probability
+            if token == picked:
+                self._hits[band] += 1
+        # A band with few samples leans on the factor of all bands together.
+        prior = TUNING.prior_hits
         overall = (sum(self._hits) + prior) / (sum(self._expected) + prior)
         self._factors = [
             (hits + prior * overall) / (expected + prior)
             for hits, expected in zip(self._hits, self._expected)
         ]
-        right = max(proposal, key=proposal.__getitem__, default=None) == picked
-        self._samples = min(self._samples + 1, 25)
-        self.acceptance_rate += (right - self.acceptance_rate) / self._samples
 
 
 class Calibration:
+    """The histories of all the drafters of one sequence."""
+
     def __init__(self, acceptance_rates: dict[str, float]) -> None:
         self._first_rates = acceptance_rates
-        self._histories = defaultdict(
-            _History, {name: _History(rate) for name, rate in acceptance_rates.items()}
-        )
+        self._histories: defaultdict[str, _History] = defaultdict(_History)
+        for source, rate in acceptance_rates.items():
+            self._histories[source] = _History(rate)
 
     def acceptance_rate(self, source: str) -> float:
         """How often the drafter's first choice has lately been right."""
@@ -58,11 +81,13 @@ class Calibration:
 
     def add_proposal(self, node: Node, source: str, proposal: Probabilities) -> None:
         node.proposals[source] = proposal
-        if proposal:
-            calibrated = self._histories[source].calibrated(proposal)
-            node.probabilities = (
-                _combined(calibrated, node.probabilities) if node.probabilities else calibrated
-            )
+        if not proposal:
+            return
+        calibrated = self._histories[source].calibrated(proposal)
+        if node.probabilities:
+            node.probabilities = _combined(calibrated, node.probabilities)
+        else:
+            node.probabilities = calibrated
 
     def learn(self, node: Node, picked: int) -> None:
         for source, proposal in node.proposals.items():
@@ -70,7 +95,7 @@ class Calibration:
 
 
 def softmax(tokens: list[int], scores: list[float], temperature: float, total: float) -> Probabilities:
-    """Probabilities that add up to `total`."""
+    """Turn the tokens' scores into probabilities that add up to `total`."""
     best = max(scores, default=0.0)
     weights = [math.exp((score - best) / temperature) for score in scores]
     share = total / (sum(weights) or 1.0)
@@ -82,7 +107,10 @@ def _band(probability: float) -> int:
 
 
 def _combined(new: Probabilities, old: Probabilities) -> Probabilities:
-    """Agreement raises a token's odds, and what `new` leaves open is shared out as `old` says."""
+    """Merge two drafters' probabilities.
+
+    A token that both propose gains. The probability that `new` gives to no token is shared out as `old` says.
+    """
     undecided = 1 - sum(new.values())
     weights = dict(new)
     for token, probability in old.items():

@@ -24,11 +24,11 @@ class Matcher(Protocol):
         """The token that begins the text that must follow, if there is such text."""
 
     def after(self, token: int) -> Matcher:
-        """The token must be allowed."""
+        """Return the matcher that follows this token, which must be an allowed one."""
 
 
 class MaskMatcher:
-    """For a matcher that knows all its allowed tokens at once."""
+    """A base class for matchers that know all their allowed tokens at once."""
 
     @property
     def mask(self) -> Mask:
@@ -42,6 +42,8 @@ class MaskMatcher:
 
 
 class Constraint:
+    """The matchers of one reply, by the path of guesses that leads to each from the reply's end."""
+
     def __init__(self, start: Matcher) -> None:
         self._matchers: dict[tuple[int, ...], Matcher] = {(): start}
 
@@ -51,5 +53,8 @@ class Constraint:
         return self._matchers[path]
 
     def advance(self, token: int) -> None:
+        """Add a picked token to the reply, and keep only the paths that begin with it."""
         self.at((token,))
-        self._matchers = {path[1:]: each for path, each in self._matchers.items() if path[:1] == (token,)}
+        self._matchers = {
+            path[1:]: matcher for path, matcher in self._matchers.items() if path[:1] == (token,)
+        }

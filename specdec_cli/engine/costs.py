@@ -6,16 +6,29 @@ come and go or the text grows, so each has its own correction.
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from .protocols import MAX_WIDTH
 
-_SHARPNESS = 8  # of the curve's knee, where arithmetic takes over from memory
-_FIRST_COVARIANCE = (0.12, 0.05, 0.08)  # of the corrections: memory's own, the joint one, and arithmetic's
-_DRIFT = 0.02  # how far each pass takes the covariance back towards that
-_KEPT = 0.998  # of a correction in each pass, so that one which no pass tests does not wander off
+
+class _Covariance(NamedTuple):
+    """How uncertain the two corrections are."""
+
+    memory: float
+    joint: float
+    arithmetic: float
+
+
+_SHARPNESS = 8  # how abruptly arithmetic takes over from memory as passes get wider
+_FIRST_COVARIANCE = _Covariance(memory=0.12, joint=0.05, arithmetic=0.08)
+_DRIFT = 0.02  # how far each pass moves the covariance back towards its first value
+_KEPT = 0.998  # A correction fades a little in each pass, so that one which no pass tests cannot wander off.
 _NOISE = 0.08**2  # the variance of the logarithm of a pass's time
+# A pass may stall by chance, so its time counts only within these multiples of the expected time.
+_LEAST_RATIO = 0.25
+_MOST_RATIO = 1.5
 
 
 class Costs:
@@ -31,16 +44,16 @@ class Costs:
         widths, seconds = zip(*sorted(measured.items()))
         self._stored: list[float] = np.interp(range(MAX_WIDTH + 1), widths, seconds).tolist()
         self._corrections = _Corrections(self._stored) if adaptive else None
-        self._seconds = self._corrections.hoped_curve() if self._corrections else self._stored
+        self._seconds = self._corrections.optimistic_curve() if self._corrections else self._stored
 
     @property
     def per_token(self) -> float:
-        """In a wide pass."""
+        """The seconds that one token costs in a wide pass."""
         return self.seconds(MAX_WIDTH) / MAX_WIDTH
 
     @property
     def slowdown(self) -> float:
-        """Of passes now, against the stored curve."""
+        """How many times longer a pass of one token takes now than the stored curve says."""
         return self.seconds(1) / self._stored[1]
 
     def seconds(self, width: int) -> float:
@@ -49,52 +62,68 @@ class Costs:
     def observe(self, width: int, seconds: float) -> None:
         if self._corrections and width <= MAX_WIDTH:
             self._corrections.update(width, seconds)
-            self._seconds = self._corrections.hoped_curve()
+            self._seconds = self._corrections.optimistic_curve()
 
 
 class _Corrections:
     """A Kalman filter over the logarithms of two slowdowns: of memory, and of arithmetic."""
 
     def __init__(self, stored: list[float]) -> None:
-        self._stored, self._covariance = stored, _FIRST_COVARIANCE
-        self._memory = self._arithmetic = 0.0
-        # How far each width is bound by memory. Arithmetic follows the line that wide passes lie on.
-        self._bound = [
-            1 / (1 + (max(_on_wide_line(stored, width), 0.0) / stored[1]) ** _SHARPNESS)
-            for width in range(len(stored))
-        ]
+        self._stored = stored
+        self._covariance = _FIRST_COVARIANCE
+        self._memory = 0.0
+        self._arithmetic = 0.0
+        self._memory_shares = [_memory_share(stored, width) for width in range(len(stored))]
 
-    def hoped_curve(self) -> list[float]:
-        """With memory as fast as it may well be.
+    def optimistic_curve(self) -> list[float]:
+        """Return the pass costs if memory is one standard deviation faster than estimated.
 
-        If that is wrong, the next narrow pass shows it. The opposite mistake keeps passes wide, and lasts.
+        Too low a cost makes the policy try a narrow pass, which corrects it. Too high a cost would keep
+        passes wide, and then nothing would correct it.
         """
-        memory = math.exp(_SHARPNESS * (self._memory - math.sqrt(self._covariance[0])))
+        memory = math.exp(_SHARPNESS * (self._memory - math.sqrt(self._covariance.memory)))
         arithmetic = math.exp(_SHARPNESS * self._arithmetic)
         return [
-            seconds * (bound * memory + (1 - bound) * arithmetic) ** (1 / _SHARPNESS)
-            for seconds, bound in zip(self._stored, self._bound)
+            seconds * (share * memory + (1 - share) * arithmetic) ** (1 / _SHARPNESS)
+            for seconds, share in zip(self._stored, self._memory_shares)
         ]
 
     def update(self, width: int, seconds: float) -> None:
-        waiting = self._bound[width] * math.exp(_SHARPNESS * self._memory)
-        total = waiting + (1 - self._bound[width]) * math.exp(_SHARPNESS * self._arithmetic)
-        ratio = seconds / (self._stored[width] * total ** (1 / _SHARPNESS))
-        surprise, blame = math.log(min(max(ratio, 0.25), 1.5)), waiting / total  # a stall is no trend
-        first, joint, second = (
-            now + _DRIFT * (each - now) for now, each in zip(self._covariance, _FIRST_COVARIANCE)
+        share = self._memory_shares[width]
+        memory_term = share * math.exp(_SHARPNESS * self._memory)
+        arithmetic_term = (1 - share) * math.exp(_SHARPNESS * self._arithmetic)
+        total = memory_term + arithmetic_term
+        expected_seconds = self._stored[width] * total ** (1 / _SHARPNESS)
+        surprise = math.log(min(max(seconds / expected_seconds, _LEAST_RATIO), _MOST_RATIO))
+
+        # The weights say how much this pass's time depends on each correction.
+        memory_weight = memory_term / total
+        arithmetic_weight = 1 - memory_weight
+        prior = self._drifted_covariance()
+        with_memory = prior.memory * memory_weight + prior.joint * arithmetic_weight
+        with_arithmetic = prior.joint * memory_weight + prior.arithmetic * arithmetic_weight
+        variance = with_memory * memory_weight + with_arithmetic * arithmetic_weight + _NOISE
+
+        self._memory = self._memory * _KEPT + with_memory / variance * surprise
+        self._arithmetic = self._arithmetic * _KEPT + with_arithmetic / variance * surprise
+        self._covariance = _Covariance(
+            memory=prior.memory - with_memory**2 / variance,
+            joint=prior.joint - with_memory * with_arithmetic / variance,
+            arithmetic=prior.arithmetic - with_arithmetic**2 / variance,
         )
-        of_memory, of_arithmetic = first * blame + joint * (1 - blame), joint * blame + second * (1 - blame)
-        variance = of_memory * blame + of_arithmetic * (1 - blame) + _NOISE
-        self._memory = self._memory * _KEPT + of_memory / variance * surprise
-        self._arithmetic = self._arithmetic * _KEPT + of_arithmetic / variance * surprise
-        self._covariance = (
-            first - of_memory**2 / variance,
-            joint - of_memory * of_arithmetic / variance,
-            second - of_arithmetic**2 / variance,
-        )
+
+    def _drifted_covariance(self) -> _Covariance:
+        pairs = zip(self._covariance, _FIRST_COVARIANCE)
+        return _Covariance._make(now + _DRIFT * (first - now) for now, first in pairs)
+
+
+def _memory_share(curve: list[float], width: int) -> float:
+    """Return how far a pass of this width is limited by memory (1) rather than by arithmetic (0)."""
+    arithmetic_seconds = max(_on_wide_line(curve, width), 0.0)
+    return 1 / (1 + (arithmetic_seconds / curve[1]) ** _SHARPNESS)
 
 
 def _on_wide_line(curve: list[float], width: int) -> float:
+    """Return the seconds at this width on the straight line through the costs of wide passes."""
     slope = (curve[MAX_WIDTH] - curve[MAX_WIDTH // 2]) / (MAX_WIDTH // 2)
     return curve[MAX_WIDTH] + slope * (width - MAX_WIDTH)

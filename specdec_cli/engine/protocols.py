@@ -18,26 +18,25 @@ class Feed(NamedTuple):
     """One sequence's rows of a batch."""
 
     slot: int
-    text: Sequence[int]  # goes after the slot's tokens
-    nodes: Sequence[
-        Node
-    ] = ()  # a root goes after that; a parent comes before its child, or in an earlier batch
+    text: Sequence[int]  # These tokens go after those that the slot holds.
+    # A root goes after the text. A parent comes before its child, or was in an earlier batch.
+    nodes: Sequence[Node] = ()
 
 
 class Cache(Protocol):
-    """A model with its memory of sequences, each in a slot. Only the verbs change anything.
+    """A model with its memory of sequences, each of which has a slot.
 
     A round is one or more calls of `evaluate` that begin with a root, and then `commit`.
     """
 
     slots: int
-    limit: int  # tokens in one sequence
-    batch_rows: int  # the most in one `evaluate`
-    batch_nodes: int  # the most of those that are nodes
-    takes_trees: bool  # or else only chains
+    limit: int  # the most tokens in one sequence
+    batch_rows: int  # the most rows in one call of `evaluate`
+    batch_nodes: int  # the most of those rows that may be nodes
+    takes_trees: bool  # If this is false, the guesses must form a chain.
     stepwise: bool  # whether a node's parent must be in an earlier batch
 
-    # Queries
+    # These methods change nothing.
 
     def length(self, slot: int) -> int:
         """How many tokens the slot has committed."""
@@ -55,9 +54,9 @@ class Cache(Protocol):
         """How many more guesses all slots together can take in this round."""
 
     def has_room_for(self, tokens: int) -> bool:
-        """Whether memory comfortably holds this many more beside the open slots."""
+        """Whether memory comfortably holds this many more tokens beside the open slots."""
 
-    # Verbs
+    # These methods change the cache.
 
     def open(self, tokens: list[int]) -> int:
         """Take a slot, holding as much of all but the last of these tokens as is cached anywhere."""

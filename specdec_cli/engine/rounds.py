@@ -25,7 +25,7 @@ class Pick(NamedTuple):
 
 
 class Seconds(NamedTuple):
-    """Of a step, which all the sequences in it share."""
+    """The time that each part of a step took. All the sequences in the step share it."""
 
     draft: float = 0.0
     verify: float = 0.0
@@ -38,7 +38,7 @@ class Round(NamedTuple):
     root: Node
     guesses: list[Node]
     picks: list[Pick]
-    first: bool  # it ended the prompt
+    first: bool  # whether this round evaluated the end of the prompt
     seconds: Seconds = Seconds()
     error: SpecdecError | None = None  # why nothing more can be picked
 
@@ -67,14 +67,15 @@ class Statistics:
         return self.accepted_by_source.total()
 
     def add(self, round_: Round) -> None:
-        if not round_.first:  # that one's time is the prompt's
+        if not round_.first:  # The first round's time counts as the prompt's.
             self.seconds = Seconds(*map(add, self.seconds, round_.seconds, strict=True))
         self.rounds += 1
         for guess in round_.guesses:
             self.drafted_by_source[guess.source] += 1
         self.tried_by_depth.update({guess.depth for guess in round_.guesses})
         for pick in round_.picks:
-            self.changed += pick.changed
+            if pick.changed:
+                self.changed += 1
             if pick.guess:
                 self.accepted_by_source[pick.source] += 1
                 self.accepted_by_depth[pick.guess.depth] += 1

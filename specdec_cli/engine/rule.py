@@ -30,7 +30,7 @@ class TokenRule:
     suppressed: Sequence[int] = ()  # tokens that the model's file rules out
 
     def adjusted(self, logits: Logits, text: list[int], path: tuple[int, ...] = (), count: int = 0) -> Logits:
-        """Logits after the penalties and the constraint that hold at the end of `text` and `path`.
+        """Return the logits after the penalties and the constraint that hold at the end of `text` and `path`.
 
         Only the best `count` are sure to be there; by default, those that picking can depend on.
         """
@@ -40,30 +40,37 @@ class TokenRule:
             logits[self.suppressed] = -np.inf
         if not self.constraint:
             return logits
-        return self.constraint.at(path).restrict(logits, count or self._candidates or len(logits))
+        return self.constraint.at(path).restrict(logits, count or self._candidate_count(len(logits)))
 
-    @property
-    def _candidates(self) -> int:
-        """How many of the best tokens a pick can depend on, or 0 for all."""
-        count = max(self.sampling.top_k, 0) if self.sampling.temp else 1
-        return count and max(count, _RELAXED_CANDIDATES * (self.relaxed is not None))
+    def _candidate_count(self, vocabulary_size: int) -> int:
+        """Return how many of the best tokens a pick can depend on."""
+        count = self.sampling.top_k if self.sampling.temp else 1
+        if count <= 0:
+            return vocabulary_size
+        if self.relaxed is not None:
+            return max(count, _RELAXED_CANDIDATES)
+        return count
 
     def noise(self, position: int, tokens: Tokens) -> NDArray[np.float64]:
-        """What sampling adds to these tokens' logits. Scaling the noise up equals scaling the logits down."""
+        """Return what sampling adds to these tokens' logits.
+
+        Multiplying the noise by the temperature picks the same token as dividing the logits by it.
+        """
         return self.sampling.temp * gumbel(self.seed, self.reply, position - self.prompt_tokens, tokens)
 
     def pick(self, logits: Logits, position: int) -> int:
-        """The target's own token, from adjusted logits."""
+        """Return the target's own token, given adjusted logits."""
         best = int(logits.argmax())
         if not self.sampling.temp and math.isfinite(logits[best]):
             return best
         if self.constraint and logits[best] == -np.inf:
-            raise SpecdecError("the schema or grammar allows none of the model's tokens here; loosen it")
+            raise SpecdecError("the schema or grammar allows none of the model's tokens here", "loosen it")
         tokens = self.sampling.candidates(logits)
-        return int(tokens[(logits[tokens] + self.noise(position, tokens)).argmax()])
+        scores = logits[tokens] + self.noise(position, tokens)
+        return int(tokens[scores.argmax()])
 
     def relax(self, logits: Logits, picked: int, guesses: Collection[int]) -> int:
-        """The pick itself, unless relaxed acceptance takes a guess in its place."""
+        """Return the pick itself, unless relaxed acceptance takes a guess in its place."""
         if self.relaxed is None or not guesses or picked in guesses:
             return picked
         best = max(guesses, key=lambda token: float(logits[token]))

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 from .rule import TokenRule
 
-_HEADROOM = 512  # tokens expected of a reply with no stated limit; each cell costs time and memory at once
-_MOST_HEADROOM = 4096  # for one whose limit is known, since growing later copies the whole cache
+# Headroom is the cells that are set aside for a reply before it needs them. Each costs time and memory at
+# once, but growing later copies the whole cache.
+_OPEN_ENDED_HEADROOM = 512  # the least for a reply with no stated limit
+_LIMITED_HEADROOM = 4096  # the most for a reply whose limit is known
+_SHARED_HEADROOM = 128  # Of several sequences, few will need all that they might.
 
 
 @dataclass(eq=False)
@@ -17,8 +20,8 @@ class Sequence:
     max_length: int
     open_ended: bool = False  # `max_length` is only the context's, and no hint of how long the reply will be
     draft_prompt: Callable[[], list[int]] | None = None  # for a draft with another vocabulary
-    slot: int = -1  # in the target's cache, while it runs
-    prefilled: int = 0  # prompt tokens that were evaluated for it just before it came
+    slot: int = -1  # its slot in the target's cache, while it runs
+    prefilled: int = 0  # prompt tokens that were evaluated for it just before it joined the engine
     reused: int = 0  # prompt tokens that were cached when it first ran
     has_run: bool = False  # it stays true if the sequence is sent back to wait for memory
 
@@ -35,10 +38,15 @@ class Sequence:
     def finished(self) -> bool:
         return self.started and (not self.wanted or self.ends_reply(self.tokens[-1]))
 
-    def headroom(self, among: int) -> int:
-        """Cells worth setting aside for it. Of several sequences, few will need all that they might."""
-        alone = max(_HEADROOM, len(self.tokens) // 2) if self.open_ended else _MOST_HEADROOM
-        return min(self.wanted, alone if among == 1 else _HEADROOM // 4)
+    def headroom(self, slots: int) -> int:
+        """Return how many cells are worth setting aside for the reply, in a cache with this many slots."""
+        if slots > 1:
+            cells = _SHARED_HEADROOM
+        elif self.open_ended:
+            cells = max(_OPEN_ENDED_HEADROOM, len(self.tokens) // 2)
+        else:
+            cells = _LIMITED_HEADROOM
+        return min(self.wanted, cells)
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable
 
-Probabilities = dict[int, float]  # for some tokens, that of being the target's next pick
+Probabilities = dict[int, float]  # for some tokens, the chance of being the target's next pick
 
 
 class Node:
     __slots__ = ("children", "parent", "path", "path_probability", "probabilities", "proposals", "token")
 
     def __init__(self, token: int, parent: Node | None = None) -> None:
-        self.token, self.parent = token, parent
+        self.token = token
+        self.parent = parent
         self.path: tuple[int, ...] = (*parent.path, token) if parent else ()  # the guesses down to here
-        self.path_probability = 1.0  # that the target picks this whole path
-        self.proposals: dict[str, Probabilities] = {}  # each drafter's own, for the next token
+        self.path_probability = 1.0  # the chance that the target picks this whole path
+        self.proposals: dict[str, Probabilities] = {}  # what each drafter expects next
         self.probabilities: Probabilities = {}  # those proposals, calibrated and combined
         self.children: dict[int, Node] = {}
 
@@ -33,6 +34,7 @@ class Node:
 
 
 def chain(root: int, guesses: Iterable[int]) -> list[Node]:
+    """Return the nodes of a tree without branches, the root first."""
     nodes = [Node(root)]
     for token in guesses:
         nodes.append(nodes[-1].child(token))
@@ -40,7 +42,10 @@ def chain(root: int, guesses: Iterable[int]) -> list[Node]:
 
 
 def depth_first(nodes: Iterable[Node]) -> list[Node]:
-    """Given parents before children and likelier siblings first, this puts the likeliest path first."""
+    """Order the nodes so that the likeliest path comes first.
+
+    They must be given with parents before their children, and likelier siblings first.
+    """
     rank: dict[Node | None, tuple[int, ...]] = {}
     for index, node in enumerate(nodes):
         rank[node] = (*rank.get(node.parent, ()), index)

@@ -6,27 +6,26 @@ from dataclasses import dataclass
 @dataclass
 class Tuning:
     # The policy
-    least_probability: float = 0.0067  # of a path that is considered at all
+    least_probability: float = 0.0067  # A path that is less likely than this is not considered.
     rate_forgetting: float = 0.1  # how much of the past each step takes out of the rate of decoding
-    horizon: float = 128  # tokens over which a draft must earn back its catching up
-    catch_up_margin: float = 1.5  # times over, since a reply may end early
+    horizon: float = 128  # A draft must earn back the cost of catching up within this many tokens.
+    catch_up_margin: float = 1.5  # It must earn that this many times over, since a reply may end early.
     draft_follow_on: float = 0.75  # the worth of the further steps that a right guess opens
     draft_most_yield: float = 1.0  # tokens that asking about one node can be expected to gain
-    sureness_power: float = 4.0  # the higher, the surer a free guess must be to spare the draft a step
+    sureness_power: float = 4.0  # The higher this is, the surer a free guess must be to spare a draft step.
 
     # Calibration
-    prior_hits: float = 6.0  # the weight of taking a drafter at its word
-    calibration_forgetting: float = 0.02  # for each token
-    agreement_power: float = 0.2  # these two say how much a second drafter's support raises a token's odds
+    prior_hits: float = 6.0  # A drafter's own probabilities are trusted as much as this many hits.
+    calibration_forgetting: float = 0.02  # the share of a drafter's history that each token takes away
+    agreement_power: float = 0.2  # These two say how much a second drafter's support raises a token's odds.
     agreement_scale: float = 4.0
     least_doubt: float = 0.01  # the probability that is always left for a token that nobody proposed
 
     # A draft model
     draft_temperature: float = 0.95
-    draft_noise_weight: float = (
-        0.6  # below 1, since top-p and min-p keep noise from lifting an unlikely token
-    )
-    draft_least: float = 0.015  # probability of a token that it proposes
+    # This is below 1, since top-p and min-p keep noise from lifting an unlikely token.
+    draft_noise_weight: float = 0.6
+    draft_least: float = 0.015  # A draft proposes no token that is less likely than this.
 
     # Lookup: for each length of match, how many sightings make it an even bet
     doubt_24: float = 0.06

@@ -1,1 +1,1 @@
-"""The adapter to llama.cpp, and the only importer of `llama_cpp`."""
+"""Everything that runs a model through llama.cpp: the binding, the cache, heads and the first-use check."""

@@ -15,7 +15,7 @@ from ...kernels.schedule import DEFAULT_SCHEDULE, Schedule
 from .corrected_header import files_to_load
 from .device_thread import directly, on_device_thread
 from .devices import ON_CPU, Offload, find_devices
-from .header import Header
+from .header import Header, read_header
 from .library import api, bind, log, native_call
 from .tokenizer import Tokenizer
 from .watched_files import WatchedFiles
@@ -46,6 +46,7 @@ class _Override(ctypes.Structure):
 
 class Model:
     repacker: Repacker | None = None
+    handle: Any = None  # llama.cpp's model, until it is closed
 
     def __init__(
         self,
@@ -56,63 +57,74 @@ class Model:
         allocated: bool = True,
         header: Header | None = None,
     ) -> None:
-        """A model that is not `allocated` can only tell what it would take. A `header` saves reading it."""
-        self.placement, self.call = placement, on_device_thread if placement.gpu_layers else directly
+        """Load a model. `header` is the first shard's, if the caller has read it already.
+
+        A model that is not `allocated` can only tell how much memory it would take.
+        """
+        self.shards = list(shards)
+        self.placement = placement
+        self.call = on_device_thread if placement.gpu_layers else directly
         options = api.llama_model_default_params()
         options.load_mtp = with_head
-        options.use_extra_bufts = placement.kernels == STOCK  # ours cannot read its repacked formats
+        options.use_extra_bufts = placement.kernels == STOCK  # Ours cannot read llama.cpp's repacked formats.
         if not allocated:
-            options.no_alloc, options.load_mode = True, api.LLAMA_LOAD_MODE_NONE
-        self._arrays = _set_offload(options, placement.offload)  # llama.cpp keeps pointers to them
+            options.no_alloc = True
+            options.load_mode = api.LLAMA_LOAD_MODE_NONE
+        self._arrays = _set_offload(options, placement.offload)  # llama.cpp keeps pointers to them.
         self.files = WatchedFiles(shards)
         try:
-            self.handle = _load(shards, options, progress, self.call, header)
+            self.header = header or read_header(shards[0])
+            self.handle = _load(shards, self.header, options, progress, self.call)
+            self._read_properties()
         except BaseException:
-            self.files.close()
+            self.close()
             raise
-        self.target_layers: list[int] = api.llama_model_target_layer_ids(self.handle)[
-            : api.llama_model_target_layer_ids_n(self.handle)
-        ]  # whose inputs a trained head reads
-        if not self.target_layers and (
-            api.llama_model_has_encoder(self.handle) or api.llama_model_is_diffusion(self.handle)
-        ):
-            raise SpecdecError(f"{shards[0]} is an encoder or diffusion model; choose an autoregressive one")
-        self.tokenizer = Tokenizer(api.llama_model_get_vocab(self.handle))
-        self.recurrent = bool(
-            api.llama_model_is_recurrent(self.handle) or api.llama_model_is_hybrid(self.handle)
-        )
-        self.window: int = api.llama_model_n_swa(self.handle)
-        self.hidden_size: int = api.llama_model_n_embd_out(self.handle)
+
+    def _read_properties(self) -> None:
+        handle = self.handle
+        # If this model is a trained head, these are the layers of its target whose inputs it reads.
+        layer_count = api.llama_model_target_layer_ids_n(handle)
+        self.target_layers: list[int] = api.llama_model_target_layer_ids(handle)[:layer_count]
+        is_autoregressive = not (api.llama_model_has_encoder(handle) or api.llama_model_is_diffusion(handle))
+        if not is_autoregressive and not self.target_layers:
+            raise SpecdecError(
+                f"{self.shards[0]} is an encoder or diffusion model", "choose an autoregressive one"
+            )
+        self.tokenizer = Tokenizer(api.llama_model_get_vocab(handle))
+        self.recurrent = bool(api.llama_model_is_recurrent(handle) or api.llama_model_is_hybrid(handle))
+        self.window: int = api.llama_model_n_swa(handle)
+        self.hidden_size: int = api.llama_model_n_embd_out(handle)
 
     def metadata(self, key: str) -> str:
-        """As text; empty if it is absent."""
+        """Return the value of a key as text, which is empty if the key is absent."""
         value = ctypes.create_string_buffer(256)
         api.llama_model_meta_val_str(self.handle, key.encode(), value, len(value))
         return value.value.decode(errors="replace")
 
     def placed(self, **changes: Any) -> Model:
-        """The same weights, which stay this model's to close, with changes to how they run."""
+        """Return a model that shares these weights but runs them differently. Only this one is closed."""
         view = copy.copy(self)
         view.placement = replace(self.placement, **changes)
         return view
 
     def close(self) -> None:
-        """Close the model's contexts first."""
+        """Free the weights. The model's contexts must be closed before this."""
         if self.repacker:
             self.repacker.close()
         self.files.close()
         with native_call(), contextlib.suppress(DeviceLost):
-            handle, self.handle = self.handle, None
+            handle = self.handle
+            self.handle = None
             if handle:
                 self.call(api.llama_model_free, handle)
 
 
 @contextlib.contextmanager
 def open_tokenizer(shards: Sequence[Path]) -> Iterator[Tokenizer]:
-    """A model's tokenizer without its weights."""
+    """Load a model's tokenizer without its weights."""
     options = api.llama_model_default_params()
     options.vocab_only = True
-    handle = _load(shards, options, None, directly)
+    handle = _load(shards, read_header(shards[0]), options, None, directly)
     try:
         yield Tokenizer(api.llama_model_get_vocab(handle))
     finally:
@@ -121,15 +133,18 @@ def open_tokenizer(shards: Sequence[Path]) -> Iterator[Tokenizer]:
 
 
 def _set_offload(options: Any, offload: Offload) -> tuple[Any, ...]:
+    """Write the offload into llama.cpp's options, and return the arrays that those now point to."""
     # With no layers it gets no devices, or a GPU would still take wide products, custom ops among them.
     found = find_devices(offload.rpc) if any(offload.layers) else []
-    devices = (ctypes.c_void_p * (len(found) + 1))(*(each.handle for each in found))
+    devices = (ctypes.c_void_p * (len(found) + 1))(*(device.handle for device in found))
     shares = (ctypes.c_float * max(api.llama_max_devices(), len(found)))(*offload.layers)
-    options.n_gpu_layers, options.devices = sum(offload.layers), ctypes.addressof(devices)
+    options.n_gpu_layers = sum(offload.layers)
+    options.devices = ctypes.addressof(devices)
     options.tensor_split = ctypes.cast(shares, ctypes.POINTER(ctypes.c_float))
-    overrides = (_Override * 2)()
+    overrides = (_Override * 2)()  # An empty entry ends the list.
     if offload.cpu_experts:
-        pattern = rf"blk\.({'|'.join(map(str, offload.cpu_experts))})\.ffn_\w+exps"
+        layers = "|".join(map(str, offload.cpu_experts))
+        pattern = rf"blk\.({layers})\.ffn_\w+exps"
         overrides[0] = _Override(pattern.encode(), bind("ggml_backend_cpu_buffer_type", ctypes.c_void_p)())
         options.tensor_buft_overrides = ctypes.addressof(overrides)
     return devices, shares, overrides
@@ -137,10 +152,10 @@ def _set_offload(options: Any, offload: Offload) -> tuple[Any, ...]:
 
 def _load(
     shards: Sequence[Path],
+    header: Header,
     options: Any,
     progress: Callable[[float], None] | None,
     call: Callable[..., Any],
-    header: Header | None = None,
 ) -> Any:
     with files_to_load(shards, header) as files, native_call() as hold:
         paths = (ctypes.c_char_p * len(files))(*map(os.fsencode, files))
@@ -148,7 +163,7 @@ def _load(
         def report(fraction: float, _: object) -> bool:
             if progress:
                 call_held(progress, fraction)
-            return hold.pending is None
+            return hold.pending is None  # Returning false stops the load, as after Ctrl-C.
 
         options.progress_callback = api.llama_progress_callback(report)
         handle = call(api.llama_model_load_from_splits, paths, len(paths), options)

@@ -20,26 +20,30 @@ _NODES_PER_KERNEL = 6
 
 
 def audit_kernels(model: Model, tokens: list[int]) -> Logits:
-    """Raise KernelsUnavailable unless all agree; return the logits, which llama.cpp alone computes here."""
+    """Raise `KernelsUnavailable` unless all our kernels agree with llama.cpp's.
+
+    Return the tokens' logits, which llama.cpp's kernels alone compute here.
+    """
     hook = hooking.new_hook(model)
-    errors: defaultdict[object, list[float]] = defaultdict(list)
+    differences: defaultdict[object, list[float]] = defaultdict(list)  # by kernel, one for each node
     failures: list[Exception] = []
 
     def observe(address: int, before: bool, _: object) -> bool:
+        """llama.cpp asks before each node whether we want to see it, and calls again once it is computed."""
         node = Tensor.from_address(address)
         kernel = hook.kernel_for(node) if all(node.ne) else None
         if before or not kernel:
             return kernel is not None
-        if len(errors[kernel]) < _NODES_PER_KERNEL:
+        if len(differences[kernel]) < _NODES_PER_KERNEL:
             theirs = _values(node)
-            ours, twin = np.zeros_like(theirs), Tensor.from_buffer_copy(node)
+            ours = np.zeros_like(theirs)
+            twin = Tensor.from_buffer_copy(node)
             twin.data = ours.ctypes.data
             try:
                 hook.run_alone(kernel, twin)
-            except Exception as error:  # it could not pass through llama.cpp
+            except Exception as error:  # An exception cannot pass through llama.cpp, so it is raised later.
                 failures.append(error)
-            sizes = np.linalg.norm(theirs, axis=1) + 1e-20
-            errors[kernel].append(float(np.median(np.linalg.norm(ours - theirs, axis=1) / sizes)))
+            differences[kernel].append(_relative_difference(ours, theirs))
         return True
 
     context = Context(model, ContextSize(256), observer=api.ggml_backend_sched_eval_callback(observe))
@@ -48,10 +52,19 @@ def audit_kernels(model: Model, tokens: list[int]) -> Logits:
         logits = context.decode(rows, len(rows)).copy()
     if failures:
         raise KernelsUnavailable(f"they do not compile: {failures[0]!r}")
-    for kernel, each in errors.items():
-        if np.isfinite(logits.max()) and not np.median(each) <= _TOLERANCE:
-            raise KernelsUnavailable(f"{kernel} differs from llama.cpp's by {np.median(each):.0%}")
+    if not np.isfinite(logits.max()):  # The model itself is damaged, which says nothing about the kernels.
+        return logits
+    for kernel, by_node in differences.items():
+        difference = np.median(by_node)
+        if np.isnan(difference) or difference > _TOLERANCE:
+            raise KernelsUnavailable(f"{kernel} differs from llama.cpp's by {difference:.0%}")
     return logits
+
+
+def _relative_difference(ours: NDArray[np.float32], theirs: NDArray[np.float32]) -> float:
+    """Return the median, over the rows, of the length of the difference as a share of the row's length."""
+    lengths = np.linalg.norm(theirs, axis=1) + 1e-20
+    return float(np.median(np.linalg.norm(ours - theirs, axis=1) / lengths))
 
 
 def _values(node: Tensor) -> NDArray[np.float32]:

@@ -1,8 +1,11 @@
-"""Asking llama.cpp from a process of its own. There, an abort only tells us what it cannot do."""
+"""The child process in which llama.cpp is tried out: what it is asked, and how it answers.
+
+If llama.cpp aborts there, that only tells us what it cannot do. The child prints a line of JSON as it enters
+each stage, and one more with its result or its error. `parent.py` starts it and reads those lines.
+"""
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -10,18 +13,18 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ...base import machine, storage
-from ...base.errors import CheckKilled, ServerLost, SpecdecError, gist
+from ...base.errors import ServerLost, SpecdecError
+from ...base.wording import Words
 from ...kernels.ggml import KernelsUnavailable
 from ..binding import library
 from ..binding.devices import Offload
 from ..binding.model import STOCK, Placement
-from ..binding.rpc import check_free
+from .portable_words import words_to_json
 
 KERNELS_STAGE = "kernels"
 HEAD_STAGE = "head"
 MODEL_STAGE = "model"
 SHARING_STAGE = "sharing"
-_STOPPED_FROM_OUTSIDE = (2, 9, 15)  # SIGINT, SIGKILL, SIGTERM
 
 
 @dataclass
@@ -38,16 +41,12 @@ class Probe:
 
     @property
     def placement(self) -> Placement:
-        return Placement(
-            self.threads,
-            self.offload,
-            STOCK if KERNELS_STAGE in self.failed else self.kernels,
-            self.yields_cores,
-        )
+        kernels = STOCK if KERNELS_STAGE in self.failed else self.kernels
+        return Placement(self.threads, self.offload, kernels, self.yields_cores)
 
     @property
     def identity(self) -> str:
-        """Changes with the files, the CPU or the build."""
+        """A string that changes with the model's files, the CPU, the build of llama.cpp and our own code."""
         paths = map(Path, (*self.shards, *self.head_shards))
         files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
         return repr((files, machine.cpu_name(), library.build_identity(), storage.source_version("llama")))
@@ -55,67 +54,49 @@ class Probe:
 
 @dataclass
 class Report:
-    """A line of the child's output: the stage that it is in, and in the end how that went."""
+    """How a child ended: the last stage that it entered, and its result or its error."""
 
     stage: str
     result: dict[str, Any] | None = None
-    error: str | None = None
+    error: Words | None = None
+    remedies: tuple[Words, ...] = ()
     server_lost: bool = False
     crashed: bool = False
 
-
-def ask_child(module: str, probe: Probe, announce: Callable[[str], None]) -> Report:
-    """Its last report. `announce` is told each stage."""
-    for endpoint in probe.offload.rpc:
-        check_free(endpoint)
-    # -P keeps the current folder, which may hold anyone's modules, off the child's path.
-    command = [sys.executable, "-P", "-m", f"{__package__}.{module}", json.dumps(asdict(probe))]
-    report, last_words = Report(MODEL_STAGE), b""
-    with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    ) as child:
-        try:
-            for line in child.stdout or ():
-                if not line.startswith(b'{"'):
-                    last_words = line
-                elif (report := Report(**json.loads(line))) == Report(report.stage):
-                    announce(report.stage)
-        except BaseException:
-            child.kill()
-            raise
-    # Neither says anything about a feature, so nothing may be stored.
-    if -child.returncode in _STOPPED_FROM_OUTSIDE:
-        raise CheckKilled(
-            "the first-use check was killed, perhaps for lack of memory", "close programs and retry"
-        )
-    if report.server_lost:
-        raise ServerLost(str(report.error))
-    if not (report.result or report.error):
-        cause = gist(last_words.decode(errors="replace")) or f"status {child.returncode}"
-        report.error, report.crashed = f"llama.cpp crashed on {probe.shards[0]}: {cause}", True
-    return report
-
-
-_stages = [MODEL_STAGE]
+    def failure(self) -> SpecdecError:
+        """Return the child's error, which each interface can word in its own way."""
+        kind = ServerLost if self.server_lost else SpecdecError
+        return kind(self.error or "the first-use check gave no result", *self.remedies)
 
 
 def enter(stage: str) -> None:
-    """In the child."""
-    _stages.append(stage)
-    _send(Report(stage))
+    """Tell the parent which stage a failure from now on belongs to."""
+    _send(stage=stage)
 
 
 def answer_parent(measure: Callable[[Probe], Any]) -> NoReturn:
-    """The child's whole life. `measure` returns a dataclass."""
-    os.environ["GGML_NO_BACKTRACE"] = "1"  # or ggml starts a debugger when it aborts
-    asked = json.loads(sys.argv[1])
-    asked["offload"] = Offload(**{name: tuple(value) for name, value in asked["offload"].items()})
+    """Run `measure` on the parent's probe, send back the dataclass that it returns, and exit."""
+    os.environ["GGML_NO_BACKTRACE"] = "1"  # Otherwise ggml starts a debugger when it aborts.
+    fields = json.loads(sys.argv[1])
+    fields["offload"] = Offload(**{name: tuple(value) for name, value in fields["offload"].items()})
     try:
-        _send(Report(MODEL_STAGE, asdict(measure(Probe(**asked)))))
-    except (SpecdecError, KernelsUnavailable) as error:
-        _send(Report(_stages[-1], error=str(error), server_lost=isinstance(error, ServerLost)))
-    os._exit(0)  # freeing a GPU's buffers at exit can crash, and gains nothing
+        result = measure(Probe(**fields))
+    except KernelsUnavailable as reason:
+        _send_error(SpecdecError(str(reason)))
+    except SpecdecError as error:
+        _send_error(error)
+    else:
+        _send(result=asdict(result))
+    os._exit(0)  # Freeing a GPU's buffers at exit can crash, and gains nothing.
 
 
-def _send(report: Report) -> None:
-    print(json.dumps(asdict(report)), flush=True)
+def _send_error(error: SpecdecError) -> None:
+    _send(
+        error=words_to_json(error.cause),
+        remedies=[words_to_json(remedy) for remedy in error.remedies],
+        server_lost=isinstance(error, ServerLost),
+    )
+
+
+def _send(**message: Any) -> None:
+    print(json.dumps(message), flush=True)

@@ -1,13 +1,12 @@
 """The memory that a model will take. llama.cpp is asked, in a child process, without allocating any of it."""
 
+import bisect
 import contextlib
 import json
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 from ...base import storage
-from ...base.errors import SpecdecError
 from ..binding.breakdown import memory_breakdown
 from ..binding.context import Context
 from ..binding.devices import find_devices
@@ -15,78 +14,101 @@ from ..binding.library import api
 from ..binding.model import Model
 from ..cache.rollback import SNAPSHOTS, TREE
 from ..cache.sizing import context_size, longest_full_window
-from .child import MODEL_STAGE, Probe, answer_parent, ask_child, enter
+from .child import MODEL_STAGE, Probe, answer_parent, enter
+from .parent import ask_child
 
-_ACCOUNTING = "accounting"
+_ACCOUNTING_STAGE = "accounting"
 _NO_LIMIT = 1 << 40
 
 
 @dataclass
 class Footprint:
-    """Bytes on each device, and last in RAM."""
+    """A model's memory in bytes. A list of bytes has an entry for each device, and a last one for the RAM.
+
+    It is measured at a few sizes of context. Between and past those, it grows in a straight line.
+    """
 
     weights: list[int]
-    cells: list[int]  # sizes of context; between and past them, the rest grows in a straight line
-    states: list[list[int]]  # all but the weights, for each size
+    cells: list[int]  # the sizes of context that were measured, smallest first
+    states: list[list[int]]  # for each of those sizes, all the bytes but the weights
 
     def state(self, cells: int) -> list[int]:
-        index = min(sum(each < cells for each in self.cells[1:]), len(self.cells) - 2)
-        share = max(cells - self.cells[index], 0) / (self.cells[index + 1] - self.cells[index])
-        return [round(low + share * (high - low)) for low, high in zip(*self.states[index : index + 2])]
+        """Return the bytes that a context of this size takes beside the weights."""
+        upper = bisect.bisect_left(self.cells, cells, 1, len(self.cells) - 1)
+        lower = upper - 1
+        share = max(cells - self.cells[lower], 0) / (self.cells[upper] - self.cells[lower])
+        return [
+            round(low + share * (high - low)) for low, high in zip(self.states[lower], self.states[upper])
+        ]
 
     def cell_bytes(self, long: bool) -> float:
-        """A `long` context keeps only one window of its sliding-window layers."""
-        first, second = (-2, -1) if long else (0, 1)
-        return max(
-            (sum(self.states[second]) - sum(self.states[first])) / (self.cells[second] - self.cells[first]), 1
-        )
+        """Return the bytes of one more cell.
+
+        In a `long` context, sliding-window layers keep only their window, so a cell costs less.
+        """
+        lower = len(self.cells) - 2 if long else 0
+        upper = lower + 1
+        added_bytes = sum(self.states[upper]) - sum(self.states[lower])
+        added_cells = self.cells[upper] - self.cells[lower]
+        return max(added_bytes / added_cells, 1)
 
     def most_cells(self, places: list[int], room: int) -> int:
-        """The context that these places together hold in so many bytes, as they do every smaller one."""
-        points = [
-            (cells, sum(state[each] for each in places)) for cells, state in zip(self.cells, self.states)
-        ]
-        for index, ((start, low), (end, high)) in enumerate(pairwise(points), 2):
-            if high > room or index == len(points):
-                return (
-                    max(start + (room - low) * (end - start) // (high - low), 0)
-                    if high > low
-                    else _NO_LIMIT * (low <= room)
-                )
-        return 0
+        """Return the size up to which every context fits in `room` bytes, summed over these places.
+
+        A place is an index into the lists of bytes.
+        """
+        totals = [sum(state[place] for place in places) for state in self.states]
+        upper = 1
+        while upper < len(totals) - 1 and totals[upper] <= room:
+            upper += 1
+        lower = upper - 1
+        added_bytes = totals[upper] - totals[lower]
+        added_cells = self.cells[upper] - self.cells[lower]
+        if added_bytes <= 0:
+            return _NO_LIMIT if totals[lower] <= room else 0
+        return max(self.cells[lower] + (room - totals[lower]) * added_cells // added_bytes, 0)
 
 
 def load_footprint(probe: Probe, device_names: list[str]) -> Footprint | None:
-    """None if llama.cpp cannot give an account on this system."""
+    """Return None if llama.cpp cannot give an account of its memory on this system."""
     key = repr(("footprint", probe.identity, probe.offload, probe.kernels, device_names))
-    if (stored := storage.read_entry("profiles", key)) is None:
+    stored = storage.read_entry("profiles", key)
+    if stored is None:
         report = ask_child("footprint", probe, lambda _: None)
-        if not report.result and report.stage != _ACCOUNTING:
-            raise SpecdecError(str(report.error))
-        storage.write_entry("profiles", key, stored := json.dumps(report.result).encode())
-    return Footprint(**json.loads(stored)) if json.loads(stored) else None
+        if not report.result and report.stage != _ACCOUNTING_STAGE:
+            raise report.failure()
+        stored = json.dumps(report.result).encode()
+        storage.write_entry("profiles", key, stored)
+    fields = json.loads(stored)
+    return Footprint(**fields) if fields else None
 
 
 def measure(probe: Probe) -> Footprint:
-    paths = [Path(each) for each in probe.shards]
-    with contextlib.closing(
-        Model(paths, probe.placement, probe.head_shards == probe.shards, allocated=False)
-    ) as model:
+    shards = [Path(shard) for shard in probe.shards]
+    has_own_head = probe.head_shards == probe.shards
+    # With an observer, a context does not load our kernels, which would only cost time here.
+    idle_observer = api.ggml_backend_sched_eval_callback(lambda *_: False)
+    with contextlib.closing(Model(shards, probe.placement, has_own_head, allocated=False)) as model:
         devices = find_devices(probe.offload.rpc) if probe.placement.gpu_layers else []
-        bend = int(longest_full_window(model)) if model.window else 4096
-        sizes, usages = [256, bend, *[bend + 256] * bool(model.window), 4 * bend], []
-        unused = api.ggml_backend_sched_eval_callback(
-            lambda *_: False
-        )  # in place of our kernels, which cost time to load
+        rollback = SNAPSHOTS if model.recurrent else TREE
+        sizes = _sizes_to_measure(model)
+        states = []
         for cells in sizes:
-            shape = context_size(model, SNAPSHOTS if model.recurrent else TREE, cells)
-            with contextlib.closing(Context(model, shape, observer=unused)) as context:
-                enter(_ACCOUNTING)
-                usages.append(memory_breakdown(context, devices))
+            context = Context(model, context_size(model, rollback, cells), observer=idle_observer)
+            with contextlib.closing(context):
+                enter(_ACCOUNTING_STAGE)
+                usages = memory_breakdown(context, devices)
                 enter(MODEL_STAGE)
-    return Footprint(
-        [each.weights for each in usages[0]], sizes, [[each.state for each in usage] for usage in usages]
-    )
+            states.append([usage.state for usage in usages])
+    return Footprint([usage.weights for usage in usages], sizes, states)
+
+
+def _sizes_to_measure(model: Model) -> list[int]:
+    if not model.window:
+        return [256, 4096, 4 * 4096]
+    # Past this size, sliding-window layers keep only their window, so both sides of it are measured.
+    bend = int(longest_full_window(model))
+    return [256, bend, bend + 256, 4 * bend]
 
 
 if __name__ == "__main__":

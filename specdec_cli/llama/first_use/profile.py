@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...base import cores, storage
-from ...base.errors import SpecdecError
 from ...engine.costs import Costs
 from ...kernels.ggml import KernelsUnavailable
 from ...kernels.schedule import Schedule
@@ -16,12 +15,13 @@ from ..binding import hooking
 from ..binding.devices import Device
 from ..binding.model import STOCK
 from ..cache.rollback import CHECKPOINT, ROLLBACKS, Rollback
-from .child import HEAD_STAGE, KERNELS_STAGE, MODEL_STAGE, Probe, ask_child
+from .child import HEAD_STAGE, KERNELS_STAGE, MODEL_STAGE, Probe
+from .parent import ask_child
 
-_USUAL_AGREEMENT = 0.65
-_SLOWEST_DRAFT = 0.7  # of the target's time for a pass
-_FAILURE_SECONDS = 24 * 3600  # for which a feature that failed twice running is not tried again
-_NEARBY = 0.02  # seconds to ask a server something, connecting included
+_USUAL_AGREEMENT = 0.65  # how often a typical draft's first choice is its target's
+_SLOWEST_DRAFT = 0.7  # A draft's pass may take at most this share of the target's.
+_FAILURE_SECONDS = 24 * 3600  # A feature that failed twice running is not tried again for this long.
+_NEARBY_SECONDS = 0.02  # An RPC server that answers within this time, connecting included, counts as near.
 STAGES = {
     MODEL_STAGE: "Measuring the cost of a pass",
     KERNELS_STAGE: "Compiling and checking kernels",
@@ -38,19 +38,19 @@ class Profile:
     width_invariant: bool
     cell_invariant: bool  # logits do not depend on which cells a sequence got, or on its neighbours
     rounding: float  # the largest change of a logit that came from the batch's width alone
-    seconds: list[tuple[int, float]]  # of one pass, by width
+    seconds: list[tuple[int, float]]  # the time of one pass, by width
     checkpoint_seconds: float
     rebuild_seconds: float  # what a change of width costs; on a GPU, much of a pass
     disturbed: bool  # other programs were busy during the timing, so it is repeated at a quiet moment
-    predictions: dict[str, str]  # after each start of a built-in text; a draft that shares none is useless
+    predictions: dict[str, str]  # the likeliest token after each start of a built-in text
     head_seconds: list[tuple[int, float]]
-    failed: dict[str, str]
-    expires: float = math.inf
+    failed: dict[str, str]  # the features that do not work, and why
+    expires: float = math.inf  # the time from which the model is measured again
     origin: str = ""  # the files, the devices and the build: what the logits depend on
 
     @property
     def token_seconds(self) -> float:
-        """Of a pass with no guesses."""
+        """The time of a pass with no guesses."""
         return dict(self.seconds)[1]
 
     def costs(self, rollback: Rollback, adaptive: bool) -> Costs:
@@ -61,17 +61,18 @@ class Profile:
         return self.token_seconds > _SLOWEST_DRAFT * target.token_seconds
 
     def agreement(self, draft: Profile) -> float:
-        """A first estimate of how often a draft is right. A short text cannot rule a real draft out."""
-        pairs = [
-            sorted((ours, draft.predictions[at]))
-            for at, ours in self.predictions.items()
-            if at in draft.predictions
-        ]
-        # With other vocabularies, one's token may be just the start of the other's.
-        same = sum(longer.startswith(shorter) and bool(shorter.strip()) for shorter, longer in pairs) / max(
-            len(pairs), 1
-        )
-        return min(2 * same, (same + _USUAL_AGREEMENT) / 2)
+        """Return a first estimate of how often the draft is right."""
+        starts = self.predictions.keys() & draft.predictions.keys()
+        agreed = [start for start in starts if _agree(self.predictions[start], draft.predictions[start])]
+        share = len(agreed) / max(len(starts), 1)
+        # The text is short, so the share is drawn towards the usual one, unless it is close to nothing.
+        return min(2 * share, (share + _USUAL_AGREEMENT) / 2)
+
+
+def _agree(first: str, second: str) -> bool:
+    """With different vocabularies, one model's token may be just the start of the other's."""
+    shorter, longer = sorted((first, second), key=len)
+    return longer.startswith(shorter) and bool(shorter.strip())
 
 
 def load_profile(
@@ -81,33 +82,53 @@ def load_profile(
     announce: Callable[[str], None],
     remeasure: bool = False,
 ) -> Profile:
-    """The probe's kernels are `STOCK`, or anything else for the best of ours."""
-    machine_code, probe = "", replace(probe, failed={})
+    """Return the stored profile, after measuring it if need be.
+
+    If the probe's kernels are not `STOCK`, the best of ours for this machine are used.
+    """
+    probe = replace(probe, failed={})
+    machine_code = ""
     if probe.kernels != STOCK:
         try:
             probe.kernels, machine_code = hooking.host_kernels()
         except KernelsUnavailable as reason:
-            probe.kernels, probe.failed[KERNELS_STAGE] = STOCK, str(reason)
-    origin = repr((probe.identity, machine_code, probe.failed, [each.name for each in devices]))
-    key, known = repr((origin, probe.threads, _likeness(probe, devices, layers))), dict(probe.failed)
-    stored = json.loads(storage.read_entry("profiles", key) or "{}")
-    stale = not stored or time.time() >= stored["expires"]
-    if remeasure or stale or (stored["disturbed"] and _is_quiet_now(probe.threads)):
-        before, stored = stored.get("failed", {}), _measure(probe, announce)
-        if stored["failed"] != known:  # it may have been a passing failure, so the next run tries again
-            stored["expires"] = time.time() + _FAILURE_SECONDS * (stored["failed"].keys() == before.keys())
-        storage.write_entry("profiles", key, json.dumps(stored).encode())
-    stored |= {"rollback": ROLLBACKS[stored["rollback"]["name"]], "schedule": Schedule(*stored["schedule"])}
-    return Profile(**stored | {"origin": origin + repr(probe.offload)})
+            probe.kernels = STOCK
+            probe.failed[KERNELS_STAGE] = str(reason)
+    origin = repr((probe.identity, machine_code, probe.failed, [device.name for device in devices]))
+    key = repr((origin, probe.threads, _rough_placement(probe, devices, layers)))
+
+    fields = json.loads(storage.read_entry("profiles", key) or "{}")
+    if remeasure or _is_stale(fields, probe.threads):
+        failed_last_time = fields.get("failed", {})
+        ruled_out = dict(probe.failed)
+        fields = _measure(probe, announce)
+        if fields["failed"] != ruled_out:
+            # A first failure may be a passing one, so the next run tries again.
+            failed_twice = fields["failed"].keys() == failed_last_time.keys()
+            fields["expires"] = time.time() + (_FAILURE_SECONDS if failed_twice else 0)
+        storage.write_entry("profiles", key, json.dumps(fields).encode())
+
+    fields["rollback"] = ROLLBACKS[fields["rollback"]["name"]]
+    fields["schedule"] = Schedule(*fields["schedule"])
+    fields["origin"] = origin + repr(probe.offload)
+    return Profile(**fields)
 
 
-def _likeness(probe: Probe, devices: Sequence[Device], layers: int) -> tuple[Any, ...]:
-    """Placements of about the same cost share a profile, which so outlasts small changes in free memory."""
-    eighths = [
-        math.floor(8 * count / layers)
-        for count in (probe.placement.gpu_layers, len(probe.offload.cpu_experts))
-    ]
-    return eighths, [int(math.log(max(each.round_trip / _NEARBY, 1), 3)) for each in devices]
+def _is_stale(fields: dict[str, Any], threads: int) -> bool:
+    if not fields or time.time() >= fields["expires"]:
+        return True
+    return bool(fields["disturbed"]) and _is_quiet_now(threads)
+
+
+def _rough_placement(probe: Probe, devices: Sequence[Device], layers: int) -> tuple[list[int], list[int]]:
+    """Round a placement off, so that one profile still serves after a small change in free memory.
+
+    Counts of layers become eighths of the model, and the delays of servers become powers of three.
+    """
+    counts = (probe.placement.gpu_layers, len(probe.offload.cpu_experts))
+    eighths = [8 * count // layers for count in counts]
+    delays = [int(math.log(max(device.round_trip / _NEARBY_SECONDS, 1), 3)) for device in devices]
+    return eighths, delays
 
 
 def _is_quiet_now(threads: int) -> bool:
@@ -118,17 +139,21 @@ def _is_quiet_now(threads: int) -> bool:
 
 def _measure(probe: Probe, announce: Callable[[str], None]) -> dict[str, Any]:
     """Try again without each feature that fails, until only the model itself is left to blame."""
+
+    def announce_stage(stage: str) -> None:
+        announce(STAGES.get(stage, "Checking that guesses roll back"))
+
     while True:
-        report = ask_child(
-            "probe", probe, lambda stage: announce(STAGES.get(stage, "Checking that guesses roll back"))
-        )
+        report = ask_child("probe", probe, announce_stage)
         if report.result:
             return report.result
-        stage, reason = report.stage, str(report.error)
+        stage = report.stage
         if stage == MODEL_STAGE and report.crashed and probe.placement.kernels != STOCK:
             stage = KERNELS_STAGE
         if stage == MODEL_STAGE or stage in probe.failed:
-            raise SpecdecError(reason)
+            raise report.failure()
+        reason = str(report.failure())
         if stage == HEAD_STAGE and report.crashed:
-            reason = f"llama.cpp cannot pass this target's hidden states to it ({reason.rpartition(': ')[2]})"
+            detail = reason.rpartition(": ")[2]
+            reason = f"llama.cpp cannot pass this target's hidden states to it ({detail})"
         probe.failed[stage] = reason
