@@ -9,14 +9,15 @@ import subprocess
 import sys
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_size_t, c_void_p, cast
 
+lazy from processes import wait_for
+
+from specdec_cli.llama.binding import symbols
 from specdec_cli.llama.binding.library import bind
 
 
 @contextlib.contextmanager
 def rpc_server(free_bytes=1 << 32, largest_buffer=1 << 40):
     """Yield its endpoint, and its process."""
-    from processes import wait_for
-
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
@@ -36,7 +37,7 @@ def rpc_server(free_bytes=1 << 32, largest_buffer=1 << 40):
 def serve(port, free_bytes, largest_buffer):
     """A device and a buffer type each begin with their table of functions, in which some are replaced."""
     device = c_void_p(bind("ggml_backend_dev_by_type", c_void_p, c_size_t)(0))
-    buffer_type = cast(bind("ggml_backend_cpu_buffer_type", c_void_p)(), POINTER(c_void_p))
+    buffer_type = cast(symbols.ggml_backend_cpu_buffer_type(), POINTER(c_void_p))
     Allocate = CFUNCTYPE(c_void_p, c_void_p, c_size_t)
     allocate = Allocate(buffer_type[1])
 

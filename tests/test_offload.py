@@ -10,7 +10,7 @@ from tiny_heads import eagle, mirrored
 from tiny_models import CYCLE
 
 from specdec_cli import open_session
-from specdec_cli.llama.binding import rpc
+from specdec_cli.llama.binding import rpc, symbols
 from specdec_cli.llama.binding.library import api
 
 needs_rpc = pytest.mark.skipif(not api.llama_supports_rpc(), reason="llama.cpp was built without RPC")
@@ -41,12 +41,10 @@ def test_trees_growth_and_batches_keep_the_text(tiny, two, eager, kind, layers):
         reply = session.generate("Go", seed=1).wait()
         assert session.engines.cache.takes_trees == (kind != "qwen35") and reply.statistics.accepted > 200
         assert (len(reply.token_ids), reply.finish_reason) == (len(expected), "context")
-        assert reply.token_ids[:40] == expected[:40] and (
-            reply.token_ids == expected or not session.target.profile.width_invariant
-        )
-        assert [each.token_ids for each in session.batch(["Go"] * 2, seed=1, max_tokens=20)] == [
-            expected[:20]
-        ] * 2
+        assert reply.token_ids[:40] == expected[:40]
+        assert reply.token_ids == expected or not session.target.profile.width_invariant
+        replies = session.batch(["Go"] * 2, seed=1, max_tokens=20)
+        assert [reply.token_ids for reply in replies] == [expected[:20]] * 2
 
 
 @needs_rpc
@@ -60,18 +58,15 @@ def test_a_head_goes_with_its_target(tiny, two, eager):
 
 @needs_rpc
 def test_verify_and_bench(specdec, tiny, two, tmp_path):
-    (prompts := tmp_path / "prompts.txt").write_text("Go\nAgain\n")
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text("Go\nAgain\n")
     arguments = ("-m", tiny(), "-md", tiny(blur=0.1), "--rpc", two, "--prompts", prompts, "-n", 16, "--json")
     report = specdec("verify", *arguments).json
-    assert (
-        report["promise_kept"]
-        and report["accepted"]
-        and two.partition(",")[2] in report["machine"]["backend"]
-    )
-    assert {each["name"].endswith("on the CPU") for each in specdec("bench", *arguments).json["ranking"]} == {
-        True,
-        False,
-    }
+    assert report["promise_kept"]
+    assert report["accepted"]
+    assert two.partition(",")[2] in report["machine"]["backend"]
+    ranking = specdec("bench", *arguments).json["ranking"]
+    assert {entry["name"].endswith("on the CPU") for entry in ranking} == {True, False}
 
 
 @needs_rpc
@@ -79,8 +74,10 @@ def test_layers_make_room_for_the_context_or_the_prompt(specdec, tiny):
     model = tiny(context=100_000)
     with rpc_server(20 * MIB) as (endpoint, _):
         short, long = (placed(specdec, model, endpoint, *options) for options in ((), ("-c", 60_000)))
-        assert [each["layers"] for each in short["device_memory"]] == [3] and 4096 < short["context"] < 30_000
-        assert sum(each["layers"] for each in long["device_memory"]) < 3 and long["context"] == 60_000
+        assert [device["layers"] for device in short["device_memory"]] == [3]
+        assert 4096 < short["context"] < 30_000
+        assert sum(device["layers"] for device in long["device_memory"]) < 3
+        assert long["context"] == 60_000
         arguments = ("run", "-m", model, "--rpc", endpoint, "--plain", "-n", 2, "--json")
         assert specdec(*arguments, "-c", 60_000, "-ngl", 99, "Go").fails_with(endpoint, "lower --gpu-layers")
         with open_session(model, rpc=endpoint, expected_tokens=60_000) as session:
@@ -102,10 +99,8 @@ def test_experts_leave_the_device_before_layers_do(specdec, tiny):
 @needs_rpc
 def test_a_reply_that_outgrows_its_device_ends_with_its_text(specdec, tiny):
     model = tiny(context=100_000)
-    with rpc_server(largest_buffer=5 * MIB) as (
-        endpoint,
-        _,
-    ):  # far less than it says, as if others took the rest
+    # The server gives far less than it says it has, as if others took the rest.
+    with rpc_server(largest_buffer=5 * MIB) as (endpoint, _):
         record = specdec("run", "-m", model, "--rpc", endpoint, "--plain", "--json", "x" * 100).json
         assert record["finish_reason"] == "context" and len(record["token_ids"]) > 500
         assert specdec("run", "-m", model, "--rpc", endpoint, "--plain", "x" * 30_000).fails_with(
@@ -129,18 +124,16 @@ def test_a_server_that_dies_costs_no_text(tiny, tmp_path):
         first = process.stdout.raw.read(1)
         server.kill()
         out, err = process.communicate(timeout=60)
-    assert (process.returncode, err.count(b"\n")) == (
-        1,
-        1,
-    ) and b"RPC server stopped answering; restart" in err
-    assert json.loads((tmp_path / "talk").read_text())[1]["content"].rstrip("\n") == (
-        first + out
-    ).decode().rstrip("\n")
+    assert process.returncode == 1
+    assert err.count(b"\n") == 1
+    assert b"RPC server stopped answering; restart" in err
+    saved = json.loads((tmp_path / "talk").read_text())[1]["content"]
+    assert saved.rstrip("\n") == (first + out).decode().rstrip("\n")
 
 
 @needs_rpc
 def test_a_server_that_is_absent_or_busy_gets_one_line(specdec, tiny, monkeypatch):
-    monkeypatch.setattr(rpc, "_SECONDS", 0.5)
+    monkeypatch.setattr(rpc, "_TIMEOUT_SECONDS", 0.5)
     with (
         rpc_server() as (endpoint, _),
         socket.create_connection(("127.0.0.1", int(endpoint.partition(":")[2]))),
@@ -153,8 +146,7 @@ def test_a_server_that_is_absent_or_busy_gets_one_line(specdec, tiny, monkeypatc
 
 def test_a_bad_address_or_a_build_without_rpc_gets_one_line(specdec, tiny, monkeypatch):
     assert specdec("run", "-m", tiny(), "--rpc", "localhost", "Go").fails_with("HOST:PORT")
-    bind = rpc.bind
-    monkeypatch.setattr(rpc, "bind", lambda name, *types: bind(name + "_absent", *types))
+    monkeypatch.setattr(symbols, "ggml_backend_rpc_add_server", None)
     assert specdec("run", "-m", tiny(), "--rpc", "127.0.0.1:1", "Go").fails_with(
         "without RPC", "-DGGML_RPC=on"
     )

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import SMALL_REAL_MODEL
 from huggingface_hub import hf_hub_download
+from real_models import SMALL_REAL_MODEL
 
 from specdec_cli import open_session
 from specdec_cli.api.session import Session
@@ -30,10 +30,8 @@ def test_speculation_changes_no_token(real, eager, quant, draft, temp):
         assert session.target.profile.kernels != "stock" and session.target.profile.width_invariant
         with contextlib.closing(Session(session.target, None, plain=True)) as plain:
             for prompt in PROMPTS[1:3]:
-                fast, slow = (
-                    each.generate(prompt, temp=temp, seed=5, max_tokens=40).wait()
-                    for each in (session, plain)
-                )
+                fast = session.generate(prompt, temp=temp, seed=5, max_tokens=40).wait()
+                slow = plain.generate(prompt, temp=temp, seed=5, max_tokens=40).wait()
                 assert fast.token_ids == slow.token_ids
                 assert fast.statistics.drafted > fast.statistics.accepted > slow.statistics.drafted
 
@@ -59,12 +57,12 @@ def log_distributions(path, kernels):
 
 def test_our_kernels_are_as_close_to_f16_as_llama_cpps(real):
     exact = log_distributions(real("F16"), "stock")
+
+    def divergence(quant, kernels):
+        return (np.exp(exact) * (exact - log_distributions(real(quant), kernels))).sum()
+
     for quant in ("Q8_0", "Q4_K_M"):
-        ours, stock = (
-            (np.exp(exact) * (exact - log_distributions(real(quant), each))).sum()
-            for each in ("auto", "stock")
-        )
-        assert 0 < ours <= 1.1 * stock
+        assert 0 < divergence(quant, "auto") <= 1.1 * divergence(quant, "stock")
 
 
 def test_a_wrong_kernel_fails_the_first_use_check(real, monkeypatch, tmp_path):
@@ -91,6 +89,6 @@ def test_the_converted_model_has_the_hubs_tokens_and_talks_sense(real):
     ids = json.loads(Path(hf_hub_download(SMALL_REAL_MODEL, "tokenizer.json")).read_bytes())["model"]["vocab"]
     with open_session(real("F16")) as session:
         pieces = ["It", "'s", "ĠParis", "Ġ", "1", "9", "Ċ"]
-        assert session.tokenizer.encode("It's Paris 19\n", control=False) == [ids[each] for each in pieces]
+        assert session.tokenizer.encode("It's Paris 19\n", control=False) == [ids[piece] for piece in pieces]
         reply = session.generate("What is the capital of France?", temp=0, max_tokens=12)
         assert "Paris" in reply.wait().text

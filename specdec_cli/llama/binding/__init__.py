@@ -1,1 +1,1 @@
-"""llama.cpp's models, contexts and tokenizers as Python objects. Only this package imports `llama_cpp`."""
+"""llama.cpp's models, contexts and tokenizers as Python objects."""

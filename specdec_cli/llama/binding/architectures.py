@@ -1,19 +1,19 @@
 """Which model architectures this build of llama.cpp has. It offers no list, so it is shown each name."""
 
-from ctypes import c_char_p, c_void_p
 from functools import cache
 
-from .library import api, bind, log, native_call
+from . import symbols
+from .library import api, log, native_call
+
+_UNKNOWN_IN_LOG = "unknown model architecture"
 
 
 @cache
 def is_known(architecture: str) -> bool:
-    """A model with nothing but this name never loads, and the reason tells."""
-    metadata, options = bind("gguf_init_empty", c_void_p)(), api.llama_model_default_params()
-    set_text = bind("gguf_set_val_str", None, c_void_p, c_char_p, c_char_p)
-    set_text(metadata, b"general.architecture", architecture.encode())
-    load = bind("llama_model_init_from_user", c_void_p, c_void_p, c_void_p, c_void_p, api.llama_model_params)
+    """Try to load a model that has only this architecture's name. That fails, and the log says why."""
+    metadata = symbols.gguf_init_empty()
+    symbols.gguf_set_val_str(metadata, b"general.architecture", architecture.encode())
     with native_call():
-        load(metadata, None, None, options)
-    bind("gguf_free", None, c_void_p)(metadata)
-    return "unknown model architecture" not in log.reason()
+        symbols.llama_model_init_from_user(metadata, None, None, api.llama_model_default_params())
+    symbols.gguf_free(metadata)
+    return _UNKNOWN_IN_LOG not in log.reason()

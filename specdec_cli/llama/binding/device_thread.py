@@ -5,7 +5,6 @@ must not return. So the thread that meets the failure stays in the hook for good
 another thread, gets an exception.
 """
 
-import ctypes
 import queue
 import sys
 import threading
@@ -18,9 +17,9 @@ from typing import Any
 from ...base.errors import DeviceLost, ServerLost, gist
 from ...base.signals import holding
 from ...base.wording import Option
-from .library import bind, log
+from . import symbols
+from .library import log
 
-_AbortHook = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _PATIENCE = 2.0  # seconds that Ctrl-C waits for a call, which may hang on the network
 
 
@@ -29,8 +28,8 @@ class _DeviceThread:
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._lost: Future[DeviceLost] = Future()
         self._thread = threading.Thread(target=self._serve, name="devices", daemon=True)
-        self._hook = _AbortHook(self._on_abort)
-        bind("ggml_set_abort_callback", ctypes.c_void_p, _AbortHook)(self._hook)
+        self._hook = symbols.AbortCallback(self._on_abort)
+        symbols.ggml_set_abort_callback(self._hook)
         self._thread.start()
 
     def call[Result](self, function: Callable[[], Result]) -> Result:
@@ -41,7 +40,7 @@ class _DeviceThread:
                 self._calls.put((outcome, function))
             while not wait(awaited, _PATIENCE, "FIRST_COMPLETED").done:
                 if hold.pending and not wait(awaited, _PATIENCE, "FIRST_COMPLETED").done:
-                    self._lose(DeviceLost("a call to a device was given up; start the program again"))
+                    self._lose(DeviceLost("a call to a device was given up", "start the program again"))
         if self._lost.done():
             raise self._lost.result()
         return outcome.result()
@@ -57,15 +56,17 @@ class _DeviceThread:
     def _on_abort(self, words: bytes) -> None:
         message = words.decode(errors="replace")
         if "RPC" in message:
-            self._lose(ServerLost("an RPC server stopped answering; restart it, and then this command"))
+            self._lose(ServerLost("an RPC server stopped answering", "restart it, and then this command"))
         elif threading.current_thread() is self._thread:
-            cause = f"{gist(message.partition(': ')[2])}: {log.reason()}"
+            _, _, detail = message.partition(": ")  # The message starts with a source file and a line.
+            cause = f"{gist(detail)}: {log.reason()}"
             self._lose(
                 DeviceLost(f"the GPU failed ({cause})", t"lower {Option('gpu_layers')} or {Option('ctx')}")
             )
         else:
-            return print(message, file=sys.stderr)  # as ggml would, before it aborts
-        while True:
+            print(message, file=sys.stderr)  # ggml would print this too, before it aborts.
+            return
+        while True:  # If the hook returned, ggml would abort the process.
             time.sleep(3600)
 
     def _lose(self, error: DeviceLost) -> None:
@@ -74,11 +75,12 @@ class _DeviceThread:
 
 
 def on_device_thread[Result](function: Callable[..., Result], *arguments: Any) -> Result:
-    """After a `DeviceLost`, every later call raises it too."""
+    """Call the function there and wait for it. After a `DeviceLost`, every later call raises it too."""
     return _device_thread().call(partial(function, *arguments))
 
 
 def directly[Result](function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call the function on this thread, which will do for a model that is wholly on the CPU."""
     return function(*arguments)
 
 

@@ -1,100 +1,92 @@
 """The back ends in this build of llama.cpp."""
 
 import contextlib
-import ctypes
 import platform
 from collections.abc import Iterator, Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import byref
 from dataclasses import dataclass
 from time import perf_counter
 from typing import NamedTuple
 
+from . import symbols
 from .device_thread import on_device_thread
-from .library import bind, native_call
+from .library import native_call
 from .rpc import server_devices
 
-_GPU, _INTEGRATED_GPU, _ACCELERATOR = 1, 2, 3
+# Values of ggml's `ggml_backend_dev_type`.
+_GPU = 1
+_INTEGRATED_GPU = 2
+_ACCELERATOR = 3
 
 
 class Device(NamedTuple):
     handle: int
     name: str
     free_bytes: int
-    shares_ram: bool = False  # what it holds is missing from the RAM too
-    round_trip: float = 0.0  # seconds, to an RPC server
+    shares_ram: bool = False  # whether its memory is part of the machine's RAM
+    round_trip: float = 0.0  # the seconds that an RPC server takes to answer
 
 
 @dataclass(frozen=True)
 class Offload:
-    """What of a model is not on the CPU."""
+    """The parts of a model that run on other devices than the CPU."""
 
     rpc: tuple[str, ...] = ()
-    layers: tuple[int, ...] = ()  # on each of `find_devices(rpc)`; the output counts as one more
+    layers: tuple[int, ...] = ()  # how many each of `find_devices(rpc)` takes; the output counts as a layer
     cpu_experts: tuple[int, ...] = ()  # layers whose experts stay in RAM
 
 
 ON_CPU = Offload()
 
 
-class _Properties(ctypes.Structure):
-    _fields_ = [
-        ("name", c_char_p),
-        ("description", c_char_p),
-        ("free_bytes", c_size_t),
-        ("total_bytes", c_size_t),
-        ("kind", c_int),
-        ("id", c_char_p),
-        ("abilities", ctypes.c_char * 64),
-    ]
-
-
 @native_call()
 def find_devices(rpc: Sequence[str]) -> list[Device]:
-    """In llama.cpp's order: RPC servers, and then discrete GPUs or, only without any, integrated ones."""
-    found = []
-    for handle in (device for endpoint in rpc for device in server_devices(endpoint)):
-        started, properties = perf_counter(), _properties(handle)
-        found.append(
-            Device(handle, _name(properties), properties.free_bytes, False, perf_counter() - started)
-        )
-    seen = set()  # two back ends may show the same card
+    """Return the devices in llama.cpp's order: those of these RPC servers, and then this machine's GPUs."""
+    remote = [_remote_device(handle) for endpoint in rpc for handle in server_devices(endpoint)]
+    return remote + _local_gpus()
+
+
+def _remote_device(handle: int) -> Device:
+    started = perf_counter()
+    properties = _properties(handle)
+    return Device(handle, _name(properties), properties.free_bytes, round_trip=perf_counter() - started)
+
+
+def _local_gpus() -> list[Device]:
+    """Like llama.cpp, use integrated GPUs only if there is no discrete one."""
+    is_apple_silicon = platform.system() == "Darwin" and platform.machine() == "arm64"
+    by_card: dict[bytes | int, Device] = {}  # Two back ends may show the same card, and the first is used.
     for handle in _devices(_GPU) or _devices(_INTEGRATED_GPU):
         properties = _properties(handle)
-        unified = properties.kind == _INTEGRATED_GPU or (platform.system(), platform.machine()) == (
-            "Darwin",
-            "arm64",
-        )
-        if (properties.id or handle) not in seen:
-            found.append(Device(handle, _name(properties), properties.free_bytes, unified))
-        seen.add(properties.id or handle)
-    return found
+        shares_ram = properties.kind == _INTEGRATED_GPU or is_apple_silicon
+        device = Device(handle, _name(properties), properties.free_bytes, shares_ram)
+        by_card.setdefault(properties.id or handle, device)
+    return list(by_card.values())
 
 
-def _properties(handle: int) -> _Properties:
-    properties = _Properties()
-    on_device_thread(bind("ggml_backend_dev_get_props", None, c_void_p, c_void_p), handle, byref(properties))
+def _properties(handle: int) -> symbols.DeviceProperties:
+    properties = symbols.DeviceProperties()
+    on_device_thread(symbols.ggml_backend_dev_get_props, handle, byref(properties))
     return properties
 
 
-def _name(properties: _Properties) -> str:
+def _name(properties: symbols.DeviceProperties) -> str:
     return str(properties.description.decode(errors="replace"))
 
 
 @contextlib.contextmanager
 def without_accelerators() -> Iterator[None]:
     """Hide BLAS from a new context. It would take wide products, and abort on finding a custom op."""
-    backend_of = bind("ggml_backend_dev_backend_reg", c_void_p, c_void_p)
-    backends = {backend_of(device) for device in _devices(_ACCELERATOR)}
+    backends = {symbols.ggml_backend_dev_backend_reg(device) for device in _devices(_ACCELERATOR)}
     for backend in backends:
-        bind("ggml_backend_unload", None, c_void_p)(backend)
+        symbols.ggml_backend_unload(backend)
     try:
         yield
     finally:
         for backend in backends:
-            bind("ggml_backend_register", None, c_void_p)(backend)
+            symbols.ggml_backend_register(backend)
 
 
-def _devices(*kinds: int) -> list[int]:
-    count = bind("ggml_backend_dev_count", c_size_t)()
-    every = map(bind("ggml_backend_dev_get", c_void_p, c_size_t), range(count))
-    return [device for device in every if bind("ggml_backend_dev_type", c_int, c_void_p)(device) in kinds]
+def _devices(kind: int) -> list[int]:
+    handles = map(symbols.ggml_backend_dev_get, range(symbols.ggml_backend_dev_count()))
+    return [handle for handle in handles if symbols.ggml_backend_dev_type(handle) == kind]

@@ -4,14 +4,15 @@ import contextlib
 import ctypes
 import os
 from collections.abc import Iterator
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...base.errors import BadFile
-from .library import bind, log, native_call
+from . import symbols
+from .library import log, native_call
 
+# GGUF's numbers for the types of a value.
 _STRING = 8
 ARRAY = 9
 NUMBER_TYPES: dict[int, Any] = {
@@ -27,91 +28,85 @@ NUMBER_TYPES: dict[int, Any] = {
     11: ctypes.c_int64,
     12: ctypes.c_double,
 }
-_LONGEST_ARRAY = 1024  # per-layer settings are kept, a tokenizer's tables are not
+_LONGEST_ARRAY = 1024  # This keeps settings for each layer, and leaves out a tokenizer's tables.
 _SAMPLED_TOKENS = 512
 END_OF_TURN_IN_LLAMA3 = 128009  # This token tells that tokenizer from others, so it is always sampled.
-
-
-class _Options(ctypes.Structure):
-    _fields_ = [("no_alloc", c_bool), ("context", c_void_p)]
 
 
 @dataclass
 class Header:
     metadata: dict[str, Any]
     tensor_bytes: dict[str, int]
-    expected_size: int  # of the whole file
+    expected_size: int  # the bytes that the whole file should have
     vocabulary_size: int
     token_sample: dict[int, bytes]  # evenly spaced; reading every token would take most of the time
-    embedding_rows: dict[str, int]  # by tensor
+    embedding_rows: dict[str, int]  # by the name of each tensor of embeddings
 
 
 def read_header(path: Path) -> Header:
     with parsed(path) as file:
-        return _Reader(file).header()
+        keys = {_text(symbols.gguf_get_key(file, key)): key for key in range(symbols.gguf_get_n_kv(file))}
+        tensors = {
+            _text(symbols.gguf_get_tensor_name(file, tensor)): tensor
+            for tensor in range(symbols.gguf_get_n_tensors(file))
+        }
+        vocabulary_size, token_sample = _vocabulary(file, keys.get("tokenizer.ggml.tokens"))
+        embeddings = [name for name in tensors if name.endswith("token_embd.weight")]
+        return Header(
+            metadata={name: _value(file, key) for name, key in keys.items()},
+            tensor_bytes={name: symbols.gguf_get_tensor_size(file, tensors[name]) for name in tensors},
+            expected_size=_end_of_tensors(file),
+            vocabulary_size=vocabulary_size,
+            token_sample=token_sample,
+            embedding_rows={name: symbols.gguf_get_tensor_ne(file, tensors[name])[1] for name in embeddings},
+        )
 
 
 @contextlib.contextmanager
 def parsed(path: Path) -> Iterator[int]:
-    """ggml's handle on the header."""
-    parse = bind("gguf_init_from_file", c_void_p, c_char_p, _Options)
+    """Have ggml parse the header, and yield its handle on it."""
     with native_call():
-        file = parse(os.fsencode(path), _Options(no_alloc=True))
+        file = symbols.gguf_init_from_file(os.fsencode(path), symbols.GgufInitParams(no_alloc=True))
     if not file:
         raise BadFile(path, f"is a cut-off or damaged GGUF ({log.reason()}); download it again")
     try:
         yield file
     finally:
-        bind("gguf_free", None, c_void_p)(file)
+        symbols.gguf_free(file)
 
 
-class _Reader:
-    def __init__(self, file: int) -> None:
-        self._file = file
+def _end_of_tensors(file: int) -> int:
+    last = symbols.gguf_get_n_tensors(file) - 1
+    if last < 0:
+        return 0
+    start = symbols.gguf_get_data_offset(file) + symbols.gguf_get_tensor_offset(file, last)
+    return int(start + symbols.gguf_get_tensor_size(file, last))
 
-    def header(self) -> Header:
-        pairs, tensors = range(self._get("n_kv", c_int64)), range(self._get("n_tensors", c_int64))
-        keys = {_text(self._get("key", c_char_p, index)): index for index in pairs}
-        sizes = [self._get("tensor_size", c_size_t, index) for index in tensors]
-        names = [_text(self._get("tensor_name", c_char_p, index)) for index in tensors]
-        end = 0
-        if sizes:
-            last = self._get("data_offset", c_size_t) + self._get("tensor_offset", c_size_t, tensors[-1])
-            end = last + sizes[-1]
-        metadata = {key: self._value(index) for key, index in keys.items()}
-        vocabulary_size, token_sample = self._tokens(keys.get("tokenizer.ggml.tokens"))
-        embedding_rows = {
-            name: self._get("tensor_ne", ctypes.POINTER(c_int64), index)[1]
-            for index, name in enumerate(names)
-            if name.endswith("token_embd.weight")
-        }
-        return Header(metadata, dict(zip(names, sizes)), end, vocabulary_size, token_sample, embedding_rows)
 
-    def _tokens(self, key: int | None) -> tuple[int, dict[int, bytes]]:
-        if (
-            key is None
-            or self._get("kv_type", c_int, key) != ARRAY
-            or self._get("arr_type", c_int, key) != _STRING
-        ):
-            return 0, {}
-        size = self._get("arr_n", c_size_t, key)
-        stride = 1 << (size // _SAMPLED_TOKENS).bit_length()  # a power of two, so that samples overlap
-        sampled = [token for token in (*range(0, size, stride), END_OF_TURN_IN_LLAMA3) if token < size]
-        return size, {token: self._get("arr_str", c_char_p, key, token) for token in sampled}
+def _vocabulary(file: int, key: int | None) -> tuple[int, dict[int, bytes]]:
+    """Return the number of tokens under this key, and a sample of them."""
+    is_array = key is not None and symbols.gguf_get_kv_type(file, key) == ARRAY
+    if not is_array or symbols.gguf_get_arr_type(file, key) != _STRING:
+        return 0, {}
+    size = symbols.gguf_get_arr_n(file, key)
+    stride = 1 << (size // _SAMPLED_TOKENS).bit_length()  # A power of two makes two files' samples overlap.
+    sampled = [token for token in (*range(0, size, stride), END_OF_TURN_IN_LLAMA3) if token < size]
+    return size, {token: symbols.gguf_get_arr_str(file, key, token) for token in sampled}
 
-    def _value(self, key: int) -> Any:
-        kind = self._get("kv_type", c_int, key)
-        if kind == _STRING:
-            return _text(self._get("val_str", c_char_p, key))
-        if kind != ARRAY:
-            return NUMBER_TYPES[kind].from_address(self._get("val_data", c_void_p, key)).value
-        kind, size = self._get("arr_type", c_int, key), self._get("arr_n", c_size_t, key)
-        if kind not in NUMBER_TYPES or not 0 < size <= _LONGEST_ARRAY:
-            return None
-        return list((NUMBER_TYPES[kind] * size).from_address(self._get("arr_data", c_void_p, key)))
 
-    def _get(self, name: str, result: Any, *indices: int) -> Any:
-        return bind(f"gguf_get_{name}", result, c_void_p, *[c_int64] * len(indices))(self._file, *indices)
+def _value(file: int, key: int) -> Any:
+    """Return a string, a number or a short list of numbers. Any other array gives None."""
+    value_type = symbols.gguf_get_kv_type(file, key)
+    if value_type == _STRING:
+        return _text(symbols.gguf_get_val_str(file, key))
+    if value_type != ARRAY:
+        return NUMBER_TYPES[value_type].from_address(symbols.gguf_get_val_data(file, key)).value
+    element_type = symbols.gguf_get_arr_type(file, key)
+    length = symbols.gguf_get_arr_n(file, key)
+    if element_type not in NUMBER_TYPES or not 0 < length <= _LONGEST_ARRAY:
+        return None
+    array_type = NUMBER_TYPES[element_type] * length
+    return list(array_type.from_address(symbols.gguf_get_arr_data(file, key)))
 
 
 def _text(raw: bytes) -> str:

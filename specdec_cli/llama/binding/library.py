@@ -19,32 +19,34 @@ try:
     import llama_cpp as api
     from llama_cpp._ctypes_extensions import load_shared_library
 except (ImportError, OSError, RuntimeError, AttributeError) as error:
-    raise SpecdecError(f"llama-cpp-python does not load ({error}); {_REINSTALL}") from None
+    raise SpecdecError(f"llama-cpp-python does not load ({error})", _REINSTALL) from None
 
 __all__ = ["api"]
 RELEASE: str = api.__version__
 FOLDER = Path(api.llama_cpp._base_path)
 
 if not all(hasattr(api.llama_context_params, name) for name in ("n_rs_seq", "n_outputs_max", "ctx_type")):
-    raise SpecdecError(f"llama-cpp-python {RELEASE} lacks functions that specdec needs; {_REINSTALL}")
+    raise SpecdecError(f"llama-cpp-python {RELEASE} lacks functions that specdec needs", _REINSTALL)
 
 
 @cache
 def bind(name: str, result: Any, *arguments: Any) -> Any:
-    """A function of the very ggml that llama.cpp uses.
+    """Return a function of llama.cpp, or of the very ggml that it uses. `symbols.py` declares them.
 
     A wheel holds several copies of each library, so opening one by name would give a second ggml with its
     own back ends and log. Only Windows, which does not search a library's dependencies, has to do that.
     """
-    names = ("ggml-base", "ggml") if sys.platform == "win32" else ()
-    for library in (api.llama_cpp._lib, *(load_shared_library(each, FOLDER) for each in names)):
+    libraries = [api.llama_cpp._lib]
+    if sys.platform == "win32":
+        libraries += [load_shared_library(dependency, FOLDER) for dependency in ("ggml-base", "ggml")]
+    for library in libraries:
         with contextlib.suppress(AttributeError):
             return ctypes.CFUNCTYPE(result, *arguments)((name, library))
-    raise SpecdecError(f"llama-cpp-python {RELEASE} lacks {name}; {_REINSTALL}")
+    raise SpecdecError(f"llama-cpp-python {RELEASE} lacks {name}", _REINSTALL)
 
 
 def build_identity() -> str:
-    """Changes when llama.cpp is rebuilt, for another back end or from another release."""
+    """Return a string that changes when llama.cpp is rebuilt, for another back end or release."""
     files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in FOLDER.iterdir())
     with native_call():
         return repr((RELEASE, api.llama_print_system_info(), files))
@@ -53,7 +55,7 @@ def build_identity() -> str:
 class _Log:
     """llama.cpp's log: silent unless someone listens, with the errors kept to explain a failure."""
 
-    _ERROR = 4
+    _ERROR = 4  # ggml's `GGML_LOG_LEVEL_ERROR`
 
     def __init__(self) -> None:
         self.listener: Callable[[str], None] | None = None
@@ -71,12 +73,12 @@ class _Log:
         self._errors.clear()
 
     def reason(self) -> str:
-        """The first error since `forget`, less the name of the function that logged it."""
+        """Return the first error since `forget`, without the name of the function that logged it."""
         first = self._errors[0] if self._errors else "llama.cpp gave no reason"
         return " ".join(first.split(": ", 1)[-1].split())
 
     def failure(self, what: str, kind: type[SpecdecError] = SpecdecError) -> SpecdecError:
-        """The error for a call that has just failed."""
+        """Return the error for a call that has just failed."""
         return kind(f"{what}: {self.reason()}")
 
 

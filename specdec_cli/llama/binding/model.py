@@ -12,11 +12,12 @@ from typing import Any
 from ...base.errors import DeviceLost, SpecdecError
 from ...base.signals import call_held
 from ...kernels.schedule import DEFAULT_SCHEDULE, Schedule
+from . import symbols
 from .corrected_header import files_to_load
 from .device_thread import directly, on_device_thread
 from .devices import ON_CPU, Offload, find_devices
 from .header import Header, read_header
-from .library import api, bind, log, native_call
+from .library import api, log, native_call
 from .tokenizer import Tokenizer
 from .watched_files import WatchedFiles
 lazy from ...kernels.repack import Repacker
@@ -41,6 +42,8 @@ class Placement:
 
 
 class _Override(ctypes.Structure):
+    """llama.cpp's `llama_model_tensor_buft_override`: where the tensors that match a pattern go."""
+
     _fields_ = [("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p)]
 
 
@@ -145,7 +148,7 @@ def _set_offload(options: Any, offload: Offload) -> tuple[Any, ...]:
     if offload.cpu_experts:
         layers = "|".join(map(str, offload.cpu_experts))
         pattern = rf"blk\.({layers})\.ffn_\w+exps"
-        overrides[0] = _Override(pattern.encode(), bind("ggml_backend_cpu_buffer_type", ctypes.c_void_p)())
+        overrides[0] = _Override(pattern.encode(), symbols.ggml_backend_cpu_buffer_type())
         options.tensor_buft_overrides = ctypes.addressof(overrides)
     return devices, shares, overrides
 

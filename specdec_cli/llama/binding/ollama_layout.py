@@ -58,15 +58,15 @@ class Corrections(NamedTuple):
 
 
 def obstacle(header: Header) -> str | None:
-    """What keeps llama.cpp from loading a file in Ollama's layout, even with its metadata corrected."""
+    """Say what keeps llama.cpp from loading a file in Ollama's layout, even with its metadata corrected."""
     architecture = _architecture(header)
     if architecture in _WITH_PROJECTORS and any(map(_PROJECTOR_TENSOR.match, header.tensor_bytes)):
         return "vision or audio tensors inside"
     if architecture in _OLLAMAS_OWN_ARCHITECTURES:
         return f"the architecture {architecture}"
-    if pattern := _MISNAMED_TENSORS.get(architecture):
+    if architecture in _MISNAMED_TENSORS:
         for name in header.tensor_bytes:
-            if re.search(pattern, name):
+            if re.search(_MISNAMED_TENSORS[architecture], name):
                 return f"other names for tensors, such as {name}"
     if architecture == "gemma3n" and len(set(header.embedding_rows.values())) > 1:
         return "embedding tables of different lengths"
@@ -74,7 +74,7 @@ def obstacle(header: Header) -> str | None:
 
 
 def corrections(header: Header) -> Corrections | None:
-    """None for a file that llama.cpp reads rightly as it is."""
+    """Return None for a file that llama.cpp reads rightly as it is."""
     correct = _CORRECTORS.get(_architecture(header))
     if not correct or header.metadata.get("split.count"):  # Ollama publishes no split files.
         return None
@@ -160,7 +160,7 @@ def _olmo3(header: Header) -> Metadata:
 
 
 def _glm4moelite(header: Header) -> Metadata:
-    """It is DeepSeek's latent attention, whose sizes llama.cpp gives for one shared head."""
+    """This architecture is DeepSeek's latent attention, whose sizes llama.cpp gives for one shared head."""
     settings = _as_architecture("deepseek2", header)
     head_size = settings.get("deepseek2.attention.key_length")
     rank = settings.get("deepseek2.attention.kv_lora_rank")

@@ -8,7 +8,7 @@ from pathlib import Path
 from ...base.errors import SpecdecError
 from .library import api, log
 
-# Those that need no importance matrix.
+# These are the quants that can be made without an importance matrix.
 QUANTS = (
     *("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
     *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
@@ -21,12 +21,13 @@ def quantise(source: Path, destination: Path, quant: str) -> None:
     statuses: list[int] = []
 
     def work() -> None:
-        statuses.append(
-            api.llama_model_quantize(os.fsencode(source), os.fsencode(destination), ctypes.byref(options))
+        status = api.llama_model_quantize(
+            os.fsencode(source), os.fsencode(destination), ctypes.byref(options)
         )
+        statuses.append(status)
 
     log.forget()
-    # It cannot be stopped, but Ctrl-C need not wait for it.
+    # The quantiser cannot be stopped, so it runs on a thread that Ctrl-C need not wait for.
     worker = threading.Thread(target=work, daemon=True)
     worker.start()
     while worker.is_alive():

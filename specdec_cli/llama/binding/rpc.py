@@ -3,54 +3,70 @@
 import re
 import socket
 from collections.abc import Iterable
-from ctypes import c_char_p, c_size_t, c_void_p
 
 from ...base.errors import ServerLost, SpecdecError
+from . import symbols
 from .device_thread import on_device_thread
-from .library import RELEASE, bind
+from .library import RELEASE
 
-_SECONDS = 5.0
-_registered: dict[str, list[int]] = {}
+_TIMEOUT_SECONDS = 5.0
+_ENDPOINT = re.compile(r"[\w.-]+:(?P<port>\d{1,5})", re.ASCII)
+_devices_by_endpoint: dict[str, list[int]] = {}
 
 
 def checked_endpoints(typed: object) -> tuple[str, ...]:
-    parts = typed.split(",") if isinstance(typed, str) else typed or ()
-    endpoints = tuple(str(each).strip() for each in parts) if isinstance(parts, Iterable) else (str(typed),)
-    for each in filter(None, endpoints):
-        if not (found := re.fullmatch(r"[\w.-]+:(\d{1,5})", each, re.ASCII)) or not 0 < int(found[1]) < 65536:
-            raise SpecdecError(f"rpc takes HOST:PORT, or several with commas between, not {each!r:.60}")
-    return tuple(dict.fromkeys(filter(None, endpoints)))
+    """Return the distinct endpoints in a list, or in a string with commas between them."""
+    if not typed:
+        return ()
+    if isinstance(typed, str):
+        parts = typed.split(",")
+    elif isinstance(typed, Iterable):
+        parts = [str(part) for part in typed]
+    else:
+        parts = [str(typed)]
+    endpoints = [part.strip() for part in parts if part.strip()]
+    for endpoint in endpoints:
+        found = _ENDPOINT.fullmatch(endpoint)
+        if not found or not 0 < int(found["port"]) < 65536:
+            raise SpecdecError(f"rpc takes HOST:PORT, or several with commas between, not {endpoint!r:.60}")
+    return tuple(dict.fromkeys(endpoints))
 
 
 def server_devices(endpoint: str) -> list[int]:
-    if endpoint not in _registered:
-        try:
-            add_server = bind("ggml_backend_rpc_add_server", c_void_p, c_char_p)
-        except SpecdecError:
-            rebuild = f"pip install --force-reinstall --no-cache-dir llama-cpp-python=={RELEASE}"
-            raise SpecdecError(
-                f"this llama.cpp was built without RPC; run `CMAKE_ARGS=-DGGML_RPC=on {rebuild}`"
-            ) from None
-        check_free(endpoint)
-        if not (backend := on_device_thread(add_server, endpoint.encode())):
-            raise ServerLost(
-                f"{endpoint} is no RPC server of this llama.cpp's version; build both from one source"
-            )
-        count = bind("ggml_backend_reg_dev_count", c_size_t, c_void_p)(backend)
-        device = bind("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
-        _registered[endpoint] = [device(backend, index) for index in range(count)]
-    return _registered[endpoint]
+    """Return the handles of a server's devices. The first call registers the server with ggml."""
+    if endpoint not in _devices_by_endpoint:
+        _devices_by_endpoint[endpoint] = _register(endpoint)
+    return _devices_by_endpoint[endpoint]
+
+
+def _register(endpoint: str) -> list[int]:
+    if symbols.ggml_backend_rpc_add_server is None:
+        rebuild = f"pip install --force-reinstall --no-cache-dir llama-cpp-python=={RELEASE}"
+        raise SpecdecError(
+            "this llama.cpp was built without RPC", f"run `CMAKE_ARGS=-DGGML_RPC=on {rebuild}`"
+        )
+    check_free(endpoint)
+    backend = on_device_thread(symbols.ggml_backend_rpc_add_server, endpoint.encode())
+    if not backend:
+        raise ServerLost(
+            f"{endpoint} is no RPC server of this llama.cpp's version", "build both from one source"
+        )
+    count = symbols.ggml_backend_reg_dev_count(backend)
+    return [symbols.ggml_backend_reg_dev_get(backend, index) for index in range(count)]
 
 
 def check_free(endpoint: str) -> None:
-    """llama.cpp would wait for ever behind another client. A free server hangs up on a silent one."""
+    """Raise `ServerLost` unless the server is free, as llama.cpp would wait for ever behind another client.
+
+    A free server shows itself by hanging up on a client that sends nothing.
+    """
     host, _, port = endpoint.partition(":")
     try:
-        connection = socket.create_connection((host, int(port)), _SECONDS)
+        connection = socket.create_connection((host, int(port)), _TIMEOUT_SECONDS)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ServerLost(
-            f"cannot reach the RPC server {endpoint} ({cause}); start ggml-rpc-server there"
+            f"cannot reach the RPC server {endpoint} ({cause})", "start ggml-rpc-server there"
         ) from None
     try:
         with connection:
@@ -60,5 +76,5 @@ def check_free(endpoint: str) -> None:
         raise ServerLost(
             f"the RPC server {endpoint} does not answer; it takes one client at a time, so end the other"
         ) from None
-    except OSError:  # a reset is a hang-up too
+    except OSError:  # A reset is a hang-up too.
         pass

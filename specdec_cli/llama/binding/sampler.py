@@ -17,7 +17,7 @@ _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32
 def reference_distribution(
     logits: Logits, sampling: Sampling, text: Sequence[int] = ()
 ) -> NDArray[np.float64]:
-    """The probability with which llama.cpp would sample each token after `text`."""
+    """Return the probability with which llama.cpp would sample each token after `text`."""
     penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
     chain = api.llama_sampler_chain_init(api.llama_sampler_chain_default_params())
     for sampler in (
@@ -39,11 +39,11 @@ def reference_distribution(
 
 
 def apply_sampler(sampler: Any, tokens: Tokens, logits: Logits) -> NDArray[Any]:
-    """The candidates that the sampler leaves, each with its `id`, `logit` and probability `p`."""
+    """Return the candidates that the sampler leaves, each with its `id`, `logit` and probability `p`."""
     candidates = np.zeros(len(tokens), _CANDIDATE)
-    candidates["id"], candidates["logit"] = tokens, logits
-    array = api.llama_token_data_array(
-        candidates.ctypes.data_as(api.llama_token_data_p), len(tokens), -1, False
-    )
+    candidates["id"] = tokens
+    candidates["logit"] = logits
+    data = candidates.ctypes.data_as(api.llama_token_data_p)
+    array = api.llama_token_data_array(data=data, size=len(tokens), selected=-1, sorted=False)
     api.llama_sampler_apply(sampler, ctypes.byref(array))
     return candidates[: array.size]

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
@@ -36,30 +37,30 @@ class Tokenizer:
 
     def encode(self, text: str, control: bool) -> list[int]:
         """With `control`, the spelling of a control token counts as that token."""
-        cuts = [0, len(text)]
-        if self._kind == api.LLAMA_VOCAB_TYPE_BPE:
-            runs = (run.span() for run in _RUNS.finditer(text))
-            inner = (cut for start, end in runs for cut in range(start + _LONGEST_RUN, end, _LONGEST_RUN))
-            cuts[1:1] = (self._outside_specials(text, cut) for cut in inner)
+        cuts = [0, *self._cuts_in_long_runs(text), len(text)]
         return [token for start, end in pairwise(cuts) for token in self._encode(text[start:end], control)]
 
     def encode_continuation(self, text: str, control: bool = False) -> list[int]:
-        """Tokenise text that follows other text. Where a space is added in front, a line break takes it."""
+        """Tokenise text that follows other text.
+
+        Some tokenizers add a space in front. For those, a line break goes first and its tokens are dropped.
+        """
         tokens = self.encode(text, control)
         if b"".join(self.piece(token, control=True) for token in tokens) == text.encode():
             return tokens
         return self.encode("\n" + text, control)[len(self.encode("\n", control)) :]
 
     def specials(self, text: str) -> dict[str, int]:
-        """The special tokens that this text spells."""
+        """Return the special tokens that this text spells."""
         tokens = set(self.encode(text, control=True))
         spelt = {self.spelling(token): token for token in tokens if self._has(token, _SPECIAL)}
         return {spelling: token for spelling, token in spelt.items() if spelling and spelling in text}
 
     def piece(self, token: int, control: bool = False) -> bytes:
-        """A token's bytes. A control token has none, unless `control`."""
-        size = -64
-        while size < 0:  # llama.cpp's way of asking for a larger buffer
+        """Return a token's bytes. A control token has none, unless `control`."""
+        buffer = ctypes.create_string_buffer(64)
+        size = api.llama_token_to_piece(self.handle, token, buffer, len(buffer), 0, control)
+        if size < 0:  # This is how llama.cpp asks for a larger buffer.
             buffer = ctypes.create_string_buffer(-size)
             size = api.llama_token_to_piece(self.handle, token, buffer, len(buffer), 0, control)
         return buffer.raw[:size]
@@ -82,21 +83,30 @@ class Tokenizer:
     def swallows_space_after(self, token: int) -> bool:
         return self._has(token, api.LLAMA_TOKEN_ATTR_RSTRIP)
 
+    def _cuts_in_long_runs(self, text: str) -> Iterator[int]:
+        if self._kind != api.LLAMA_VOCAB_TYPE_BPE:
+            return
+        for run in _RUNS.finditer(text):
+            for cut in range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN):
+                yield self._outside_specials(text, cut)
+
     def _outside_specials(self, text: str, cut: int) -> int:
         """Move a cut back to the start of the special token that it would split, if any."""
         for spelling in self.specials(text[cut - _LONGEST_SPECIAL : cut + _LONGEST_SPECIAL]):
-            if (start := text.find(spelling, cut - len(spelling) + 1, cut + len(spelling) - 1)) >= 0:
+            start = text.find(spelling, cut - len(spelling) + 1, cut + len(spelling) - 1)
+            if start >= 0:
                 return start
         return cut
 
     def _encode(self, text: str, control: bool) -> list[int]:
         try:
-            data, size = text.encode(), -len(text) - 8
+            data = text.encode()
         except UnicodeEncodeError as error:
-            raise SpecdecError(
-                f"the text holds {text[error.start]!a}, which is no character; remove it"
-            ) from None
-        while size < 0:
+            cause = f"the text holds {text[error.start]!a}, which is no character"
+            raise SpecdecError(cause, "remove it") from None
+        tokens = (api.llama_token * (len(text) + 8))()
+        size = api.llama_tokenize(self.handle, data, len(data), tokens, len(tokens), False, control)
+        if size < 0:  # This is how llama.cpp asks for a larger buffer.
             tokens = (api.llama_token * -size)()
             size = api.llama_tokenize(self.handle, data, len(data), tokens, len(tokens), False, control)
         return list(tokens[:size])
