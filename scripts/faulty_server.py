@@ -24,9 +24,10 @@ from specdec_cli.engine.policy import Policy
 from specdec_cli.engine.rule import TokenRule
 from specdec_cli.llama.binding.context import Context
 from specdec_cli.llama.binding.library import api
-from specdec_cli.server import answerer, exchange
-from specdec_cli.server.shapes import Shape
-from specdec_cli.server.worker import Job, Worker
+from specdec_cli.server import handler, service
+from specdec_cli.server.engine_thread import EngineThread
+from specdec_cli.server.formats.choices import ChoicesWriter
+from specdec_cli.server.reply_group import ReplyGroup
 
 STALL_SECONDS = 120
 _TAG = re.compile(r"<fault (\w+) (\d+)>")
@@ -59,9 +60,14 @@ def stage_of(sequence: Any) -> str:
 def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """Replace a function by one that gets the original as its first argument."""
     original = getattr(owner, name)
-    return lambda wrapper: setattr(
-        owner, name, lambda *arguments, **named: wrapper(partial(original, **named), *arguments)
-    )
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        def replacement(*arguments: Any, **named: Any) -> Any:
+            return wrapper(partial(original, **named), *arguments)
+
+        setattr(owner, name, replacement)
+
+    return install
 
 
 class BrokenMatcher:
@@ -89,13 +95,13 @@ class BrokenRule(TokenRule):
     pick = fail
 
 
-@around(exchange, "read_body")
+@around(handler, "read_body")
 async def read_body(original, http):
     body = await original(http)
     return fail() if tag_in(body)[0] == "body" else body
 
 
-@around(answerer, "parse_body")
+@around(service, "parse_body")
 def parse_body(original, body):
     return fail() if tag_in(body)[0] == "parse" else original(body)
 
@@ -168,23 +174,23 @@ def decode(original, context, *arguments):
     return original(context, *arguments)
 
 
-@around(Job, "_post_update")
-def post_update(original, job, reply):
-    return fail() if stage_of(reply.sequence) == "report" else original(job, reply)
+@around(ReplyGroup, "_post_update")
+def post_update(original, group, reply):
+    return fail() if stage_of(reply.sequence) == "report" else original(group, reply)
 
 
-@around(Shape, "_choice")
-def choice(original, shape, index, *arguments):
-    return (
-        fail() if stage_of(shape._replies[index].sequence) == "send" else original(shape, index, *arguments)
-    )
+@around(ChoicesWriter, "_choice")
+def choice(original, writer, index, *arguments):
+    if stage_of(writer._replies[index].sequence) == "send":
+        fail()
+    return original(writer, index, *arguments)
 
 
-@around(Worker, "_admit")
-def admit(original, worker):
-    if any(stage_of(reply.sequence) == "death" for _, reply in worker._waiting):
+@around(EngineThread, "_admit")
+def admit(original, engine_thread):
+    if any(stage_of(reply.sequence) == "death" for _, reply in engine_thread._waiting):
         raise Death
-    original(worker)
+    original(engine_thread)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Many prompts in, their outcomes out in the same order, with only a bounded number in hand."""
+"""Running many prompts through a pool, and giving their outcomes back in the order of the prompts."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from .pool import Pool
 from .reply import Reply
 
 Outcome = Reply | SpecdecError
-_BACKLOG = 1024  # answers that may be kept waiting for an earlier one that is long
+_MOST_PENDING = 1024  # This many finished answers may wait behind an earlier one that is long.
 
 
 def in_order(
@@ -17,16 +17,22 @@ def in_order(
     has_input: Callable[[], bool],
     watch: Callable[[list[Reply]], None] | None,
 ) -> Iterator[Outcome]:
-    """Taking an item from `started` adds a reply to the pool, unless its prompt is refused."""
+    """Yield each outcome of `started` once it has ended, and step the pool meanwhile.
+
+    Taking an item from `started` reads a prompt and adds its reply to the pool. So one is taken only when
+    the pool has room and `has_input` says that reading will not block, or when there is nothing else to do.
+    """
     pending: deque[Outcome] = deque()
     while True:
         if pending and _has_ended(pending[0]):
             yield _result(pending.popleft())
             continue
-        has_room = len(pending) < _BACKLOG and len(pool) < pool.slots
-        if (not pending or (has_room and has_input())) and (new := next(started, None)):
-            pending.append(new)
-            continue
+        has_room = len(pending) < _MOST_PENDING and len(pool) < pool.slots
+        if not pending or (has_room and has_input()):
+            outcome = next(started, None)
+            if outcome is not None:
+                pending.append(outcome)
+                continue
         if not pending:
             return
         try:

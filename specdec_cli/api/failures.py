@@ -11,7 +11,7 @@ class UnfitOutput(SpecdecError):
 
 
 class InternalError(SpecdecError):
-    """An exception that nothing expected. The message leaves out that one's own, which could quote a user."""
+    """An unexpected exception. The message gives only its type and place, as its text could quote a user."""
 
     def __init__(self, error: BaseException) -> None:
         frames = traceback.extract_tb(error.__traceback__)

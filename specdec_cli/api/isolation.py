@@ -17,7 +17,7 @@ from .reply import Reply
 
 
 def attempt[T](reply: Reply, work: Callable[[], T], otherwise: T) -> T:
-    """Do some of a reply's own work. If that fails, the reply fails, and no more of its work is done."""
+    """Return the result of some of a reply's own work, or `otherwise` if the reply has failed or now does."""
     if reply.failure:
         return otherwise
     try:
@@ -30,7 +30,7 @@ def attempt[T](reply: Reply, work: Callable[[], T], otherwise: T) -> T:
 
 
 def isolate(reply: Reply) -> None:
-    """Call this before the engine gets the reply's sequence."""
+    """Wrap the reply's constraint and token rule. Call this before the engine gets its sequence."""
     rule = reply.rule
     if rule.constraint:
         rule.constraint = Constraint(_IsolatedMatcher(rule.constraint.at(), reply))

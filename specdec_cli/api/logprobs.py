@@ -6,7 +6,7 @@ from ..engine.protocols import Logits
 from ..engine.sampling import log_probabilities, top_tokens
 from ..llama.binding.tokenizer import Tokenizer
 
-_LEAST = -9999.0  # JSON has no infinity, and no NaN
+_LOWEST_LOGPROB = -9999.0  # This stands in for minus infinity and NaN, which JSON cannot hold.
 
 
 class Logprob(NamedTuple):
@@ -16,10 +16,13 @@ class Logprob(NamedTuple):
 
 
 def logprob_of(token: int, logits: Logits, top: int, tokenizer: Tokenizer) -> Logprob:
+    """Return the token's log probability, with those of the `top` likeliest tokens in its place."""
     logprobs = log_probabilities(logits)
 
-    def rated(candidate: int) -> Logprob:
+    def entry(candidate: int) -> Logprob:
+        piece = tokenizer.piece(candidate, control=True)
         logprob = float(logprobs[candidate])
-        return Logprob(tokenizer.piece(candidate, control=True), logprob if logprob > _LEAST else _LEAST)
+        return Logprob(piece, logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB)
 
-    return rated(token)._replace(top=tuple(map(rated, top_tokens(logits, top).tolist())) if top else ())
+    likeliest = top_tokens(logits, top).tolist() if top else []
+    return entry(token)._replace(top=tuple(map(entry, likeliest)))

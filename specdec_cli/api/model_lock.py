@@ -19,13 +19,14 @@ class ModelLock:
         """A second thread is refused, since waiting would only let it end the first one's reply."""
         with self._held(wait=False):
             if self._closed:
-                raise SpecdecError("the session is closed; use it inside its `with` block")
+                raise SpecdecError("the session is closed", "use it inside its `with` block")
             yield
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
         """Wait for the work of another thread, and allow none after this."""
-        with self._held(wait=self._holder != threading.get_ident()):
+        is_held_here = self._holder == threading.get_ident()  # Waiting for this thread would never end.
+        with self._held(wait=not is_held_here):
             self._closed = True
             yield
 
@@ -33,7 +34,7 @@ class ModelLock:
     def _held(self, wait: bool) -> Iterator[None]:
         with holding():
             if not self._lock.acquire(blocking=wait):
-                raise SpecdecError("the session is busy with another call; give each thread its own")
+                raise SpecdecError("the session is busy with another call", "give each thread its own")
             try:
                 self._holder = threading.get_ident()
                 yield

@@ -14,7 +14,7 @@ from .model_lock import ModelLock
 from .reply import Reply
 lazy from .prompt_cache import PromptCache
 
-_WORTH_A_BAR = 64  # tokens of a prompt
+_LONG_PROMPT_TOKENS = 64  # Progress is reported only while more of a prompt than this is left.
 
 
 class Pool:
@@ -33,7 +33,7 @@ class Pool:
         self._engine = self._new_engine()
         self._replies: dict[Sequence, Reply] = {}  # those that have not ended
         self._prompt_caches: dict[Reply, PromptCache] = {}  # to be read before the next pass
-        self._ending: SpecdecError | None = None
+        self._ended_by: SpecdecError | None = None
 
     def __len__(self) -> int:
         return len(self._replies)
@@ -91,7 +91,7 @@ class Pool:
 
     def end(self, error: SpecdecError) -> None:
         """Fail every reply, and all later calls, with this error. The caller holds the lock."""
-        self._ending = self._ending or error
+        self._ended_by = self._ended_by or error
         for reply in self._replies.values():
             if not reply.ended:
                 reply.fail(error)
@@ -101,7 +101,8 @@ class Pool:
     def _advance(self) -> list[Reply]:
         now = perf_counter()
         for reply in self._replies.values():
-            if not reply.started_at or reply.sequence.slot < 0:  # Waiting for a slot is not its own time.
+            # A reply's clock starts again at each step until it has a slot, so that waiting does not count.
+            if not reply.started_at or reply.sequence.slot < 0:
                 reply.started_at = now
         self._report_unread_prompt()
         self._read_prompt_caches()
@@ -120,9 +121,10 @@ class Pool:
     def _fail_pass(self, error: SpecdecError) -> None:
         """After an exception, the engine needs every sequence removed. The waiting ones are added again."""
         replies = list(self._replies.values())
-        # If none has a slot yet, the first was being given one.
-        touched = [reply for reply in replies if reply.sequence.slot >= 0] or replies[:1]
-        for reply in touched:
+        in_pass = [reply for reply in replies if reply.sequence.slot >= 0]
+        if not in_pass:  # The failure came while the first was being given a slot.
+            in_pass = replies[:1]
+        for reply in in_pass:
             self._remove(reply, error)
         for sequence in self._replies:
             self._engine.remove(sequence)
@@ -132,30 +134,35 @@ class Pool:
         if failure and not reply.ended:
             reply.fail(failure)
         self._prompt_caches.pop(reply, None)
-        if self._replies.pop(reply.sequence, None):
-            try:
-                self._engine.remove(reply.sequence)
-            except Exception as error:  # The reply's slot is in an unknown state, which others might share.
-                if not self._ending:
-                    failure = as_failure(error)
-                    fatal = failure if isinstance(failure, Fatal) else Fatal(failure.cause)
-                    self.end(fatal)
-                    raise fatal from error
+        if reply.sequence not in self._replies:
+            return
+        del self._replies[reply.sequence]
+        try:
+            self._engine.remove(reply.sequence)
+        except Exception as error:
+            if self._ended_by:
+                return
+            # The reply's slot is now in an unknown state, and other replies may share its cells.
+            fatal = error if isinstance(error, Fatal) else Fatal(as_failure(error).cause)
+            self.end(fatal)
+            raise fatal from error
 
     def _check_open(self) -> None:
-        if self._ending:
-            raise self._ending
+        if self._ended_by:
+            raise self._ended_by
 
     def _new_engine(self) -> Engine:
         return self._engines.new(self._options, self._report_prefill)
 
     def _report_unread_prompt(self) -> None:
+        if not self._options.shows_progress:
+            return
         cache = self._engines.cache
         for sequence in self._replies:
-            if self._options.shows_progress and not sequence.started:
+            if not sequence.started:
                 done = cache.reusable(sequence.tokens) if sequence.slot < 0 else cache.length(sequence.slot)
                 self._report_prefill(done, len(sequence.tokens))
 
     def _report_prefill(self, done: int, total: int) -> None:
-        if self._options.shows_progress and total - done > _WORTH_A_BAR:
+        if self._options.shows_progress and total - done > _LONG_PROMPT_TOKENS:
             self._reporter.progress("Reading the prompt", done, total)

@@ -1,4 +1,4 @@
-"""`--prompt-cache`: starting a prompt from a stored state, and storing one for the prompts to come."""
+"""A file that holds the model's state after a prompt, so that a later process need not evaluate it again."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,9 @@ from ..llama.cache.state_file import StoredState, open_state, write_state
 from ..loading.pair import Loaded
 
 _VERSION = 1
-_WORTH_SAVING = 64  # new tokens, and a tenth of the prompt: writing all of it takes about as long as that
+# The file is rewritten only for this many new tokens, and only if they are a tenth of it. Writing a whole
+# state takes about as long as evaluating a tenth of its tokens.
+_LEAST_NEW_TOKENS = 64
 
 
 class PromptCache:
@@ -33,57 +35,81 @@ class PromptCache:
         try:
             if not cache.reserve({slot: len(tokens)}, sequence.headroom(cache.slots)):
                 return  # The engine will find the same, and end the reply with that error.
-            maker = self._maker(cache)
-            with open_state(self._path, maker) as stored:
-                shared = self._whole(cache, common_length(stored.tokens, tokens[:-1])) if stored else 0
-                usable = stored and self._restore(cache, slot, stored, shared, len(tokens))
-            worth = self._whole(cache, self._worth_keeping(cache, tokens, shared))
-            start = cache.length(slot)
-            if start <= worth and worth and (not usable or worth - shared >= max(_WORTH_SAVING, worth // 10)):
-                prefill(cache, slot, tokens[:worth], progress)
-                sequence.prefilled = worth - start
-                self._save(cache, slot, maker)
+            origin = self._origin(cache)
+            shared = 0
+            restored = False
+            with open_state(self._path, origin) as stored:
+                if stored:
+                    shared = self._exact_length(cache, common_length(stored.tokens, tokens[:-1]))
+                    restored = self._restore(cache, slot, stored, shared, len(tokens))
+            length = self._exact_length(cache, self._length_to_store(cache, tokens, shared))
+            if restored and length - shared < max(_LEAST_NEW_TOKENS, length // 10):
+                return
+            cached = cache.length(slot)
+            if length == 0 or cached > length:
+                return
+            prefill(cache, slot, tokens[:length], progress)
+            sequence.prefilled = length - cached
+            self._save(cache, slot, origin)
         finally:
             cache.release(slot)
 
-    def _restore(self, cache: ModelCache, slot: int, stored: StoredState, shared: int, length: int) -> bool:
-        """False if it is of no use for this prompt."""
-        if not shared or (shared < len(stored.tokens) and not self._can_go_back(cache, len(stored.tokens))):
+    def _restore(
+        self, cache: ModelCache, slot: int, stored: StoredState, shared: int, prompt_length: int
+    ) -> bool:
+        """Put the first `shared` tokens of the stored state into the slot, and return whether that worked."""
+        stored_length = len(stored.tokens)
+        if shared == 0:
             return False
-        if shared <= cache.length(slot):
+        if shared < stored_length and not self._can_rewind(cache, stored_length):
+            return False
+        if shared <= cache.length(slot):  # An earlier prompt has left them there.
             return True
-        if len(stored.tokens) > cache.limit or not stored.is_intact():
+        if stored_length > cache.limit or not stored.is_intact():
             return False
-        cache.reserve({slot: max(length, len(stored.tokens))}, 0)
+        cache.reserve({slot: max(prompt_length, stored_length)}, 0)
         loaded = cache.load(slot, self._path, stored.tokens) and stored.is_in_place()
         cache.rewind(slot, shared if loaded else 0)
         return loaded and cache.length(slot) == shared
 
-    def _worth_keeping(self, cache: ModelCache, tokens: list[int], shared: int) -> int:
-        """A state that cannot be cut short must end where the next prompt is likely to part from this one."""
-        if self._can_go_back(cache, len(tokens)):
+    def _length_to_store(self, cache: ModelCache, tokens: list[int], shared: int) -> int:
+        """Return how many of the prompt's tokens the file should hold.
+
+        A state that cannot be rewound must end where the next prompt is likely to differ from this one.
+        """
+        if self._can_rewind(cache, len(tokens)):
             return len(tokens) - 1
-        return max(self._documents_end(), shared) if 2 * shared < len(tokens) else shared
+        if shared >= len(tokens) / 2:  # This prompt differed from the last one there, so the next may too.
+            return shared
+        return max(self._documents_end(), shared)
 
-    def _can_go_back(self, cache: ModelCache, length: int) -> bool:
-        """A recurrent state cannot, and of a sliding window llama.cpp stores only the last."""
+    def _can_rewind(self, cache: ModelCache, length: int) -> bool:
+        """Return whether a stored state of this many tokens can be cut back to fewer."""
         model = self._target.model
-        return cache.rollback.truncates and not model.recurrent and not 0 < model.window < length
+        if model.recurrent or not cache.rollback.truncates:
+            return False
+        # With a sliding window, llama.cpp stores only the tokens of the last window.
+        outgrows_window = 0 < model.window < length
+        return not outgrows_window
 
-    def _save(self, cache: ModelCache, slot: int, maker: str) -> None:
+    def _save(self, cache: ModelCache, slot: int, origin: str) -> None:
         try:
-            write_state(self._path, maker, partial(cache.save, slot))
+            write_state(self._path, origin, partial(cache.save, slot))
         except OSError as error:
             self._reporter.notice(f"The prompt cache {self._path} is not written: {error.strerror}.")
 
-    def _maker(self, cache: ModelCache) -> str:
+    def _origin(self, cache: ModelCache) -> str:
+        """Describe all that a state depends on. A file with another description is not used."""
         target = self._target
         cells = None if target.sizing.portable else cache.context.size.cells
         return repr((_VERSION, target.profile.origin, target.profile.kernels, cells))
 
-    def _whole(self, cache: ModelCache, tokens: int) -> int:
-        """Where a batch's size changes its rounding, only whole batches give the same text."""
+    def _exact_length(self, cache: ModelCache, length: int) -> int:
+        """Return the most tokens, up to `length`, that can be reused without changing the text.
+
+        Where the width of a batch changes its rounding, that is a whole number of batches.
+        """
         profile = self._target.profile
         if profile.kernels != STOCK and profile.width_invariant:
-            return tokens
-        return tokens - tokens % cache.batch_rows
+            return length
+        return length - length % cache.batch_rows

@@ -1,8 +1,7 @@
 """From a request to its prompt, for one model. It needs the model's tokenizer, but not its weights."""
 
-import contextlib
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from ..base.errors import EmptyPrompt, PromptTooLong, SpecdecError
 from ..base.limits import MAX_BYTES_PER_TOKEN
@@ -14,24 +13,26 @@ from ..text.messages import checked_size, text_of
 from ..text.prompt import ChatEncoder, Prompt, raw_prompt
 from .request import Request
 
+_OTHER_QUESTION = "\N{DAGGER}"  # Hardly any real question starts with this character.
+
 
 class Prompter:
     def __init__(self, file: ModelFile, tokenizer: Tokenizer, limit: int) -> None:
-        """`limit` is the tokens of context."""
-        self._file, self._tokenizer, self._limit = file, tokenizer, limit
-        self._chat_encoder = lru_cache(maxsize=2)(lambda template: ChatEncoder(tokenizer, template))
+        """`limit` is the size of the context, in tokens."""
+        self._file = file
+        self._tokenizer = tokenizer
+        self._limit = limit
+        self._chat_encoder = lru_cache(maxsize=2)(partial(ChatEncoder, tokenizer))
 
     def encode(self, request: Request) -> Prompt:
         if _is_empty(request):
             raise EmptyPrompt("the prompt is empty")
         request = request.with_messages_of(self._file.modelfile)
-        texts = [text_of(message) for message in request.messages]
-        if (
-            size := checked_size(request.messages, request.offered_tools)
-        ) > self._limit * MAX_BYTES_PER_TOKEN:
+        size = checked_size(request.messages, request.offered_tools)
+        if size > self._limit * MAX_BYTES_PER_TOKEN:  # Such a prompt is not worth tokenizing.
             raise self._too_long(f"over {size // MAX_BYTES_PER_TOKEN:,}")
         if request.raw:
-            prompt = raw_prompt(self._tokenizer, texts[0])
+            prompt = raw_prompt(self._tokenizer, text_of(request.messages[0]))
         else:
             encoder = self._chat_encoder(self._template(request))
             prompt = encoder.encode(
@@ -44,16 +45,22 @@ class Prompter:
         return prompt
 
     def documents_end(self, request: Request) -> int:
-        """How many tokens come before the last paragraph, which is where a question usually stands."""
+        """Count the tokens before the prompt's last paragraph, which is where a question usually stands.
+
+        They are the tokens that stay the same when that paragraph is replaced by another.
+        """
         *earlier, last = request.messages
-        other = text_of(last).rstrip().rpartition("\n\n")[0] + "\n\n\u2020"
-        prompt = other if request.raw else [*earlier, {**last, "content": other.lstrip("\n")}]
-        with contextlib.suppress(SpecdecError):  # it may be a little longer than the context
-            # A system text is among the messages by now. An empty one must still hold off a Modelfile's.
-            system = None if request.system else request.system
-            tokens = self.encode(replace(request, prompt=prompt, system=system)).tokens
-            return max(common_length(tokens, self.encode(request).tokens) - 1, 0)
-        return 0
+        documents = text_of(last).rstrip().rpartition("\n\n")[0]
+        text = f"{documents}\n\n{_OTHER_QUESTION}"
+        prompt = text if request.raw else [*earlier, {**last, "content": text.lstrip("\n")}]
+        # A system text is among the messages by now. An empty one must still hold off a Modelfile's.
+        system = None if request.system else request.system
+        try:
+            changed = self.encode(replace(request, prompt=prompt, system=system))
+            original = self.encode(request)
+        except SpecdecError:  # The changed prompt may be a little longer than the context.
+            return 0
+        return max(common_length(changed.tokens, original.tokens) - 1, 0)
 
     def _template(self, request: Request) -> str:
         if request.chat_template is not None:
@@ -81,5 +88,8 @@ class Prompter:
 def _is_empty(request: Request) -> bool:
     if not request.prompt:
         return True
+    if request.raw:
+        return False
     last = request.messages[-1]
-    return not (request.raw or text_of(last).strip() or last["role"] == "tool")
+    # A tool may rightly return nothing.
+    return last["role"] != "tool" and not text_of(last).strip()

@@ -1,4 +1,4 @@
-"""One answer as it is generated: rounds in, text out."""
+"""A reply as it is generated. Its pool hands it each round of tokens, which it turns into text."""
 
 import secrets
 from collections import deque
@@ -37,6 +37,10 @@ class ReplyRound(NamedTuple):
     round: Round
     spans: list[list[Span]]  # the text that each of its picks released
 
+    @property
+    def all_spans(self) -> list[Span]:
+        return [span for spans in self.spans for span in spans]
+
 
 class Reply:
     """Iterate over it for the answer's text as it comes. Its attributes are final once that ends."""
@@ -64,7 +68,7 @@ class Reply:
         self.started_at = 0.0
         self.prefill_seconds = 0.0
         self.decode_seconds = 0.0
-        self.unseen: deque[ReplyRound] = deque()
+        self.unseen: deque[ReplyRound] = deque()  # rounds that no reader has taken yet
         self._tokenizer = tokenizer
         self._stream = stream
         self._language = language
@@ -77,7 +81,8 @@ class Reply:
 
     def __iter__(self) -> Iterator[str]:
         for round_ in self.rounds():
-            if text := joined_spans([span for spans in round_.spans for span in spans], thinking=False):
+            text = joined_spans(round_.all_spans, thinking=False)
+            if text:
                 yield text
 
     def wait(self) -> Self:
@@ -87,6 +92,7 @@ class Reply:
         return self
 
     def rounds(self) -> Iterator[ReplyRound]:
+        """Yield each round once, and step the pool whenever none is waiting."""
         while self.unseen or not self.finish_reason:
             if self.unseen:
                 yield self.unseen.popleft()
@@ -106,7 +112,7 @@ class Reply:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        """While it is generated, the last one's arguments grow."""
+        """The tool calls so far. The last one's arguments grow while the reply is generated."""
         return self.parse_calls(self.call_text)
 
     @property
@@ -115,11 +121,12 @@ class Reply:
         return self._stream.call_text or ""
 
     def parse_calls(self, call_text: str) -> list[ToolCall]:
-        """It reads nothing that generating changes, so another thread can call it meanwhile."""
+        """Return the calls in a value of `call_text`. Another thread may call this during a step."""
         if not (self._calling and call_text):
             return []
         calls = []
-        for index, call in enumerate(self._calling.form.parse(call_text, list(self._calling.violations))):
+        tool_names = list(self._calling.violations)
+        for index, call in enumerate(self._calling.form.parse(call_text, tool_names)):
             call_id = self._call_ids.setdefault(index, secrets.token_hex(5)[:9])
             calls.append(ToolCall(call_id, *call))
         return calls
@@ -131,11 +138,13 @@ class Reply:
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in self.tool_calls
         ]
-        return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
+        if calls:
+            return {"role": "assistant", "content": self.text, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text}
 
     @property
     def cached_tokens(self) -> int:
-        """Those of the prompt that did not have to be evaluated."""
+        """How many of the prompt's tokens did not have to be evaluated."""
         return max(self.sequence.reused, 0)
 
     @property
@@ -152,7 +161,10 @@ class Reply:
 
     @property
     def ended_in_thought(self) -> bool:
-        return bool(self.finish_reason) and not self.text and (self._stream.thinking or bool(self.thinking))
+        """Whether the model thought, and the reply ended before any answer came."""
+        if not self.finish_reason or self.text:
+            return False
+        return self._stream.thinking or bool(self.thinking)
 
     @property
     def complete(self) -> bool:
@@ -168,7 +180,7 @@ class Reply:
     def misfit(self) -> SpecdecError | None:
         """`problem` as an error, which each interface words for itself.
 
-        The first to ask for it runs the validation. That may be slow, so no step does.
+        The validation runs when this is first read. It may be slow, so it is never part of a step.
         """
         return self._validation if self.finish_reason and self._has_form else None
 
@@ -179,7 +191,7 @@ class Reply:
 
     @property
     def decoded_tokens(self) -> int:
-        """Those picked in `decode_seconds`: all but the first, the end of generation included."""
+        """How many tokens were picked in `decode_seconds`. The first was not, and an end token counts."""
         picked = len(self.token_ids) + 1 if self.finish_reason == "eos" else len(self.token_ids)
         return max(picked - 1, 0)
 
@@ -188,12 +200,12 @@ class Reply:
         return self.decoded_tokens / self.decode_seconds if self.decode_seconds else 0.0
 
     def fail(self, error: SpecdecError) -> None:
-        """The first failure stands. A reply that failed in its last round has not finished."""
+        """Mark the reply as failed, even if its last round has just finished it. The first error is kept."""
         self.failure = self.failure or error
         self.finish_reason = None
 
     def take(self, round_: Round) -> None:
-        """Picks after a stop string are dropped."""
+        """Add a round's tokens to the reply. Picks after a stop string are dropped."""
         released = []
         for pick in round_.picks:
             if not self.finish_reason:
@@ -202,20 +214,25 @@ class Reply:
         if isinstance(round_.error, ContextFull) and not round_.first:
             self.finish_reason = "context"
             released = [self._stream.finish()]
-        elapsed = perf_counter() - self.started_at
-        if round_.first:
-            self.prefill_seconds = elapsed
-        else:
-            self.decode_seconds = elapsed - self.prefill_seconds
+        self._note_time(round_)
         self.statistics.add(round_)
-        self._spans += (span for spans in released for span in spans)
-        self.unseen.append(ReplyRound(round_, released))
+        reply_round = ReplyRound(round_, released)
+        self._spans += reply_round.all_spans
+        self.unseen.append(reply_round)
         if self.cut_by and self.rule.constraint and self._has_form:
             self._cut_short = self.finish_reason == "stop" or not self.rule.constraint.at().complete
         elif round_.error and not self.finish_reason:
             self.fail(round_.error)
 
+    def _note_time(self, round_: Round) -> None:
+        elapsed = perf_counter() - self.started_at
+        if round_.first:
+            self.prefill_seconds = elapsed
+        else:
+            self.decode_seconds = elapsed - self.prefill_seconds
+
     def _take_pick(self, pick: Pick) -> list[Span]:
+        """Add one token, and return the text that it releases from the stream."""
         spans = []
         tokenizer = self._tokenizer
         if tokenizer.ends_reply(pick.token):
@@ -235,17 +252,21 @@ class Reply:
         return spans
 
     def _note_logprob(self, pick: Pick, top: int, spans: list[Span]) -> None:
-        """A token waits with its text, which may turn out to be a marker, a thought or a stop string."""
+        """Record a token's log probability once its text proves to be part of the answer.
+
+        The stream holds back text that may turn out to be a marker, a thought or a stop string.
+        """
         if self.finish_reason != "eos":
             self._held_logprobs.append(logprob_of(pick.token, pick.raw_logits, top, self._tokenizer))
-        answers = any(not span.thinking for span in spans)
-        if answers:
+        is_answer = any(not span.thinking for span in spans)
+        if is_answer:
             self.logprobs += self._held_logprobs
-        if answers or not self._stream.is_holding:
+        if is_answer or not self._stream.is_holding:
             self._held_logprobs = []
 
     @property
     def _has_form(self) -> bool:
+        """Whether the text must fit a schema or grammar, which includes that of a tool's arguments."""
         return bool(self._language or (self._calling and self.call_text))
 
     @cached_property
@@ -264,8 +285,11 @@ class Reply:
 
     def _violation(self) -> str | None:
         if self._calling and self.call_text:
-            found = (self._calling.violations[call.name](call.arguments) for call in self.tool_calls)
-            return next(filter(None, found), None)
+            for call in self.tool_calls:
+                violation = self._calling.violations[call.name](call.arguments)
+                if violation:
+                    return violation
+            return None
         return self._language.violation(self.text) if self._language else None
 
 

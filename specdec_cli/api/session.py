@@ -1,4 +1,4 @@
-"""A loaded pair with its caches: messages in, replies out."""
+"""A session holds a loaded target and its draft, with their caches, and answers requests with them."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,7 +22,7 @@ from .batch import Outcome, in_order
 from .model_lock import ModelLock
 from .pool import Pool
 from .reply import Reply
-from .replying import Replier
+from .reply_factory import ReplyFactory
 from .request import Request
 lazy from ..llama.cache.state_file import check_replaceable
 lazy from .prompt_cache import PromptCache
@@ -39,7 +39,7 @@ def open_session(
     reporter: Reporter = SILENT,
     **setup: Any,
 ) -> Iterator[Session]:
-    """Load a pair. `setup` takes `kernels`, `ctx`, `threads` and `gpu_layers`, as the command line does."""
+    """Load a target and its draft. `setup` takes `kernels`, `ctx`, `threads` and `gpu_layers`."""
     checked = Setup(**setup)
     files = find_pair(target, draft, reporter, speculate=not plain, remeasure=checked.remeasure)
     with (
@@ -50,7 +50,7 @@ def open_session(
 
 
 class Session:
-    """Works on one request or batch at a time. What a prompt shares with the last one stays cached."""
+    """A session works on one request or batch at a time. What a prompt shares with the last stays cached."""
 
     def __init__(
         self, target: Loaded, draft: Loaded | None, plain: bool = False, reporter: Reporter = SILENT
@@ -61,7 +61,7 @@ class Session:
         self.tokenizer = target.model.tokenizer
         self.engines = Engines(target, self.draft, self.plain)
         self._reporter = reporter
-        self._replier = Replier(target, self.draft)
+        self._reply_factory = ReplyFactory(target, self.draft)
         self._lock = ModelLock()
         self._pool: Pool | None = None
 
@@ -74,15 +74,17 @@ class Session:
     ) -> Iterator[Outcome]:
         """Yield each prompt's finished reply, or the error that it met, in order."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-            raise SpecdecError("a batch takes a list of prompts; for one prompt, call generate")
+            raise SpecdecError("a batch takes a list of prompts", "for one prompt, call generate")
         return self.submit_many(prompts, Request(**options), parallel)
 
     def submit(self, request: Request, tester: Tester | None = None) -> Reply:
+        """Do what `generate` does, for a request that is already made. Its reply gets a pool of its own."""
         with self._lock.working():
             reply = self.new_reply(request)
             self._check_prompt_cache(request)
         options = EngineOptions(relaxed=request.relaxed is not None, tester=tester, shows_progress=True)
-        self._open_pool(options, reuse=True).add(reply, self._prompt_cache(request))
+        pool = self._replace_pool(options, reuse=True)
+        pool.add(reply, self._prompt_cache(request))
         return reply
 
     def submit_many(
@@ -93,51 +95,62 @@ class Session:
         has_input: Callable[[], bool] = lambda: True,
         watch: Callable[[list[Reply]], None] | None = None,
     ) -> Iterator[Outcome]:
-        """`has_input` says whether a prompt can be had without waiting. `watch` sees each step's replies."""
+        """Do what `batch` does, for options that are already checked.
+
+        `has_input` says whether a prompt can be had without waiting. `watch` sees each step's replies.
+        """
         with self._lock.working():
-            self._replier.check(options)
+            self._reply_factory.check(options)
             self._check_prompt_cache(options)
         # Without shared passes, logits may depend on how a prompt was cut into batches.
         pool = self.open_pool(options, parallel, reuse=self.shares_passes(options))
-        return in_order(pool, self._start_each(pool, prompts, options), has_input, watch)
+        return in_order(pool, self._add_replies(pool, prompts, options), has_input, watch)
 
     def new_reply(self, request: Request) -> Reply:
         """Check a request and make its reply, for a pool to run. Any thread may call this."""
-        return self._replier.new_reply(request)
+        return self._reply_factory.new_reply(request)
 
     def open_pool(self, options: Request, parallel: int | None, reuse: bool, kept_cells: int = 0) -> Pool:
-        """With `reuse`, a reply may start from what earlier ones left, in at least `kept_cells` of cache."""
+        """Open a pool for up to `parallel` replies at once, which ends the session's earlier pool.
+
+        With `reuse`, a reply may start from what earlier ones left, in at least `kept_cells` of cache.
+        """
         parallel = LIMITS["parallel"].check("parallel", parallel)
-        slots = (parallel or self.engines.paying_slots()) if self.shares_passes(options) else 1
+        slots = 1
+        if self.shares_passes(options):
+            slots = parallel or self.engines.paying_slots()
         relaxed = options.relaxed is not None
         # Relaxed text depends on the guesses, and those depend on whatever earlier replies left behind.
         reuse = reuse and not relaxed
         engine_options = EngineOptions(slots, relaxed, kept_cells if reuse else 0)
-        return self._open_pool(engine_options, reuse)
+        return self._replace_pool(engine_options, reuse)
 
     def shares_passes(self, options: Request) -> bool:
-        return self.target.shares_passes and options.relaxed is None  # relaxed text depends on the trees
+        """Return whether replies can run in the same passes and still get the text that they get alone."""
+        return self.target.shares_passes and options.relaxed is None
 
     def encode(self, request: Request) -> Prompt:
         with self._lock.working():
-            return self._replier.prompter.encode(request)
+            return self._reply_factory.prompter.encode(request)
 
     def sampling(self, request: Request) -> Sampling:
-        return self._replier.sampling(request)
+        return self._reply_factory.sampling(request)
 
     def check_files(self) -> None:
         """Raise `ModelChanged` if a model's file is no longer what was loaded. Any thread may call this."""
-        for model in (self.target.model, self.target.head, self.draft.model if self.draft else None):
-            if model:
-                model.files.check()
+        self.target.model.files.check()
+        if self.target.head:
+            self.target.head.files.check()
+        if self.draft:
+            self.draft.model.files.check()
 
     def close(self) -> None:
-        """Waits for a step that another thread is in."""
+        """End every reply and free the caches. If another thread is in a step, wait for that first."""
         with self._lock.closing():
             self._end_pool("its session is closed")
             self.engines.close()
 
-    def _open_pool(self, options: EngineOptions, reuse: bool) -> Pool:
+    def _replace_pool(self, options: EngineOptions, reuse: bool) -> Pool:
         with self._lock.working():
             self._end_pool("a newer request ended it; a session works on one at a time")
             self._pool = Pool(self.engines, self._lock, self._reporter, options, reuse)
@@ -147,10 +160,10 @@ class Session:
         if self._pool is not None:
             self._pool.end(SpecdecError(f"this request cannot go on, because {because}"))
 
-    def _start_each(
+    def _add_replies(
         self, pool: Pool, prompts: Iterable[str | Sequence[Message] | SpecdecError], options: Request
     ) -> Iterator[Outcome]:
-        """Replies that run side by side share what the first of them takes from the prompt cache."""
+        """For each prompt, add a reply to the pool and yield it, or else yield why the prompt is refused."""
         is_first = True
         for number, prompt in enumerate(prompts, 1):
             if isinstance(prompt, SpecdecError):
@@ -164,7 +177,9 @@ class Session:
                     outcome = error
             if isinstance(outcome, Reply):
                 outcome.number = number
-                pool.add(outcome, self._prompt_cache(request) if is_first or pool.slots == 1 else None)
+                # Replies that run side by side share what the first of them takes from the prompt cache.
+                reads_cache = is_first or pool.slots == 1
+                pool.add(outcome, self._prompt_cache(request) if reads_cache else None)
                 is_first = False
             yield outcome
 
@@ -175,5 +190,5 @@ class Session:
     def _prompt_cache(self, request: Request) -> PromptCache | None:
         if request.prompt_cache is None:
             return None
-        documents_end = partial(self._replier.prompter.documents_end, request)
+        documents_end = partial(self._reply_factory.prompter.documents_end, request)
         return PromptCache(Path(request.prompt_cache), self.target, documents_end, self._reporter)

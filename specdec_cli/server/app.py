@@ -8,23 +8,25 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .answerer import Answerer, Endpoint
 from .errors import ApiError, failure, json_response
-from .exchange import Exchange
-from .parameters import chat_order, completion_order
-from .shapes import Chat, Completion
+from .formats.chat_completions import CHAT_COMPLETIONS
+from .formats.completions import COMPLETIONS
+from .formats.endpoint import Endpoint
+from .handler import RequestHandler
+from .service import Service
 
-_CHAT = Endpoint(chat_order, Chat, "messages")
-_COMPLETION = Endpoint(completion_order, Completion, "prompt")
+_ENDPOINTS = (CHAT_COMPLETIONS, COMPLETIONS)
+_GENERATING_PATHS = [endpoint.path for endpoint in _ENDPOINTS]
+PATHS = ("/health", "/v1/models", *_GENERATING_PATHS)
 
 
-class Service:
-    def __init__(self, answerer: Answerer) -> None:
-        self._answerer = answerer
+class Routes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self._model = {
-            "id": answerer.model,
+            "id": service.model,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "specdec",
@@ -35,32 +37,36 @@ class Service:
             Route("/health", self._health),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._one_model),
-            Route("/v1/chat/completions", partial(self._generate, _CHAT), methods=["POST"]),
-            Route("/v1/completions", partial(self._generate, _COMPLETION), methods=["POST"]),
         ]
-        return Starlette(
-            routes=routes, exception_handlers=dict.fromkeys((HTTPException, ApiError, Exception), _on_error)
-        )
+        for endpoint in _ENDPOINTS:
+            routes.append(Route(endpoint.path, partial(self._generate, endpoint), methods=["POST"]))
+        error_handlers = dict.fromkeys((HTTPException, ApiError, Exception), _on_error)
+        return Starlette(routes=routes, exception_handlers=error_handlers)
 
     async def _health(self, _: HttpRequest) -> ASGIApp:
-        self._answerer.check_open()
+        self._service.check_open()
         return json_response({"status": "ok"})
 
     async def _models(self, _: HttpRequest) -> ASGIApp:
         return json_response({"object": "list", "data": [self._model]})
 
     async def _one_model(self, http: HttpRequest) -> ASGIApp:
-        if http.path_params["name"] != self._answerer.model:
-            message = f"the only model is {self._answerer.model}"
+        if http.path_params["name"] != self._service.model:
+            message = f"the only model is {self._service.model}"
             raise ApiError(404, message, "model", "model_not_found", "there is no such model")
         return json_response(self._model)
 
     async def _generate(self, endpoint: Endpoint, _: HttpRequest) -> ASGIApp:
-        return lambda scope, receive, send: Exchange(self._answerer, endpoint, scope, receive, send).run()
+        """Return an app in place of a response, since the handler reads and writes the connection itself."""
+
+        async def handle(scope: Scope, receive: Receive, send: Send) -> None:
+            await RequestHandler(self._service, endpoint, scope, receive, send).run()
+
+        return handle
 
 
 async def _on_error(_: HttpRequest, error: Exception) -> Any:
     if isinstance(error, HTTPException):
-        message = f"{error.detail}; see /v1/chat/completions, /v1/completions and /v1/models"
+        message = f"{error.detail}; see {', '.join(_GENERATING_PATHS)} and /v1/models"
         error = ApiError(error.status_code, message, cause=error.detail.lower())
     return failure(error).respond

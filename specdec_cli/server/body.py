@@ -32,7 +32,7 @@ async def read_body(http: HttpRequest) -> bytes:
 
 
 def parse_body(body: bytes) -> dict[str, Any]:
-    """Python's parser would take NaN and 1e999, and keep only the last value of a key that is repeated."""
+    """Parse a JSON object. Unlike Python's parser, refuse NaN, 1e999 and a key with two values."""
     try:
         values = json.loads(body, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:

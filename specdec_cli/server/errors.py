@@ -38,7 +38,7 @@ class ApiError(Exception):
         code: str | None = None,
         cause: Words | SpecdecError | None = None,
     ) -> None:
-        """`message` may quote the request. The log gets `cause`, which must not, or else `param`."""
+        """The client gets `message`, which may quote its request. The log gets `cause`, which must not."""
         super().__init__(message)
         kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
         self.status = status
@@ -60,23 +60,25 @@ def in_http(option: Option) -> str | None:
     return f'"{name}": {json.dumps(option.value)}'
 
 
-def refusal(error: SpecdecError, prompt_name: str) -> ApiError:
-    """For an error in checking a request, whose prompt is in the parameter `prompt_name`."""
+def refusal(error: SpecdecError, prompt_parameter: str) -> ApiError:
+    """Return the response to an error that was found while a request was checked."""
     message = error.worded(in_http)
     match error:
         case Fatal() | OutOfMemory() | InternalError():
             return failure(error)
         case PromptTooLong():
-            return ApiError(400, message, prompt_name, "context_length_exceeded", "the prompt is too long")
+            return ApiError(
+                400, message, prompt_parameter, "context_length_exceeded", "the prompt is too long"
+            )
         case EmptyPrompt():
-            return ApiError(400, message, prompt_name, cause="the prompt is empty")
+            return ApiError(400, message, prompt_parameter, cause="the prompt is empty")
         case _:
-            cause = f"its {prompt_name}, tools or schema cannot be used ({type(error).__name__})"
+            cause = f"its {prompt_parameter}, tools or schema cannot be used ({type(error).__name__})"
             return ApiError(400, message, cause=cause)
 
 
 def failure(error: BaseException) -> ApiError:
-    """For whatever goes wrong with a request that was in order. That is never a 400."""
+    """Return the response to an error that a valid request met. Its status is never 400."""
     if isinstance(error, ApiError):
         return error
     error = as_failure(error)
@@ -96,7 +98,7 @@ def failure(error: BaseException) -> ApiError:
 
 
 def as_json(value: Any) -> str:
-    """In ASCII, since a message may quote half a surrogate pair."""
+    """Return JSON in ASCII, since a message may quote half a surrogate pair, which UTF-8 cannot hold."""
     return json.dumps(value, allow_nan=False)
 
 

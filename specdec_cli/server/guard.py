@@ -15,7 +15,7 @@ from ..base.wording import Option
 from .errors import ApiError
 from .patterns import NOTHING
 
-_HOST = re.compile(r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[\w.-]+))(:\d+)?", re.ASCII)
+_HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[\w.-]+))(:\d+)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class Access:
     def listen(self, port: int) -> socket.socket:
         try:
             found = socket.getaddrinfo(self.host, port, type=socket.SOCK_STREAM)
-            family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+            ipv4 = [entry for entry in found if entry[0] == socket.AF_INET]
+            family, *_, address = (ipv4 or found)[0]
             if not (self.api_key or ipaddress.ip_address(address[0]).is_loopback):
                 raise SpecdecError(
                     t"other machines can reach {self.host}, "
@@ -45,6 +46,8 @@ class Access:
         return listener
 
     def guarding(self, app: ASGIApp) -> ASGIApp:
+        """Wrap an app so that a request's Host and Origin are checked first, and then its API key."""
+
         async def keyed(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["path"] == "/health" or self._has_key(Headers(scope=scope)):
                 return await app(scope, receive, send)
@@ -58,8 +61,11 @@ class Access:
         )
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            refusal = self._foreign(Headers(scope=scope))
-            await (refusal.respond if refusal else inner)(scope, receive, send)
+            refusal = self._refusal_of_address(Headers(scope=scope))
+            if refusal:
+                await refusal.respond(scope, receive, send)
+            else:
+                await inner(scope, receive, send)
 
         return guarded
 
@@ -68,11 +74,12 @@ class Access:
         sent = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         return not self.api_key or hmac.compare_digest(sent, self.api_key.encode())
 
-    def _foreign(self, headers: Headers) -> ApiError | None:
-        """A page can point a name of its own at this machine, so the name counts as well as the origin."""
+    def _refusal_of_address(self, headers: Headers) -> ApiError | None:
+        """A web page can point a name of its own at this machine, so Host is checked as well as Origin."""
         host = headers.get("host", "").lower()
         origin = headers.get("origin")
-        if not ((found := _HOST.fullmatch(host)) and self._is_ours(found["six"] or found["name"])):
+        found = _HOST.fullmatch(host)
+        if not (found and self._is_ours(found["ipv6"] or found["name"])):
             return _not_allowed("Host", Option("allow_host"))
         if not (origin is None or origin.lower() == f"http://{host}" or self.origins.fullmatch(origin)):
             return _not_allowed("Origin", Option("allow_origin"))
@@ -82,11 +89,11 @@ class Access:
         if name in ("localhost", self.host.lower()) or self.hosts.fullmatch(name):
             return True
         try:
-            return ipaddress.ip_address(name).is_loopback or bool(
-                self.api_key and self.host in ("0.0.0.0", "::")
-            )
+            address = ipaddress.ip_address(name)
         except ValueError:
             return False
+        listens_everywhere = self.host in ("0.0.0.0", "::")
+        return address.is_loopback or (listens_everywhere and bool(self.api_key))
 
 
 def _not_allowed(header: str, option: Option) -> ApiError:

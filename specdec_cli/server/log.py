@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+from collections.abc import Collection
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -12,11 +13,11 @@ from ..api.failures import as_failure
 from ..base.errors import SpecdecError
 from ..base.reporting import Reporter
 from ..base.wording import Spelling, Words
+from .usage import TokenCounts
 
 CLIENT_LEFT = 499  # It is never sent. nginx logs the same number.
 _ENTRY = "specdec.entry"
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
-_PATHS = ("/health", "/v1/models", "/v1/chat/completions", "/v1/completions")
 _MOST_WAITING_LINES = 4096
 
 
@@ -26,7 +27,7 @@ class Entry:
 
     status: int | None = None
     cause: SpecdecError | None = None
-    counts: tuple[int, int, int] | None = None  # tokens of the prompt, of the cache and of the answer
+    counts: TokenCounts | None = None
 
     def fail(self, status: int, cause: Words | SpecdecError) -> None:
         """A stream that fails is logged with its error's status, although it began with 200."""
@@ -40,7 +41,7 @@ def entry_of(scope: Scope) -> Entry:
 
 
 class Log:
-    """It writes on a thread of its own, so a reader that is slow or stuck holds up no request."""
+    """The log writes on a thread of its own, so a reader that is slow or stuck holds up no request."""
 
     def __init__(self, reporter: Reporter, spell: Spelling) -> None:
         """`spell` words options for whoever started the server."""
@@ -52,12 +53,11 @@ class Log:
         self._writer.start()
 
     def write(self, line: str, is_warning: bool = False) -> None:
-        """Only warnings are shown by a reporter that is quiet."""
+        """Queue a line without waiting. A quiet reporter shows only the warnings."""
         try:
             if self._dropped:
-                self._lines.put_nowait(
-                    (f"The log was not being read, and lost {self._dropped:,} lines.", True)
-                )
+                warning = f"The log was not being read, and lost {self._dropped:,} lines."
+                self._lines.put_nowait((warning, True))
                 self._dropped = 0
             self._lines.put_nowait((line, is_warning))
         except queue.Full:
@@ -67,15 +67,18 @@ class Log:
         self.write(error.worded(self._spell), is_warning=True)
 
     def close(self, seconds: float) -> bool:
-        """Whether all its lines were written within this time."""
+        """Take no more lines, and return whether the waiting ones were written within this time."""
         self._lines.shutdown()
         self._writer.join(seconds)
         return not self._writer.is_alive()
 
-    def recording(self, app: ASGIApp) -> ASGIApp:
+    def recording(self, app: ASGIApp, known_paths: Collection[str]) -> ASGIApp:
+        """Wrap an app so that each request gets a line. A path is shown only if it is a known one."""
+
         async def recorded(scope: Scope, receive: Receive, send: Send) -> None:
             started = perf_counter()
-            entry = scope[_ENTRY] = Entry()
+            entry = Entry()
+            scope[_ENTRY] = entry
 
             async def send_and_note(message: Message) -> None:
                 entry.status = entry.status or message.get("status")
@@ -87,13 +90,13 @@ class Log:
                 entry.fail(500, as_failure(error))
                 raise
             finally:
-                self._record(scope, entry, perf_counter() - started)
+                self._record(_route(scope, known_paths), entry, perf_counter() - started)
 
         return recorded
 
-    def _record(self, scope: Scope, entry: Entry, seconds: float) -> None:
+    def _record(self, route: str, entry: Entry, seconds: float) -> None:
         status = entry.status or CLIENT_LEFT
-        parts = [f"{_route(scope)} {status}", f"{seconds:.2f} s"]
+        parts = [f"{route} {status}", f"{seconds:.2f} s"]
         if entry.counts:
             prompt, cached, generated = entry.counts
             parts.append(f"{prompt:,} prompt tokens ({cached:,} cached), {generated:,} generated")
@@ -105,7 +108,10 @@ class Log:
         while True:
             try:
                 line, is_warning = self._lines.get()
-                (self._reporter.notice if is_warning else self._reporter.remark)(line)
+                if is_warning:
+                    self._reporter.notice(line)
+                else:
+                    self._reporter.remark(line)
             except queue.ShutDown:
                 return
             except OSError:  # The terminal has gone.
@@ -124,9 +130,9 @@ class MalformedRequests(logging.Handler):
             self._log.write("(no route) 400 · the request is not valid HTTP")
 
 
-def _route(scope: Scope) -> str:
+def _route(scope: Scope, known_paths: Collection[str]) -> str:
     method = scope["method"] if scope["method"] in _METHODS else "(another method)"
-    if scope["path"] in _PATHS:
+    if scope["path"] in known_paths:
         return f"{method} {scope['path']}"
     if scope["path"].startswith("/v1/models/"):
         return f"{method} /v1/models/(a name)"

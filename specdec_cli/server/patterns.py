@@ -27,7 +27,8 @@ def allowed_origins(values: Iterable[str]) -> re.Pattern[str]:
     examples = "https://example.com, https://*.example.com, http://localhost:* or chrome-extension://*"
     patterns = []
     for entry in _entries(values):
-        if (pattern := _origin_pattern(entry)) is None:
+        pattern = _origin_pattern(entry)
+        if pattern is None:
             raise SpecdecError(t"{Option('allow_origin')} cannot take {entry!r}", f"write it like {examples}")
         patterns.append(pattern)
     return _any_of(patterns)
@@ -51,11 +52,13 @@ def allowed_hosts(values: Iterable[str]) -> re.Pattern[str]:
 def _entries(values: Iterable[str]) -> Iterator[str]:
     for value in values:
         for part in value.lower().replace(",", " ").split():
-            if entry := part.strip("\"'"):
+            entry = part.strip("\"'")
+            if entry:
                 yield entry
 
 
 def _origin_pattern(entry: str) -> str | None:
+    """Return a regular expression for the origins that an entry stands for, or None if it is malformed."""
     if entry == "*":
         return ".*"
     if entry == "null":  # what a browser sends for a local file or a sandboxed frame
@@ -66,7 +69,8 @@ def _origin_pattern(entry: str) -> str | None:
     scheme = "[a-z][a-z0-9+.-]*" if address["scheme"] == "*" else re.escape(address["scheme"])
     if not address["name"]:
         return "file://" if entry in ("file://", "file:///") else None
-    if (name := _name_pattern(address)) is None:
+    name = _name_pattern(address)
+    if name is None:
         return None
     port = address["port"]
     if port == "*" or address["star"] or (address["name"] == "*" and not port):

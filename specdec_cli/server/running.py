@@ -9,15 +9,16 @@ from dataclasses import replace
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from ..api.request import Request
 from ..api.session import Session
-from .answerer import Answerer
-from .app import Service
+from .app import PATHS, Routes
+from .engine_thread import EngineThread
 from .guard import Access
 from .log import Log, MalformedRequests
+from .service import Service
 from .watchdog import watchdog
-from .worker import Worker
 
 _CACHE_MIB = 2048
 _MOST_KEPT_CELLS = 32768  # llama.cpp walks over every cell in each pass
@@ -28,22 +29,22 @@ _SWITCH_SECONDS = 1e-4
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, answerer: Answerer) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
         super().__init__(config)
-        self._answerer = answerer
+        self._service = service
         self.interrupted = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.force_exit = self.should_exit
         self.should_exit = True
         self.interrupted = sig == signal.SIGINT
-        self._answerer.worker.stop()
+        self._service.engine_thread.stop()
 
     async def on_tick(self, counter: int) -> bool:
-        """True ends the server. Replies under way get an error, rather than keep the process alive."""
-        must_end = await super().on_tick(counter) or self._answerer.worker.failure is not None
+        """Return whether the server must end. Replies under way then get an error, so that none delays it."""
+        must_end = await super().on_tick(counter) or self._service.engine_thread.failure is not None
         if must_end:
-            self._answerer.end()
+            self._service.end()
         return must_end
 
 
@@ -57,16 +58,48 @@ def run_server(
     cache_mib: int | None,
     log: Log,
 ) -> None:
-    """It takes over the process: its signals, and its end if a thread is stuck."""
-    defaults = defaults.with_options_of(session.target.file.modelfile)  # Or a random seed would hide its own.
-    pool = session.open_pool(
-        defaults, parallel, session.target.sizing.portable, _kept_cells(session, cache_mib)
-    )
-    raw = not (defaults.system or defaults.chat_template)  # a model with no template can still complete text
-    worker = Worker(session, pool, replace(defaults, prompt="Hello", max_tokens=4, seed=0, raw=raw))
-    answerer = Answerer(name, defaults, session, worker)
-    config = uvicorn.Config(
-        log.recording(access.guarding(Service(answerer).app())),
+    """Serve until a signal or a failure. This handles the process's signals, and ends it if a thread hangs."""
+    # Without this, a request's random seed would take the place of the Modelfile's.
+    defaults = defaults.with_options_of(session.target.file.modelfile)
+    kept_cells = _kept_cells(session, cache_mib)
+    pool = session.open_pool(defaults, parallel, reuse=session.target.sizing.portable, kept_cells=kept_cells)
+    engine_thread = EngineThread(session, pool, _trial_request(defaults))
+    service = Service(name, defaults, session, engine_thread)
+    app = log.recording(access.guarding(Routes(service).app()), PATHS)
+    server = _Server(_uvicorn_config(app), service)
+    _divert_library_logs(log)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    with watchdog():
+        try:
+            engine_thread.start()
+            log.write(f"Serving {name} at {_base_url(listener)}")
+            server.run([listener])
+        except KeyboardInterrupt:
+            server.interrupted = True
+        finally:
+            _wind_down(service, log, server.interrupted)
+    if engine_thread.failure:
+        raise engine_thread.failure
+    if server.interrupted:
+        raise KeyboardInterrupt
+
+
+def _trial_request(defaults: Request) -> Request:
+    """Return a short request that any working model answers. It is raw, as a model may have no template."""
+    needs_template = defaults.system or defaults.chat_template
+    return replace(defaults, prompt="Hello", max_tokens=4, seed=0, raw=not needs_template)
+
+
+def _base_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    if ":" in host:
+        host = f"[{host}]"
+    return f"http://{host}:{port}/v1"
+
+
+def _uvicorn_config(app: ASGIApp) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
         interface="asgi3",
         loop="asyncio",  # uvloop would take the descriptor for signals from the watchdog.
         lifespan="off",
@@ -78,41 +111,24 @@ def run_server(
         server_header=False,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
-    server = _Server(config, answerer)
-    _divert_library_logs(log)
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    with watchdog():
-        try:
-            worker.start()
-            host, port = listener.getsockname()[:2]
-            log.write(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-            server.run([listener])
-        except KeyboardInterrupt:
-            server.interrupted = True
-        finally:
-            _wind_down(answerer, log, server.interrupted)
-    if worker.failure:
-        raise worker.failure
-    if server.interrupted:
-        raise KeyboardInterrupt
 
 
-def _wind_down(answerer: Answerer, log: Log, interrupted: bool) -> None:
-    """A model cannot be closed under a thread that still uses it, so then the process ends here."""
-    worker = answerer.worker
-    worker.stop()
-    is_idle = worker.join(_LAST_WORK_SECONDS) and answerer.threads.join(_LAST_WORK_SECONDS)
-    if worker.failure and not is_idle:
-        log.warn(worker.failure)
+def _wind_down(service: Service, log: Log, interrupted: bool) -> None:
+    """Stop the threads. If one goes on, end the process here, since a model in use cannot be closed."""
+    engine_thread = service.engine_thread
+    engine_thread.stop()
+    is_idle = engine_thread.join(_LAST_WORK_SECONDS) and service.threads.join(_LAST_WORK_SECONDS)
+    if engine_thread.failure and not is_idle:
+        log.warn(engine_thread.failure)
     if log.close(_LAST_WORK_SECONDS) and is_idle:
         return
-    if worker.failure:
+    if engine_thread.failure:
         os._exit(1)
     os._exit(128 + signal.SIGINT if interrupted else 0)
 
 
 def _divert_library_logs(log: Log) -> None:
-    """Their tracebacks could quote a user's text, and writing them could block the event loop."""
+    """Silence uvicorn and asyncio. Their tracebacks could quote a user, and writing could block the loop."""
     for name in ("uvicorn.error", "asyncio"):
         logger = logging.getLogger(name)
         logger.handlers = [MalformedRequests(log)]
@@ -120,7 +136,10 @@ def _divert_library_logs(log: Log) -> None:
 
 
 def _kept_cells(session: Session, cache_mib: int | None) -> int:
-    models = filter(None, (session.target, session.draft))
-    size = sum(model.fit.footprint.cell_bytes(long=False) for model in models)
-    cells = ((_CACHE_MIB if cache_mib is None else cache_mib) << 20) // round(size)
+    """Return how many cells of cache to keep for earlier conversations."""
+    models = [model for model in (session.target, session.draft) if model]
+    cell_bytes = sum(model.fit.footprint.cell_bytes(long=False) for model in models)
+    if cache_mib is None:
+        cache_mib = _CACHE_MIB
+    cells = cache_mib * 2**20 // round(cell_bytes)
     return min(cells, session.target.sizing_for(2).comfortable_cells, _MOST_KEPT_CELLS)

@@ -27,16 +27,19 @@ class SideThreads:
                 future.set_result(work())
             except BaseException as error:
                 # asyncio would end the loop on SystemExit, and cannot pass a StopIteration on.
-                passes = isinstance(error, Exception) and not isinstance(error, StopIteration)
-                future.set_exception(error if passes else InternalError(error))
+                if isinstance(error, Exception) and not isinstance(error, StopIteration):
+                    future.set_exception(error)
+                else:
+                    future.set_exception(InternalError(error))
 
         thread = threading.Thread(target=settle, name="request", daemon=True)
         thread.start()
-        self._threads = {thread, *(other for other in self._threads if other.is_alive())}
+        self._threads = {other for other in self._threads if other.is_alive()}
+        self._threads.add(thread)
         return await asyncio.wrap_future(future)
 
     def join(self, seconds: float) -> bool:
-        """Whether all the work ended within this time."""
+        """Wait for all the work to end, and return whether it did within this time."""
         deadline = time.monotonic() + seconds
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))

@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Iterator
 
 from starlette.requests import ClientDisconnect
 
@@ -12,45 +11,38 @@ from ..api.request import Request
 from ..api.session import Session
 from ..base.errors import ModelChanged, SpecdecError
 from .body import parse_body
+from .engine_thread import EngineThread
 from .errors import ApiError, failure, refusal
+from .formats.endpoint import Endpoint
 from .parameters import Order
-from .shapes import Shape
 from .threads import SideThreads
-from .worker import Worker
 
 MOST_REPLIES = 128  # running and waiting
 _MOST_LARGE_BODIES = 4  # that are checked at once, which bounds the memory that it takes
 
 
-class Endpoint(NamedTuple):
-    """What sets one route apart from another."""
+class Service:
+    """Only `prepare` may be called from outside the event loop."""
 
-    parse: Callable[[dict[str, Any], Request], Order]
-    shape: type[Shape]
-    prompt_name: str
-
-
-class Answerer:
-    """Only the event loop calls it, but for `prepare`."""
-
-    def __init__(self, model: str, defaults: Request, session: Session, worker: Worker) -> None:
+    def __init__(self, model: str, defaults: Request, session: Session, engine_thread: EngineThread) -> None:
         self.model = model
-        self.worker = worker
+        self.engine_thread = engine_thread
         self.threads = SideThreads()
         self.large_bodies = asyncio.Semaphore(_MOST_LARGE_BODIES)
         self._defaults = defaults
         self._session = session
-        self._load = 0
+        self._admitted_replies = 0
         self._ending: ApiError | None = None
         self._deadlines: set[asyncio.Timeout] = set()
 
     def check_open(self) -> None:
+        """Raise an `ApiError` if the server has failed or is shutting down."""
         try:
             self._session.check_files()
         except ModelChanged as error:
-            self.worker.failure = self.worker.failure or error
-        if self.worker.failure:
-            raise failure(self.worker.failure)
+            self.engine_thread.failure = self.engine_thread.failure or error
+        if self.engine_thread.failure:
+            raise failure(self.engine_thread.failure)
         if self._ending:
             raise self._ending
 
@@ -80,28 +72,30 @@ class Answerer:
 
     @contextlib.contextmanager
     def admitted(self, replies: int) -> Iterator[None]:
-        if self._load + replies > MOST_REPLIES:
+        """Hold places in the queue for this many replies, or refuse the request if there are too few."""
+        if self._admitted_replies + replies > MOST_REPLIES:
             cause = f"the queue is full at {MOST_REPLIES} replies"
             raise ApiError(429, f"{cause}; try again", code="queue_full", cause=cause)
-        self._load += replies
+        self._admitted_replies += replies
         try:
             yield
         finally:
-            self._load -= replies
+            self._admitted_replies -= replies
 
     def prepare(self, endpoint: Endpoint, body: bytes) -> tuple[Order, list[Reply]]:
-        """All the checking of a request: its parameters, its template, its tokens and its schemas."""
+        """Check a request's body and make its replies. Templates and schemas can make this slow."""
         try:
             order = endpoint.parse(parse_body(body), self._defaults)
             replies = [self._session.new_reply(request) for request in order.requests]
         except SpecdecError as error:
-            raise refusal(error, endpoint.prompt_name) from None
+            raise refusal(error, endpoint.prompt_parameter) from None
         except RecursionError:
             raise ApiError(400, "the body is nested too deeply", cause="the body is too deep") from None
         for reply in replies:
             # Otherwise the draft's template would be rendered in the middle of a step.
             if self._session.engines.translates and reply.sequence.draft_prompt:
-                reply.sequence.draft_prompt = reply.sequence.draft_prompt().copy
+                draft_tokens = reply.sequence.draft_prompt()
+                reply.sequence.draft_prompt = draft_tokens.copy
         return order, replies
 
 
