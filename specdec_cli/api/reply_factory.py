@@ -65,9 +65,8 @@ class ReplyFactory:
         asked_length = len(prompt.tokens) + (request.max_tokens or context)
         max_length = min(asked_length, context)
         open_ended = asked_length > context
-        sequence = Sequence(
-            prompt.tokens, rule, self._tokenizer.ends_reply, max_length, open_ended=open_ended
-        )
+        ends_reply = self._tokenizer.ends_reply
+        sequence = Sequence(prompt.tokens, rule, ends_reply, max_length, open_ended=open_ended)
         if self._draft:
             sequence.draft_prompt = partial(self._draft_prompt, request, prompt.text)
         return sequence
@@ -99,6 +98,5 @@ class ReplyFactory:
         else:  # The request names the one tool to call.
             tools = [request.tool_choice]
             several = False
-        return self._constraints.compile_calls(
-            call_format, tools, several, after_text=not request.constrained
-        )
+        after_text = not request.constrained
+        return self._constraints.compile_calls(call_format, tools, several, after_text=after_text)

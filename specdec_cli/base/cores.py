@@ -29,14 +29,12 @@ _EFFICIENT = 0.75  # a core with less than this share of the best one's capacity
 
 
 def usable_cores() -> int:
-    """Physical performance cores within the affinity mask and the quota. Hyperthreads add no bandwidth."""
+    """Count the physical performance cores that this process may use. Hyperthreads add no bandwidth."""
     cores = _apple_performance_cores() or psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
-    if allowed := _allowed_cpus():
-        siblings = (
-            machine.read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu
-            for cpu in _fastest(allowed)
-        )
-        cores = min(cores, len(set(siblings)))
+    allowed = _allowed_cpus()
+    if allowed:
+        physical_cores = {_physical_core_of(cpu) for cpu in _performance_cpus(allowed)}
+        cores = min(cores, len(physical_cores))
     return max(1, math.floor(min(cores, machine.cpu_quota())))
 
 
@@ -56,67 +54,102 @@ class Crowding:
         self.start = self._usage()
 
     def free_cpus(self) -> tuple[int, int]:
-        """Since the last call: counting all other programs, and counting only those of normal priority."""
-        start, self.start = self.start, self._usage()
-        elapsed, others, niced = (now - then for now, then in zip(self.start, start))
-        free = (len(self._cpus) - used / elapsed + _TOLERATED_CORES for used in (others, others - niced))
-        strict, lenient = (max(math.floor(each), 1) for each in free)
-        return strict, lenient
+        """Return how many CPUs were free since the last call.
+
+        The first number counts all other programs, and the second only those of normal priority.
+        """
+        before = self.start
+        self.start = self._usage()
+        elapsed = self.start.clock - before.clock
+        others = self.start.others - before.others
+        niced = self.start.niced - before.niced
+        return self._free_beside(others / elapsed), self._free_beside((others - niced) / elapsed)
+
+    def _free_beside(self, busy_cpus: float) -> int:
+        return max(math.floor(len(self._cpus) - busy_cpus + _TOLERATED_CORES), 1)
 
     def _usage(self) -> _Usage:
-        times = [each for cpu, each in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus]
-        ours, niced = process_time() + sum(os.times()[2:4]), sum(getattr(each, "nice", 0.0) for each in times)
-        busy = niced + sum(each.user + each.system for each in times)
-        return _Usage(perf_counter(), busy - ours, 0.0 if psutil.Process().nice() > 0 else niced)
+        per_cpu = [times for cpu, times in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus]
+        niced = sum(getattr(times, "nice", 0.0) for times in per_cpu)
+        busy = niced + sum(times.user + times.system for times in per_cpu)
+        own_times = os.times()
+        ours = process_time() + own_times.children_user + own_times.children_system
+        if psutil.Process().nice() > 0:  # No program would step aside for one of low priority itself.
+            niced = 0.0
+        return _Usage(perf_counter(), busy - ours, niced)
 
 
 class Governor:
     """Says how many threads the next pass should have."""
 
     def __init__(self) -> None:
-        self._crowding, self._lock = Crowding(), threading.Lock()
-        self._free = self._passes = 0
+        self._crowding = Crowding()
+        self._lock = threading.Lock()
+        self._free = 0  # CPUs; 0 until they have been measured
+        self._passes = 0  # those that are running now
         self._last_pass = -math.inf
-        self._trying, self._retry_at, self._retry_after = False, 0.0, _FIRST_RETRY
+        self._trying = False  # whether we are using the cores of programs of low priority
+        self._retry_at = 0.0
+        self._retry_after = _FIRST_RETRY
 
     @contextlib.contextmanager
     def threads(self, most: int) -> Iterator[int]:
         """Surround a pass. Passes on other threads of this process take their share too."""
         with self._lock:
-            if (now := perf_counter()) - self._crowding.start.clock >= _WINDOW:
+            now = perf_counter()
+            if now - self._crowding.start.clock >= _WINDOW:
                 self._adjust(now, most)
                 if self._free < most and not self._passes and now - self._last_pass > _PAUSE:
-                    sleep(_WINDOW / 2)  # far less than a prompt's pass on too few threads would lose
+                    # The load may be over, so look again. A prompt on too few threads would lose far more.
+                    sleep(_WINDOW / 2)
                     self._adjust(now, most)
             self._passes += 1
-            count = max(min(most, (self._free or most) // self._passes), 1)
+            share = (self._free or most) // self._passes
+            count = max(min(most, share), 1)
         try:
             yield count
         finally:
             with self._lock:
-                self._passes, self._last_pass = self._passes - 1, perf_counter()
+                self._passes -= 1
+                self._last_pass = perf_counter()
 
     def _adjust(self, now: float, most: int) -> None:
         """A program of low priority may step aside if we take its core. Only trying shows whether it does."""
         strict, lenient = self._crowding.free_cpus()
         if self._trying and strict < min(self._free, most):
-            self._retry_at, self._retry_after = now + self._retry_after, self._retry_after * 2
+            self._retry_at = now + self._retry_after
+            self._retry_after *= 2
         self._trying = now >= self._retry_at and strict < min(lenient, most)
         self._free = lenient if self._trying else strict
 
 
 def _allowed_cpus() -> list[int]:
-    return (psutil.Process().cpu_affinity() or []) if hasattr(psutil.Process, "cpu_affinity") else []
+    if not hasattr(psutil.Process, "cpu_affinity"):
+        return []
+    return psutil.Process().cpu_affinity() or []
 
 
-def _fastest(cpus: list[int]) -> list[int]:
-    """Linux lists Intel's performance cores, and gives each Arm core a capacity."""
-    spans = (span.split("-") for span in machine.read(Path("/sys/devices/cpu_core/cpus")).split(",") if span)
-    listed = {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
-    capacities = {
-        cpu: int(machine.read(_CPUS / f"cpu{cpu}/cpu_capacity") or 1) for cpu in listed & {*cpus} or cpus
-    }
-    return [cpu for cpu, each in capacities.items() if each >= _EFFICIENT * max(capacities.values())]
+def _physical_core_of(cpu: int) -> str:
+    """Return a name that the hyperthreads of one core have in common."""
+    return machine.read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+
+
+def _performance_cpus(cpus: list[int]) -> list[int]:
+    """Drop efficiency cores. Linux lists Intel's performance cores, and gives each Arm core a capacity."""
+    candidates = _intel_performance_cpus().intersection(cpus) or set(cpus)
+    capacities = {cpu: int(machine.read(_CPUS / f"cpu{cpu}/cpu_capacity") or 1) for cpu in candidates}
+    least = _EFFICIENT * max(capacities.values())
+    return [cpu for cpu, capacity in capacities.items() if capacity >= least]
+
+
+def _intel_performance_cpus() -> set[int]:
+    """Read Linux's list of them, which looks like `0-9,12`."""
+    cpus: set[int] = set()
+    for span in machine.read(Path("/sys/devices/cpu_core/cpus")).split(","):
+        if span:
+            first, _, last = span.partition("-")
+            cpus.update(range(int(first), int(last or first) + 1))
+    return cpus
 
 
 @cache

@@ -12,10 +12,11 @@ class SpecdecError(Exception):
         super().__init__(self.worded(in_python))
 
     def worded(self, spell: Spelling) -> str:
-        """The message for one interface. A remedy is left out if it needs an option that is not there."""
+        """Return the message for one interface, without the remedies that need an option which it lacks."""
         cause = worded(self.cause, lambda option: spell(option) or in_python(option))
-        remedies = ", or ".join(filter(None, (worded(remedy, spell) for remedy in self.remedies)))
-        return f"{cause}; {remedies}" if remedies else str(cause)
+        remedies = [worded(remedy, spell) for remedy in self.remedies]
+        advice = ", or ".join(remedy for remedy in remedies if remedy)
+        return f"{cause}; {advice}" if advice else str(cause)
 
 
 class OutOfMemory(SpecdecError):
@@ -51,7 +52,7 @@ class CheckKilled(SpecdecError):
 
 
 class PromptTooLong(SpecdecError):
-    """For the context."""
+    """The prompt does not fit into the context."""
 
 
 class BadFile(SpecdecError):
@@ -64,5 +65,5 @@ class BadFile(SpecdecError):
 
 
 def gist(message: str) -> str:
-    """A library's message, cut to fit in one of ours."""
+    """Shorten a library's message to one line, so that it fits into one of ours."""
     return " ".join(message.split())[:300]

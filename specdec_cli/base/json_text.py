@@ -35,7 +35,7 @@ def from_json(text: str) -> Any:
 
 
 def json_values(text: str) -> Iterator[tuple[int, Any]]:
-    """The values that follow each other in a text, each with the number of the line where it starts."""
+    """Yield the values that follow each other in a text, each with the number of the line where it starts."""
     line = 1
     counted = 0
     start = _skip_blanks(text, 0)
@@ -47,7 +47,7 @@ def json_values(text: str) -> Iterator[tuple[int, Any]]:
 
 
 def to_json(value: object, readable: bool = False) -> str:
-    """One line of ASCII or, if `readable`, indented Unicode.
+    """Return one line of ASCII or, if `readable`, indented Unicode.
 
     Dataclasses become objects. JSON has no infinity or NaN, so a figure that came out as one becomes null.
     """
@@ -59,7 +59,10 @@ def to_json(value: object, readable: bool = False) -> str:
 
 
 def _written(value: object, encoder: json.JSONEncoder, newline: str | None) -> str:
-    """The standard encoder cannot be told how to spell a number, so it gets only the other scalars."""
+    """Write a value. `newline` is the line break with this level's indent, or None for a single line.
+
+    The standard encoder cannot be told how to spell a number, so it gets only the other scalars.
+    """
     if isinstance(value, SpeltNumber):
         return value.spelling
     if isinstance(value, float) and not math.isfinite(value):
@@ -68,14 +71,17 @@ def _written(value: object, encoder: json.JSONEncoder, newline: str | None) -> s
         return encoder.encode(value)
     inner = newline + "  " if newline else None
     if isinstance(value, list | tuple):
-        opening, closing = "[]"
+        opening = "["
+        closing = "]"
         items = [_written(item, encoder, inner) for item in value]
     else:
-        opening, closing = "{}"
+        opening = "{"
+        closing = "}"
         members = value if isinstance(value, Mapping) else vars(value)
         items = [f"{encoder.encode(str(key))}: {_written(members[key], encoder, inner)}" for key in members]
     if items and inner:
-        return f"{opening}{inner}{f',{inner}'.join(items)}{newline}{closing}"
+        separator = f",{inner}"
+        return f"{opening}{inner}{separator.join(items)}{newline}{closing}"
     return f"{opening}{', '.join(items)}{closing}"
 
 

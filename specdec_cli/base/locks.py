@@ -7,11 +7,12 @@ if sys.platform != "win32":
 
 
 def try_lock(descriptor: int, shared: bool = False) -> bool | None:
-    """Whether the lock was taken, without waiting. None means that this system or disk has no such locks."""
+    """Return whether the lock was taken, or None if this system or disk has no such locks. It never waits."""
     if sys.platform == "win32":
         return None
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_NB | (fcntl.LOCK_SH if shared else fcntl.LOCK_EX))
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError:

@@ -14,32 +14,42 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def cpu_quota() -> float:
-    """How many cores' worth of time a container allows."""
-    quotas = [read(folder / "cpu.max").split() for folder in _own_cgroups()]
-    quotas.append([read(_CGROUPS / "cpu" / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")])
-    shares = [int(each[0]) / int(each[1]) for each in quotas if each and each[0].isdigit()]
-    return min(shares, default=math.inf)
+    """Return how many cores' worth of time a container allows, which is infinite without a limit."""
+    # A setting is a quota and its period. Version 1 of control groups keeps the two in separate files.
+    settings = [read(folder / "cpu.max").split() for folder in _own_cgroups()]
+    settings.append([read(_CGROUPS / "cpu/cpu.cfs_quota_us"), read(_CGROUPS / "cpu/cpu.cfs_period_us")])
+    cores = math.inf
+    for setting in settings:
+        if setting and setting[0].isdigit():
+            cores = min(cores, int(setting[0]) / int(setting[1]))
+    return cores
 
 
 def available_memory() -> int:
-    """In a container, its limit less what it holds. Cached files do not count, as they make way."""
-    groups = [(folder, "memory.max", "memory.current", "") for folder in _own_cgroups()]
-    groups.append((_CGROUPS / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
-    rooms = [psutil.virtual_memory().available]
-    for folder, limit, usage, prefix in groups:
-        if read(folder / limit).isdigit():
-            cached = re.findall(
-                rf"^{prefix}(?:in)?active_file (\d+)", read(folder / "memory.stat"), re.MULTILINE
-            )
-            rooms.append(int(read(folder / limit)) - int(read(folder / usage) or 0) + sum(map(int, cached)))
-    return max(min(rooms), 0)
+    """Return the bytes that are free, on the machine and under the limits of any container."""
+    rooms = [_room_in(folder, "memory.max", "memory.current", "") for folder in _own_cgroups()]
+    rooms.append(_room_in(_CGROUPS / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+    limited = [room for room in rooms if room is not None]
+    return max(min([psutil.virtual_memory().available, *limited]), 0)
+
+
+def _room_in(cgroup: Path, limit_file: str, usage_file: str, stat_prefix: str) -> int | None:
+    """Return the bytes left under a control group's limit, if it has one. Cached files count as free."""
+    limit = read(cgroup / limit_file)
+    if not limit.isdigit():
+        return None
+    usage = int(read(cgroup / usage_file) or 0)
+    statistics = read(cgroup / "memory.stat")
+    cached = re.findall(rf"^{stat_prefix}(?:in)?active_file (\d+)", statistics, re.MULTILINE)
+    return int(limit) - usage + sum(map(int, cached))
 
 
 def peak_memory() -> int:
-    """The most that this process has had resident, mapped weights included."""
+    """Return the most bytes that this process has had resident, mapped weights included."""
     if platform.system() == "Windows":
         return int(getattr(psutil.Process().memory_info(), "peak_wset"))  # noqa: B009
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if platform.system() == "Darwin" else peak * 1024  # Linux counts in KiB.
 
 
 @cache
@@ -50,16 +60,25 @@ def cpu_name() -> str:
 
 
 def readable_size(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.{0 if size >= 1e7 else 1}f} MB"
+    if size >= 1e9:
+        return f"{size / 1e9:.1f} GB"
+    if size >= 1e7:
+        return f"{size / 1e6:.0f} MB"
+    return f"{size / 1e6:.1f} MB"
 
 
 def _own_cgroups() -> list[Path]:
-    """This process's control group and those above it, any of which may set a limit."""
-    unified = [line[4:] for line in read(Path("/proc/self/cgroup")).splitlines() if line.startswith("0::/")]
-    return [_CGROUPS / folder for own in map(Path, unified) for folder in (own, *own.parents)]
+    """Return this process's control group and those above it, any of which may set a limit."""
+    folders: list[Path] = []
+    for line in read(Path("/proc/self/cgroup")).splitlines():
+        if line.startswith("0::/"):
+            own = Path(line.removeprefix("0::/"))
+            folders += [_CGROUPS / folder for folder in (own, *own.parents)]
+    return folders
 
 
 def read(path: Path) -> str:
+    """Return the text of a small file, or an empty string if it cannot be read."""
     with contextlib.suppress(OSError):
         return path.read_text().strip()
     return ""

@@ -21,7 +21,7 @@ _OUR_NAMES = re.compile(r"specdec-[a-z0-9_]{8}\.part(-lock)?")
 
 @contextlib.contextmanager
 def temporary_path(folder: Path) -> Iterator[Path]:
-    """An empty file that only its owner can read. It is removed at the end of the block."""
+    """Yield an empty file that only its owner can read. It is removed at the end of the block."""
     remove_abandoned_parts(folder)
     descriptor, lock = _new_lock(folder)
     part = lock.with_suffix(_PART)
@@ -68,7 +68,7 @@ def _new_lock(folder: Path) -> tuple[int, Path]:
 
 
 def _remove_free_lock(lock: Path) -> bool:
-    """Whether it is gone. It stays if its writer is alive, or if that cannot be told."""
+    """Remove a lock file unless its writer may be alive, and return whether it is gone."""
     with contextlib.suppress(FileNotFoundError):
         if sys.platform == "win32":
             lock.unlink()  # Windows refuses this while the writer has the file open.

@@ -16,7 +16,7 @@ _Handler = Callable[[int, FrameType | None], object]
 
 
 class Hold:
-    """The first exception that was kept back."""
+    """Keeps the first exception that a signal handler raises in a `holding` block."""
 
     def __init__(self) -> None:
         self.pending: BaseException | None = None
@@ -27,7 +27,8 @@ class Hold:
 
     def raise_pending(self) -> None:
         """Call this where the work can be given up."""
-        error, self.pending = self.pending, None
+        error = self.pending
+        self.pending = None
         if error is not None:
             raise error
 
@@ -55,7 +56,8 @@ def holding() -> Iterator[Hold]:
     if _thread.hold:
         yield _thread.hold
         return
-    hold, handles_signals = Hold(), threading.current_thread() is threading.main_thread()
+    hold = Hold()
+    handles_signals = threading.current_thread() is threading.main_thread()
     try:
         if handles_signals:
             _install_stand_ins()
@@ -88,5 +90,6 @@ def _install_stand_ins() -> None:
 def _remove_stand_ins() -> None:
     """If a signal cuts this short, those that remain only pass their calls on."""
     for number in _SIGNALS:
-        if isinstance(stand_in := signal.getsignal(number), _StandIn):
-            signal.signal(number, stand_in.handler)
+        installed = signal.getsignal(number)
+        if isinstance(installed, _StandIn):
+            signal.signal(number, installed.handler)

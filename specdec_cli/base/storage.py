@@ -30,7 +30,7 @@ def make_section(section: str) -> Path:
 
 
 def cached_files() -> list[Path]:
-    """What we put in the cache and have finished writing, and nothing else that may share its folder."""
+    """List the finished files that we put in the cache, and nothing else that may share its folder."""
     _tidy(cache_root())
     paths = (path for section in SECTIONS for path in (cache_root() / section).glob("*"))
     ours = (path for path in paths if _OUR_NAMES.fullmatch(path.name) and path.is_file())
@@ -38,14 +38,15 @@ def cached_files() -> list[Path]:
 
 
 def read_entry(section: str, key: str) -> bytes | None:
-    """What `write_entry` stored under this key, or None if it is absent, damaged or not ours alone."""
+    """Return what `write_entry` stored under this key, or None if it is absent, damaged or not ours alone."""
     _tidy_once(cache_root())
     path = _entry_path(section, key)
     try:
         with path.open("rb") as file:
             if not (_is_private(path.parent.stat()) and _is_private(os.fstat(file.fileno()))):
                 return None
-            digest, payload = file.read(_DIGEST_BYTES), file.read()
+            digest = file.read(_DIGEST_BYTES)
+            payload = file.read()
     except OSError:
         return None
     return payload if digest == _digest(key, payload) else None
@@ -61,7 +62,7 @@ def write_entry(section: str, key: str, payload: bytes) -> None:
 
 @cache
 def source_version(package: str) -> str:
-    """A digest of one of our packages, so that what it cached goes stale when its code changes."""
+    """Return a digest of one of our packages, so that what it cached goes stale when its code changes."""
     folder = _PACKAGES / package
     digest = hashlib.sha256()
     for path in sorted(folder.rglob("*.py")):

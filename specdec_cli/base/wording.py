@@ -25,7 +25,7 @@ def in_python(option: Option) -> str:
 
 
 def worded(words: Words, spell: Spelling) -> str | None:
-    """The text for one interface, or None if it mentions an option that the interface lacks."""
+    """Return the text for one interface, or None if it mentions an option that the interface lacks."""
     if isinstance(words, str):
         return words
     parts = []

@@ -21,8 +21,10 @@ _SAMPLING_NAMES = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "m
 class Conversion:
     def __init__(self, repo: str, folder: Path) -> None:
         """Refuse, from the folder's small files alone, what would not convert faithfully."""
-        self._repo, self._folder = repo, folder
-        config = self._config = self._read("config.json")
+        self._repo = repo
+        self._folder = folder
+        config = self._read("config.json")
+        self._config = config
         self._tokenizer = self._read("tokenizer.json")
         self._rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         self._rope_kind = self._rope.get("rope_type") or self._rope.get("type") or "default"
@@ -48,10 +50,10 @@ class Conversion:
         self._write_settings(writer, precision)
         write_vocabulary(writer, self._folder, self._tokenizer, self._config["vocab_size"])
         tensors = self._tensors(sources)
-        kinds = {
-            name: _Kind[precision if len(tensor.shape) > 1 else "F32"] for name, tensor in tensors.items()
-        }
+        kinds = {}
         for name, tensor in tensors.items():
+            is_matrix = len(tensor.shape) > 1
+            kinds[name] = _Kind[precision] if is_matrix else _Kind.F32
             size = int(np.prod(tensor.shape)) * gguf.GGML_QUANT_SIZES[kinds[name]][1]
             writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, kinds[name])
         try:
@@ -64,13 +66,15 @@ class Conversion:
             writer.close()
 
     def _has_smollm3_layers(self) -> bool:
-        """llama.cpp takes these for granted, whatever a GGUF says."""
+        """Return whether the layers are as llama.cpp takes SmolLM3's to be, whatever a GGUF says."""
         config = self._config
-        usual = [int(layer % 4 != 3) for layer in range(config["num_hidden_layers"])]
-        has_rope = config.get("no_rope_layers") or (
-            usual if config.get("no_rope_layer_interval", 4) == 4 else []
-        )
-        return has_rope == usual and not config.get("use_sliding_window")
+        if config.get("use_sliding_window"):
+            return False
+        if not config.get("no_rope_layers"):
+            return bool(config.get("no_rope_layer_interval", 4) == 4)
+        # Despite its name, the list has a 1 for each layer that has RoPE.
+        usual = [0 if layer % 4 == 3 else 1 for layer in range(config["num_hidden_layers"])]
+        return bool(config["no_rope_layers"] == usual)
 
     def _tensors(self, sources: list[Path]) -> dict[str, Any]:
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self._config["num_hidden_layers"])
@@ -81,7 +85,7 @@ class Conversion:
             try:
                 stored = SafetensorsLocal(source).tensors
             except ValueError as error:
-                raise SpecdecError(f"{source} is damaged ({error}); delete it to fetch it again") from None
+                raise _damaged(source, error) from None
             for name, tensor in stored.items():
                 if name.endswith("rotary_emb.inv_freq"):
                     continue
@@ -95,14 +99,17 @@ class Conversion:
         if isinstance(tensor, np.ndarray):
             return tensor
         values: Floats = gguf.dequantize(tensor.mmap_bytes(), _Kind[tensor.dtype]).reshape(tensor.shape)
-        if heads := {"attn_q": self._heads, "attn_k": self._key_heads}.get(name.split(".")[-2]):
+        role = name.split(".")[-2]
+        if role in ("attn_q", "attn_k"):
+            heads = self._heads if role == "attn_q" else self._key_heads
             # Transformers rotates a head's first half against its second; llama.cpp rotates neighbours.
             return values.reshape(heads, 2, self._head_size // 2, -1).swapaxes(1, 2).reshape(values.shape)
         return values
 
     def _llama3_factors(self) -> Floats:
         """Slow rotations are stretched by the whole factor, fast ones not at all, the rest in part."""
-        rope, size = self._rope, self._head_size
+        rope = self._rope
+        size = self._head_size
         wavelengths = 2 * np.pi * self._rope_base ** (np.arange(0, size, 2) / size)
         turns = rope["original_max_position_embeddings"] / wavelengths
         kept = np.interp(turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (0, 1))
@@ -134,10 +141,15 @@ class Conversion:
         try:
             return dict(json.loads(path.read_bytes())) if path.exists() else {}
         except ValueError as error:
-            raise SpecdecError(f"{path} is damaged ({error}); delete it to fetch it again") from None
+            raise _damaged(path, error) from None
 
     def _refusal(self, feature: str) -> SpecdecError:
-        remedy = "use a GGUF repo of it, or convert it with llama.cpp's convert_hf_to_gguf.py"
         return SpecdecError(
-            f"{self._repo} has no GGUF and has {feature}, which specdec does not convert; {remedy}"
+            f"{self._repo} has no GGUF and has {feature}, which specdec does not convert",
+            "use a GGUF repo of it",
+            "convert it with llama.cpp's convert_hf_to_gguf.py",
         )
+
+
+def _damaged(path: Path, error: ValueError) -> SpecdecError:
+    return SpecdecError(f"{path} is damaged ({error})", "delete it to fetch it again")

@@ -28,17 +28,22 @@ def find(remote: hub.Remote) -> Path | None:
 
 
 def reference_of(path: Path) -> str | None:
-    """The Hub name that a converted file was made for."""
+    """Return the Hub name that a converted file was made for."""
     found = re.fullmatch(rf"(.+?)--([^@]+)-(\w+)\.v{_VERSION}\.gguf", path.name)
-    return found and "{}/{}:{}".format(*found.groups())
+    if not found:
+        return None
+    owner, model, quant = found.groups()
+    return f"{owner}/{model}:{quant}"
 
 
 def create(remote: hub.Remote, names: list[str], reporter: Reporter) -> Path:
-    repo, path, quant = remote.repo, _path(remote), (remote.quant or _DEFAULT_QUANT).upper()
-    if quant not in (*QUANTS, *_UNQUANTISED):
-        raise SpecdecError(
-            f"{repo} cannot be converted to {quant}; choose from {', '.join((*QUANTS, *_UNQUANTISED))}"
-        )
+    """Download these files of a repo, convert them to a GGUF in the cache, and return its path."""
+    repo = remote.repo
+    path = _path(remote)
+    quant = _quant_of(remote)
+    known_quants = (*QUANTS, *_UNQUANTISED)
+    if quant not in known_quants:
+        raise SpecdecError(f"{repo} cannot be converted to {quant}", f"choose from {', '.join(known_quants)}")
     # The small files decide whether the large ones are worth fetching.
     weights = [name for name in names if name.endswith(".safetensors")]
     small_files = hub.download(remote, [name for name in names if name not in weights], reporter)
@@ -48,29 +53,36 @@ def create(remote: hub.Remote, names: list[str], reporter: Reporter) -> Path:
     try:
         with FileLock(storage.make_section("models") / "conversion.lock"):
             if not _is_intact(path):
-                with storage.atomic_path(path) as result:
-                    if quant in _UNQUANTISED:
-                        conversion.write(sources, result, quant)
-                    else:
-                        with storage.temporary_path(path.parent) as unquantised:
-                            conversion.write(sources, unquantised, "F16")
-                            quantise(unquantised, result, quant)
+                _write(conversion, sources, path, quant)
                 _stamp(path, _digest(path))
     except OSError as error:
-        raise SpecdecError(
-            f"cannot write to {path.parent} ({error.strerror or error}); free space or set SPECDEC_CACHE"
-        ) from None
+        cause = f"cannot write to {path.parent} ({error.strerror or error})"
+        raise SpecdecError(cause, "free space or set SPECDEC_CACHE") from None
     return path
 
 
+def _write(conversion: Conversion, sources: list[Path], destination: Path, quant: str) -> None:
+    with storage.atomic_path(destination) as result:
+        if quant in _UNQUANTISED:
+            conversion.write(sources, result, quant)
+        else:
+            with storage.temporary_path(destination.parent) as unquantised:
+                conversion.write(sources, unquantised, "F16")
+                quantise(unquantised, result, quant)
+
+
+def _quant_of(remote: hub.Remote) -> str:
+    return (remote.quant or _DEFAULT_QUANT).upper()
+
+
 def _path(remote: hub.Remote) -> Path:
-    repo = "@".join(filter(None, (remote.repo, remote.revision)))
-    name = f"{repo}-{(remote.quant or _DEFAULT_QUANT).upper()}.v{_VERSION}.gguf"
+    repo = f"{remote.repo}@{remote.revision}" if remote.revision else remote.repo
+    name = f"{repo}-{_quant_of(remote)}.v{_VERSION}.gguf"
     return storage.cache_root() / "models" / name.replace("/", "--")
 
 
 def _is_intact(path: Path) -> bool:
-    """Hashing takes seconds, so it is repeated only for a file that was touched since."""
+    """Return whether the file is as we wrote it. Hashing is slow, so only a touched file is hashed again."""
     stamp = storage.read_entry("models", path.name)
     with contextlib.suppress(OSError):
         if stamp:

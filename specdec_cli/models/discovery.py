@@ -1,5 +1,6 @@
 """The GGUF files that other tools, and we, keep on this machine."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -20,15 +21,16 @@ from .pairing import adapter_problem, same_tokenizer, unfit_as_draft
 
 _BEST_SIZE_RATIO = 15  # target to draft: smaller drafts guess worse, and larger ones cost too much
 LARGEST_SHARE = 0.5
-_OTHER_TOKENIZER = (
-    12  # each of these counts as much against a draft as being that many times off the best size
-)
-_OTHER_TRAINING = 3  # it has a chat template and the target none, or the reverse
+# Each of these counts as much against a draft as being that many times off the best size.
+_OTHER_TOKENIZER = 12
+_OTHER_TRAINING = 3  # It has a chat template and the target has none, or the reverse.
 
 
 class Place(NamedTuple):
+    """A file that may be a model, before it is read."""
+
     store: str
-    name: str  # which `--target` takes
+    name: str  # what a user can call it as a target or a draft
     path: Path
     manifest: ollama.Manifest | None = None
 
@@ -38,6 +40,8 @@ class Place(NamedTuple):
 
 
 class Found(NamedTuple):
+    """A place after its file has been examined."""
+
     store: str
     name: str
     path: Path
@@ -46,26 +50,28 @@ class Found(NamedTuple):
 
 
 def places(*folders: Path) -> list[Place]:
-    """Where there may be a model: in the known stores, and directly in these folders."""
+    """List where there may be a model: in the known stores, and directly in these folders."""
     stored = _distinct(_stored())
     uses = Counter(place.name.lower() for place in stored)
-    named = [
-        place if place.manifest or uses[place.name.lower()] == 1 else place._replace(name=str(place.path))
-        for place in stored
-    ]
-    beside = (path for folder in folders for path in _first_shards(folder.glob("*")))
-    return _distinct([*named, *(Place("the target's folder", str(path), path) for path in beside)])
+    listed = []
+    for place in stored:
+        is_ambiguous = not place.manifest and uses[place.name.lower()] > 1
+        listed.append(place._replace(name=str(place.path)) if is_ambiguous else place)
+    for folder in folders:
+        listed += [Place("the target's folder", str(path), path) for path in _first_shards(folder.glob("*"))]
+    return _distinct(listed)
 
 
 def places_named(name: str) -> list[Place]:
-    """In any letter case, and with or without `.gguf` or Ollama's `:latest`."""
+    """List the places with this name, in any letter case and with or without `.gguf` or `:latest`."""
     stored = _stored()
     typed = name.lower()
     for wanted in (typed, f"{typed}:latest", f"{typed}.gguf"):
-        if found := [place for place in stored if place.name.lower() == wanted]:
-            return _distinct(found)
-        # A blob's own name stands for the weights alone, since several Modelfiles may share them.
-        if found := [place._replace(manifest=None) for place in stored if place.path.name.lower() == wanted]:
+        found = [place for place in stored if place.name.lower() == wanted]
+        if not found:
+            # A blob's own name stands for the weights alone, since several Modelfiles may share them.
+            found = [place._replace(manifest=None) for place in stored if place.path.name.lower() == wanted]
+        if found:
             return _distinct(found)
     return []
 
@@ -77,16 +83,15 @@ def ollama_places() -> list[Place]:
     for folder in ollama_folders():
         for manifest in ollama.manifests(folder):
             blob = manifest.weights.blob
-            first = named.setdefault(
-                manifest.name.lower(), Place(ollama.STORE, manifest.name, blob, manifest)
-            )
+            place = Place(ollama.STORE, manifest.name, blob, manifest)
+            first = named.setdefault(manifest.name.lower(), place)
             if first.path.name != blob.name:
                 shadowed.append(Place(ollama.STORE, str(blob), blob))
     return [*named.values(), *shadowed]
 
 
 def name_of(model: ModelFile | Path) -> str:
-    """The shortest way to name a model in a command. A path cannot tell which Modelfile was meant."""
+    """Return the shortest name that finds this model. A path cannot tell which Modelfile was meant."""
     if isinstance(model, Path):
         path = model
         candidates = places()
@@ -101,36 +106,48 @@ def name_of(model: ModelFile | Path) -> str:
 
 def examine(candidates: list[Place]) -> list[Found]:
     with ThreadPoolExecutor(cores.usable_cores()) as pool:
-        found = list(pool.map(_examine, candidates))
-    return [
-        each._replace(problem=f"this llama.cpp lacks its architecture, {each.file.architecture}")
-        if each.file and not each.problem and not is_known(each.file.architecture)
-        else each
-        for each in found
-    ]
+        examined = list(pool.map(_examine, candidates))
+    return [_with_architecture_checked(found) for found in examined]
 
 
-def rank_drafts(found: list[Found], target: ModelFile) -> list[Found]:
-    """The other files, those likeliest to help first, and the rest with the reason why they would not."""
+def rank_drafts(examined: list[Found], target: ModelFile) -> list[Found]:
+    """Sort the other files so that the likeliest to help come first. Those that cannot get a problem."""
+    others = [found for found in examined if found.path.resolve() != target.path.resolve()]
+    judged = [found._replace(problem=_problem_as_draft(found, target)) for found in others]
+    return sorted(judged, key=lambda found: _distance_from_best_draft(found, target))
 
-    def judged(each: Found) -> Found:
-        problem = each.problem or (each.file and unfit_as_draft(each.file, target))
-        if not problem and each.file and each.file.size > LARGEST_SHARE * target.size:
-            problem = f"it is {each.file.size / target.size:.0%} of the target's size, too slow to help"
-        return each._replace(problem=problem or None)
 
-    def distance(each: Found) -> float:
-        if each.problem or not each.file:
-            return float("inf")
-        ratio = each.file.size * _BEST_SIZE_RATIO / target.size
-        chats = {bool(file.chat_template) for file in (each.file, target)}
-        unlike = (1 if same_tokenizer(each.file, target) else _OTHER_TOKENIZER) * _OTHER_TRAINING ** (
-            len(chats) - 1
-        )
-        return 0.0 if each.file.is_head_only else float(max(ratio, 1 / ratio) * unlike)
+def _problem_as_draft(found: Found, target: ModelFile) -> str | None:
+    if found.problem or not found.file:
+        return found.problem
+    problem = unfit_as_draft(found.file, target)
+    if problem:
+        return problem
+    if found.file.size > LARGEST_SHARE * target.size:
+        return f"it is {found.file.size / target.size:.0%} of the target's size, too slow to help"
+    return None
 
-    others = [each for each in found if each.path.resolve() != target.path.resolve()]
-    return sorted(map(judged, others), key=distance)
+
+def _distance_from_best_draft(found: Found, target: ModelFile) -> float:
+    """Return how many times off the best size a draft is, with penalties. A head beats every model."""
+    draft = found.file
+    if found.problem or not draft:
+        return math.inf
+    if draft.is_head_only:
+        return 0.0
+    ratio = draft.size * _BEST_SIZE_RATIO / target.size
+    distance = max(ratio, 1 / ratio)
+    if not same_tokenizer(draft, target):
+        distance *= _OTHER_TOKENIZER
+    if bool(draft.chat_template) != bool(target.chat_template):
+        distance *= _OTHER_TRAINING
+    return distance
+
+
+def _with_architecture_checked(found: Found) -> Found:
+    if found.problem or not found.file or is_known(found.file.architecture):
+        return found
+    return found._replace(problem=f"this llama.cpp lacks its architecture, {found.file.architecture}")
 
 
 def _examine(place: Place) -> Found:
@@ -149,7 +166,7 @@ def _examine(place: Place) -> Found:
 
 
 def _distinct(candidates: list[Place]) -> list[Place]:
-    """One place for each file, except that each of Ollama's names is a model of its own."""
+    """Keep one place for each file, except that each of Ollama's names is a model of its own."""
     seen = set()
     kept = []
     for place in candidates:
@@ -160,24 +177,22 @@ def _distinct(candidates: list[Place]) -> list[Place]:
 
 
 def _stored() -> list[Place]:
-    llama_cpp = os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_dir(
-        "llama.cpp", False, opinion=False
-    )
+    default_cache = platformdirs.user_cache_dir("llama.cpp", appauthor=False, opinion=False)
+    llama_cpp = os.environ.get("LLAMA_CACHE") or default_cache
     folders = [
         (converted.STORE, storage.cache_root() / "models"),
         ("Hugging Face", hub.cache_folder()),
         ("llama.cpp", Path(llama_cpp)),
         *(("LM Studio", folder) for folder in lm_studio_folders()),
     ]
-    files = [
-        Place(store, (store == converted.STORE and converted.reference_of(path)) or path.name, path)
-        for store, folder in folders
-        for path in _first_shards(files_under(folder))
-    ]
-    return files + ollama_places()
+    stored = []
+    for store, folder in folders:
+        for path in _first_shards(files_under(folder)):
+            hub_name = converted.reference_of(path) if store == converted.STORE else None
+            stored.append(Place(store, hub_name or path.name, path))
+    return stored + ollama_places()
 
 
 def _first_shards(paths: Iterable[Path]) -> list[Path]:
-    return sorted(
-        {path.with_name(shard_names(path.name)[0]) for path in paths if path.suffix.lower() == ".gguf"}
-    )
+    ggufs = [path for path in paths if path.suffix.lower() == ".gguf"]
+    return sorted({path.with_name(shard_names(path.name)[0]) for path in ggufs})

@@ -14,6 +14,7 @@ from .modelfile import Modelfile
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)
 
+_RECURRENT_TENSOR = re.compile(r"\.(ssm_|shortconv)")
 _POOLINGS = range(1, 16)  # 0 is none, and "unspecified" is stored as -1 or as 2**32 - 1
 _IMPOSTORS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the model; run `git lfs pull`",
@@ -61,13 +62,13 @@ class ModelFile:
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
-        """As llama.cpp gets it, which is with corrections for a file in Ollama's layout."""
+        """The metadata that llama.cpp gets, which includes our corrections for a file in Ollama's layout."""
         corrections = ollama_layout.corrections(self.header)
         return self.header.metadata | corrections.metadata if corrections else self.header.metadata
 
     @property
     def chat_template(self) -> str:
-        """Empty if it has none."""
+        """The Jinja template, or an empty string if the file has none."""
         key = "tokenizer.chat_template"
         return str(self.metadata.get(key) or self.metadata.get(f"{key}.tool_use") or "")
 
@@ -94,7 +95,8 @@ class ModelFile:
     @property
     def default_context(self) -> int:
         """Like Ollama, we hold a Modelfile's context to what the model was trained on."""
-        return min(int(self.modelfile.setup_options.get("ctx", self.trained_context)), self.trained_context)
+        asked = int(self.modelfile.setup_options.get("ctx", self.trained_context))
+        return min(asked, self.trained_context)
 
     @property
     def has_head(self) -> bool:
@@ -108,47 +110,49 @@ class ModelFile:
 
     @property
     def head_kind(self) -> str | None:
-        """With its article, if the file is only a head for some other model."""
-        trunkless = self.has_head and not any(name.startswith("blk.0.") for name in self.tensor_bytes)
-        return _TRAINED_HEADS.get(self.architecture) or ("a multi-token" if trunkless else None)
+        """The kind of head, such as "an EAGLE-3", if the file is only a head for some other model."""
+        if self.architecture in _TRAINED_HEADS:
+            return _TRAINED_HEADS[self.architecture]
+        has_first_layer = any(name.startswith("blk.0.") for name in self.tensor_bytes)
+        if self.has_head and not has_first_layer:
+            return "a multi-token"
+        return None
 
     @property
     def cache_bytes_per_token(self) -> int:
-        """An estimate: 16-bit keys and values in each layer that has attention."""
+        """An estimate of the cache's size, with 16-bit keys and values in each layer that has attention."""
         heads = self.number("attention.head_count")
-        size = self.number("embedding_length") // max(heads, 1)
-        pair = (self.number("attention.key_length") or size) + (self.number("attention.value_length") or size)
-        recurrent = {
-            name.split(".")[1] for name in self.tensor_bytes if re.search(r"\.(ssm_|shortconv)", name)
-        }
-        attending = self.layers - sum(
-            f"blk.{layer}.attn_output.weight" not in self.tensor_bytes for layer in recurrent
-        )
-        return 2 * pair * (self.number("attention.head_count_kv") or heads) * attending
+        head_size = self.number("embedding_length") // max(heads, 1)
+        key_size = self.number("attention.key_length") or head_size
+        value_size = self.number("attention.value_length") or head_size
+        key_heads = self.number("attention.head_count_kv") or heads
+        return 2 * (key_size + value_size) * key_heads * self._attention_layers()
+
+    def _attention_layers(self) -> int:
+        """Count the layers that have attention. A recurrent layer may have it as well, or not."""
+        recurrent = {name.split(".")[1] for name in self.tensor_bytes if _RECURRENT_TENSOR.search(name)}
+        without = [layer for layer in recurrent if f"blk.{layer}.attn_output.weight" not in self.tensor_bytes]
+        return self.layers - len(without)
 
     def setting(self, name: str) -> Any:
         return self.metadata.get(f"{self.architecture}.{name}")
 
     def number(self, name: str) -> int:
-        """An integer setting: 0 if absent, and the largest if it is given by layer."""
+        """Return an integer setting, or 0 if it is absent. Of one that is given by layer, return the most."""
         value = self.setting(name)
-        return int(max(value) if isinstance(value, list) else value if isinstance(value, int) else 0)
+        if isinstance(value, list):
+            return int(max(value))
+        return int(value) if isinstance(value, int) else 0
 
     def other_kind(self) -> str | None:
-        """What the file is, if not a model or a head that we can generate with."""
+        """Say what the file is, unless it is a model or a head that we can generate with."""
+        if self.architecture in _OTHER_ARCHITECTURES:
+            return _OTHER_ARCHITECTURES[self.architecture]
         declared = str(self.header.metadata.get("general.type"))
-        if kind := _OTHER_ARCHITECTURES.get(self.architecture) or _OTHER_TYPES.get(declared):
-            return kind
-        marks = (*self.tensor_bytes, *self.header.metadata) if self.architecture == "dflash" else ()
-        if variant := next(filter(None, map(_DFLASH_VARIANTS.get, marks)), None):
-            return f"{variant} draft head, which specdec cannot run"
+        if declared in _OTHER_TYPES:
+            return _OTHER_TYPES[declared]
         if self.architecture in _TRAINED_HEADS:
-            layers = self.setting("target_layers")
-            return (
-                None
-                if isinstance(layers, list)
-                else f"{self.head_kind} draft head that names no layers to read"
-            )
+            return self._unusable_head_kind()
         pools = self.number("pooling_type") in _POOLINGS or "dense.0.weight" in self.tensor_bytes
         if pools or self.setting("attention.causal") is False:
             return "an embedding model, or another that reads its text both ways"
@@ -156,9 +160,19 @@ class ModelFile:
             return "a GGUF without a language model's weights"
         return None
 
+    def _unusable_head_kind(self) -> str | None:
+        if self.architecture == "dflash":
+            for name in (*self.tensor_bytes, *self.header.metadata):
+                if name in _DFLASH_VARIANTS:
+                    return f"{_DFLASH_VARIANTS[name]} draft head, which specdec cannot run"
+        if not isinstance(self.setting("target_layers"), list):
+            return f"{self.head_kind} draft head that names no layers to read"
+        return None
+
     def layout_problem(self) -> str | None:
-        """Why llama.cpp cannot load this file of Ollama's, and what to fetch instead."""
-        if not (obstacle := ollama_layout.obstacle(self.header)):
+        """If llama.cpp cannot load this file of Ollama's, say why, and what to fetch instead."""
+        obstacle = ollama_layout.obstacle(self.header)
+        if not obstacle:
             return None
         repo = _REPLACEMENTS.get((self.architecture, self.layers))
         example = f"such as {repo}" if repo else "by naming its Hugging Face repo as owner/repo"
@@ -169,21 +183,22 @@ class ModelFile:
 
 
 def read_model_file(path: Path) -> ModelFile:
-    """Any shard stands for its whole set."""
+    """Read and check a GGUF's headers. Any shard stands for its whole set."""
     header = _checked_header(path)
-    count, named = header.metadata.get("split.count", 0), SHARD_NAME.fullmatch(path.name)
+    count = header.metadata.get("split.count", 0)
     if not isinstance(count, int) or count <= 1:
         return ModelFile([path], header, header.tensor_bytes)
-    if not named:
-        raise BadFile(
-            path, f"is one of {count} shards; give them back their names, NAME-00001-of-{count:05}.gguf"
-        )
+    if not SHARD_NAME.fullmatch(path.name):
+        first_name = f"NAME-00001-of-{count:05}.gguf"
+        raise BadFile(path, f"is one of {count} shards; give them back their names, {first_name}")
     shards = [path.with_name(name) for name in shard_names(path.name)]
     for shard in shards:
         if not shard.exists():
             raise BadFile(path, f"needs the shard {shard}, which is missing; put all {count} in one folder")
     headers = [header if shard == path else _checked_header(shard) for shard in shards]
-    tensor_bytes = {name: size for each in headers for name, size in each.tensor_bytes.items()}
+    tensor_bytes: dict[str, int] = {}
+    for shard_header in headers:
+        tensor_bytes |= shard_header.tensor_bytes
     return ModelFile(shards, headers[0], tensor_bytes)
 
 
@@ -192,7 +207,7 @@ def typed_path(text: str) -> Path:
 
 
 def shard_names(name: str) -> list[str]:
-    """The whole set that a file belongs to, in order."""
+    """List the whole set that a file belongs to, in order."""
     shard = SHARD_NAME.fullmatch(name)
     if not shard or not int(shard["count"]):
         return [name]
@@ -210,7 +225,8 @@ def _checked_header(path: Path) -> Header:
     if not start.startswith(b"GGUF"):
         kinds = (kind for pattern, kind in _IMPOSTORS.items() if re.match(pattern, start))
         raise BadFile(path, f"is {next(kinds, 'not a GGUF file; name a .gguf model')}")
-    header, size = read_header(path), path.stat().st_size
+    header = read_header(path)
+    size = path.stat().st_size
     if size < header.expected_size:
         missing = f"{size:,} of {header.expected_size:,} bytes"
         raise BadFile(path, f"is cut off at {missing}; download it again")

@@ -25,7 +25,8 @@ def lm_studio_folders() -> list[Path]:
     home = Path.home()
     homes = [home / ".lmstudio", home / ".cache/lm-studio"]
     with contextlib.suppress(OSError, ValueError):
-        if moved_home := (home / ".lmstudio-home-pointer").read_text("utf-8-sig").strip():
+        moved_home = (home / ".lmstudio-home-pointer").read_text("utf-8-sig").strip()
+        if moved_home:
             homes.insert(0, Path(moved_home))
     folders = []
     for folder in (*homes, platformdirs.user_config_path("LM Studio", appauthor=False, roaming=True)):
@@ -35,7 +36,7 @@ def lm_studio_folders() -> list[Path]:
 
 
 def ollama_folders() -> list[Path]:
-    """The likeliest to be in use comes first."""
+    """List Ollama's stores. The one that is likeliest to be in use comes first."""
     named = os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'")
     moved = [*_ollama_app_folders(), *_ollama_service_folders()]
     if named:
@@ -44,7 +45,7 @@ def ollama_folders() -> list[Path]:
 
 
 def files_under(top: Path) -> Iterator[Path]:
-    """Links are followed, but no folder is entered twice and none that holds `top`."""
+    """Yield every file below a folder. Links are followed, except back to a folder above or already seen."""
     real_top = top.resolve()
     seen = {real_top, *real_top.parents}
     for root, folders, names in os.walk(top, followlinks=True):

@@ -45,45 +45,48 @@ def cache_folder() -> Path:
 
 
 def cached_gguf(remote: Remote) -> Path | None:
-    """A whole set from an earlier download, by anyone, with no call to the network."""
-    snapshots = [
-        each for folder in _repo_folders(remote.repo) for each in _snapshots(folder, remote.revision)
-    ]
-    for snapshot in sorted(snapshots, key=lambda each: -each.stat().st_mtime):
+    """Find a whole set of shards that any program has downloaded. This makes no network call."""
+    snapshots = []
+    for folder in _repo_folders(remote.repo):
+        snapshots += _snapshots(folder, remote.revision)
+    snapshots.sort(key=lambda snapshot: snapshot.stat().st_mtime, reverse=True)
+    for snapshot in snapshots:
         names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
         whole = [name for name in names if names.issuperset(shard_names(name))]
-        if chosen := _choose_gguf(whole, remote.quant):
+        chosen = _choose_gguf(whole, remote.quant)
+        if chosen:
             return snapshot / chosen
     return None
 
 
 def spelt_as_cached(remote: Remote) -> Remote:
     """The Hub ignores letter case, but its client would fetch a repo again for each spelling."""
-    spellings = (
-        folder.name.removeprefix("models--").replace("--", "/") for folder in _repo_folders(remote.repo)
-    )
-    return remote._replace(repo=next(spellings, remote.repo))
+    folders = _repo_folders(remote.repo)
+    if not folders:
+        return remote
+    return remote._replace(repo=folders[0].name.removeprefix("models--").replace("--", "/"))
 
 
 def choose_files(remote: Remote) -> list[str]:
-    """The shards of a GGUF or, if the repo has none, what a conversion needs."""
+    """List the shards of the best GGUF or, if the repo has none, the files that a conversion needs."""
     repo, quant, revision = remote
     with _explained(repo):
         names = huggingface_hub.list_repo_files(repo, revision=revision)
-    if chosen := _choose_gguf(names, quant):
+    chosen = _choose_gguf(names, quant)
+    if chosen:
         return shard_names(chosen)
-    if offered := sorted({_quant_of(name) for name in _first_shards(names) if not _is_sidecar(name)}):
+    offered = sorted({_quant_of(name) for name in _first_shards(names) if not _is_sidecar(name)})
+    if offered:
         raise SpecdecError(f"{repo} has no {quant}; it has {', '.join(offered)}")
     wanted = sorted(filter(_FOR_CONVERSION.fullmatch, names))
     if "config.json" not in wanted or not any(name.endswith(".safetensors") for name in wanted):
-        raise SpecdecError(
-            f"{repo} holds neither GGUF nor safetensors weights; look for a repo whose name ends in -GGUF"
-        )
+        cause = f"{repo} holds neither GGUF nor safetensors weights"
+        raise SpecdecError(cause, "look for a repo whose name ends in -GGUF")
     return wanted
 
 
 def download_size(remote: Remote, names: Iterable[str]) -> int:
-    """Bytes still to fetch."""
+    """Return how many bytes of these files are still to be fetched."""
     repo, _, revision = remote
     urls = [
         huggingface_hub.hf_hub_url(repo, name, revision=revision)
@@ -117,27 +120,33 @@ def _repo_folders(repo: str) -> list[Path]:
 
 
 def _snapshots(folder: Path, revision: str | None) -> list[Path]:
-    commit = revision and (machine.read(folder / "refs" / revision) or revision)
-    return [each for each in folder.glob("snapshots/*") if each.name.startswith(commit or "")]
+    snapshots = list(folder.glob("snapshots/*"))
+    if not revision:
+        return snapshots
+    commit = machine.read(folder / "refs" / revision) or revision
+    return [snapshot for snapshot in snapshots if snapshot.name.startswith(commit)]
 
 
 def _choose_gguf(names: Iterable[str], quant: str | None) -> str | None:
-    """`quant` may also be a file's name, which is the only way to choose a sidecar."""
-    files, file_name = _first_shards(names), shard_names(quant or "")[0].lower()
+    """Choose a GGUF by its quant. `quant` may be a file's name, which is the only way to get a sidecar."""
+    files = _first_shards(names)
+    file_name = shard_names(quant or "")[0].lower()
     models = [name for name in files if not _is_sidecar(name)]
     matches = [name for name in files if name.lower() == file_name]
     matches += (name for name in files if Path(name).name.lower() == file_name)
-    for tag in [quant] if quant else _PREFERRED:
+    tags = (quant,) if quant else _PREFERRED
+    for tag in tags:
         matches += (name for name in models if _quant_of(name).upper() == tag.upper())
         # Like llama.cpp, take any whole word: Q4_K_XL finds UD-Q4_K_XL, and F16 does not find BF16.
-        matches += filter(re.compile(rf"(^|[-./]){re.escape(tag)}[-./]", re.IGNORECASE).search, models)
+        whole_word = re.compile(rf"(^|[-./]){re.escape(tag)}[-./]", re.IGNORECASE)
+        matches += (name for name in models if whole_word.search(name))
     if not quant:
         matches += sorted(models, key=_distance_from_preferred)
     return next(iter(matches), None)
 
 
 def _distance_from_preferred(name: str) -> float:
-    """In bits per weight. A file whose name gives no quant comes last."""
+    """Return the distance in bits per weight. It is infinite for a file whose name gives no quant."""
     return abs(_bits_per_weight(name) - _bits_per_weight(_PREFERRED[0]))
 
 
@@ -152,9 +161,9 @@ def _bits_per_weight(name: str) -> float:
 
 
 def _is_sidecar(path: str) -> bool:
-    """A file that goes with a model. Some whole models have imatrix in their name, beside their quant."""
+    """Return whether a file only goes with a model, as a projector or a head does."""
     name = Path(path).name
-    if _quant_of(name) != name:
+    if _quant_of(name) != name:  # Some whole models have imatrix in their name, beside their quant.
         name = re.sub("(?i)(?<=.)imatrix", "", name)
     return bool(_SIDECAR.search(name) or _HEAD.search(name))
 
@@ -165,6 +174,7 @@ def _first_shards(names: Iterable[str]) -> list[str]:
 
 
 def _quant_of(name: str) -> str:
+    """Return the quant in a file's name, or the whole name if it has none."""
     shard = SHARD_NAME.fullmatch(name)
     found = _QUANT.findall((shard["stem"] if shard else name).upper())
     return str(found[-1]) if found else name
@@ -172,18 +182,17 @@ def _quant_of(name: str) -> str:
 
 @contextlib.contextmanager
 def _explained(repo: str) -> Iterator[None]:
+    """Turn whatever the Hub's client raises into an error that says what to do."""
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         yield
     except errors.GatedRepoError:
         remedy = f"accept its terms at {constants.ENDPOINT}/{repo}, then run `hf auth login`"
-        raise SpecdecError(f"{repo} is gated; {remedy}") from None
+        raise SpecdecError(f"{repo} is gated", remedy) from None
     except errors.RepositoryNotFoundError:
-        raise SpecdecError(
-            f"{repo} is neither a file nor a repo that you can see; check it, or run `hf auth login`"
-        ) from None
+        cause = f"{repo} is neither a file nor a repo that you can see"
+        raise SpecdecError(cause, "check it", "run `hf auth login`") from None
     except Exception as error:  # the client's errors, its transport's and the disk's have no common base
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise SpecdecError(
-            f"cannot fetch {repo} ({cause}); check the network and the free space in {cache_folder()}"
-        ) from None
+        remedy = f"check the network and the free space in {cache_folder()}"
+        raise SpecdecError(f"cannot fetch {repo} ({cause})", remedy) from None

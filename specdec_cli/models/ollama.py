@@ -29,7 +29,7 @@ class Manifest(NamedTuple):
     config: Path | None
 
     def read_modelfile(self) -> Modelfile:
-        last = {layer.kind: layer for layer in self.layers}
+        last = {layer.kind: layer for layer in self.layers}  # Of several layers of a kind, the last holds.
         template = last.get("template") or last.get("prompt")
         if self.config and self._json(self.config, dict).get("renderer"):
             template = None  # Ollama then has code for the model's own format, and ignores the template.
@@ -59,7 +59,8 @@ class Manifest(NamedTuple):
 
     def _json[T](self, blob: Path, kind: type[T]) -> T:
         with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(value := json.loads(self._text(blob)), kind):
+            value = json.loads(self._text(blob))
+            if isinstance(value, kind):
                 return value
         raise self._damaged(blob, "it is not the JSON that Ollama writes")
 
@@ -71,7 +72,7 @@ class Manifest(NamedTuple):
 
 
 def manifests(store: Path) -> Iterator[Manifest]:
-    """Each lies at HOST/NAMESPACE/MODEL/TAG. Those of cloud models have no weights, and are left out."""
+    """Yield the manifests, which lie at HOST/NAMESPACE/MODEL/TAG. Those of cloud models are left out."""
     for path in sorted(store.glob("manifests/*/*/*/*")):
         # Not every file there is a manifest.
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):

@@ -13,14 +13,16 @@ def check_target(file: ModelFile) -> None:
         raise SpecdecError(
             f"{refusal}: it is {file.head_kind} head alone", t"pass it as {Option('draft')} beside its model"
         )
-    if kind := file.other_kind():
+    kind = file.other_kind()
+    if kind:
         raise SpecdecError(f"{refusal}: it is {kind}", "choose a model that generates text")
-    if problem := file.layout_problem() or adapter_problem(file):
+    problem = file.layout_problem() or adapter_problem(file)
+    if problem:
         raise SpecdecError(f"{refusal}: {problem}")
 
 
 def adapter_problem(file: ModelFile) -> str | None:
-    """Without its adapter it would be another model."""
+    """Say why a model with an adapter cannot be used: without the adapter it would be another model."""
     if not file.modelfile.adapters:
         return None
     return (
@@ -30,9 +32,12 @@ def adapter_problem(file: ModelFile) -> str | None:
 
 
 def unfit_as_draft(draft: ModelFile, target: ModelFile) -> str | None:
-    if kind := draft.other_kind():
+    """Say why a file cannot draft for this target, or return None if it can."""
+    kind = draft.other_kind()
+    if kind:
         return f"it is {kind}"
-    if problem := draft.layout_problem():
+    problem = draft.layout_problem()
+    if problem:
         return problem
     if draft.is_head_only and not _is_head_of(draft, target):
         return f"it is {draft.head_kind} head of another model"
@@ -40,28 +45,33 @@ def unfit_as_draft(draft: ModelFile, target: ModelFile) -> str | None:
 
 
 def _is_head_of(head: ModelFile, target: ModelFile) -> bool:
-    """As far as shapes tell. One for a sibling of the same shape only guesses badly."""
-    width = head.number("target_hidden_size") or head.number("embedding_length")
-    layers, trunk = head.setting("target_layers"), target.layers - target.number("nextn_predict_layers")
-    reachable = (
-        all(0 <= each <= trunk for each in layers) if layers else head.architecture == target.architecture
-    )
-    # A head without embeddings or an output matrix of its own takes the target's.
-    borrows = not {"token_embd.weight", "output.weight"} <= head.tensor_bytes.keys()
-    can_borrow = (head.number("embedding_length"), head.header.vocabulary_size) == (
-        width,
-        target.header.vocabulary_size,
-    )
-    return (
-        reachable
-        and width == target.number("embedding_length")
-        and same_tokenizer(head, target)
-        and (can_borrow or not borrows)
-    )
+    """Return whether a head's shapes fit the target. One made for a sibling fits too, and guesses badly."""
+    width = target.number("embedding_length")
+    input_width = head.number("target_hidden_size") or head.number("embedding_length")
+    if input_width != width or not same_tokenizer(head, target) or not _finds_its_layers(head, target):
+        return False
+    if "token_embd.weight" in head.tensor_bytes and "output.weight" in head.tensor_bytes:
+        return True
+    # A head without embeddings or an output matrix of its own takes the target's, which must then fit.
+    same_vocabulary_size = head.header.vocabulary_size == target.header.vocabulary_size
+    return same_vocabulary_size and head.number("embedding_length") == width
+
+
+def _finds_its_layers(head: ModelFile, target: ModelFile) -> bool:
+    """Return whether the target has the layers whose hidden states the head reads."""
+    layers = head.setting("target_layers")
+    if not layers:  # A multi-token head names none, as it follows the last layer of its own architecture.
+        return head.architecture == target.architecture
+    last = target.layers - target.number("nextn_predict_layers")
+    return all(0 <= layer <= last for layer in layers)
 
 
 def same_tokenizer(draft: ModelFile, target: ModelFile) -> bool:
-    ours, theirs = draft.header, target.header
-    shared = ours.token_sample.keys() & theirs.token_sample.keys()
-    same = sum(ours.token_sample[token] == theirs.token_sample[token] for token in shared)
-    return same >= _SAME_TOKENS * len(shared) > 0 and ours.vocabulary_size >= theirs.vocabulary_size / 2
+    """Return whether nearly all the sampled tokens have the same number in both files."""
+    draft_sample = draft.header.token_sample
+    target_sample = target.header.token_sample
+    shared = draft_sample.keys() & target_sample.keys()
+    if not shared or draft.header.vocabulary_size < target.header.vocabulary_size / 2:
+        return False
+    same = [token for token in shared if draft_sample[token] == target_sample[token]]
+    return len(same) >= _SAME_TOKENS * len(shared)

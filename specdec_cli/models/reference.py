@@ -1,4 +1,4 @@
-"""What `--target` and `--draft` name: a path, a model on this machine, or one on the Hugging Face Hub."""
+"""A reference names a target or a draft: by its path, by its name on this machine, or by its Hub repo."""
 
 import difflib
 import re
@@ -28,19 +28,24 @@ _ON_HUB = re.compile(
 
 
 def resolve(reference: str, reporter: Reporter) -> ModelFile:
-    if local := find_locally(reference):
-        return read_model_file(local) if isinstance(local, Path) else local.read()
-    if remote := _parse(reference):
+    """Return the model that a reference names, and download it first if it is not on this machine."""
+    local = find_locally(reference)
+    if isinstance(local, Path):
+        return read_model_file(local)
+    if local:
+        return local.read()
+    remote = _parse(reference)
+    if remote:
         return read_model_file(_fetch(remote, reporter))
     if "/" in reference or reference.lower().endswith(".gguf"):
         return read_model_file(typed_path(reference))  # to say what is wrong with the path
-    similar = difflib.get_close_matches(reference.lower(), [each.name for each in places()], n=1)
+    similar = difflib.get_close_matches(reference.lower(), [place.name for place in places()], n=1)
     remedy = f"did you mean {similar[0]}?" if similar else "`specdec models` lists those that are"
-    raise SpecdecError(f"{reference} does not exist as a file, and is no model on this machine; {remedy}")
+    raise SpecdecError(f"{reference} does not exist as a file, and is no model on this machine", remedy)
 
 
 def find_locally(reference: str) -> Path | Place | None:
-    """It makes no network call."""
+    """Find a model that is already on this machine. This makes no network call."""
     path = typed_path(reference)
     remote = _parse(reference)
     # A Modelfile is often kept in a folder that has the model's name.
@@ -50,21 +55,28 @@ def find_locally(reference: str) -> Path | Place | None:
         for place in ollama_places():
             if place.name.lower() == reference.lower():
                 return place
-    if remote and (cached := hub.cached_gguf(remote) or converted.find(remote)):
-        return cached
-    # A converted model has a Hub name, and is not here only if it is damaged and must be made again.
-    named = [each for each in places_named(reference) if not (remote and each.store == converted.STORE)]
+        cached = hub.cached_gguf(remote) or converted.find(remote)
+        if cached:
+            return cached
+    named = places_named(reference)
+    if remote:
+        # An intact converted model was found above. One that is only found by name must be made again.
+        named = [place for place in named if place.store != converted.STORE]
     if len(named) > 1:
-        paths = " and ".join(str(each.path) for each in named[:2])
-        raise SpecdecError(f"{reference} names several files, such as {paths}; give the path")
+        paths = " and ".join(str(place.path) for place in named[:2])
+        raise SpecdecError(f"{reference} names several files, such as {paths}", "give the path")
     return named[0] if named else None
 
 
 def confirm_downloads(references: list[str], reporter: Reporter) -> None:
     """Ask before fetching models that the user did not name."""
-    missing = filter(None, (_parse(each) for each in references if not find_locally(each)))
-    sizes = {remote.repo: hub.download_size(remote, hub.choose_files(remote)) for remote in missing}
-    if listed := " and ".join(f"{repo} ({readable_size(size)})" for repo, size in sizes.items() if size):
+    downloads: dict[str, int] = {}
+    for reference in references:
+        remote = _parse(reference)
+        if remote and not find_locally(reference):
+            downloads[remote.repo] = hub.download_size(remote, hub.choose_files(remote))
+    listed = " and ".join(f"{repo} ({readable_size(size)})" for repo, size in downloads.items() if size)
+    if listed:
         reporter.notice(f"With no target named, specdec downloads {listed} from Hugging Face, once.")
         if not reporter.confirm("Download?"):
             raise SpecdecError("nothing was downloaded", t"name a model of your own with {Option('target')}")

@@ -19,12 +19,17 @@ _PRE_TOKENIZERS = {
 
 
 def pre_tokenizer_name(tokenizer: dict[str, Any], architecture: str) -> str | None:
-    model, splitter = tokenizer.get("model", {}), tokenizer.get("pre_tokenizer") or {}
+    """Return llama.cpp's name for the way in which a tokenizer splits text, or None if we know of none."""
+    model = tokenizer.get("model", {})
+    splitter = tokenizer.get("pre_tokenizer") or {}
     if model.get("type") != "BPE" or model.get("byte_fallback") or tokenizer.get("normalizer"):
         return None
-    name = _PRE_TOKENIZERS.get(tuple(map(_describe, splitter.get("pretokenizers", [splitter]))))
+    steps = splitter.get("pretokenizers", [splitter])
+    name = _PRE_TOKENIZERS.get(tuple(_describe(step) for step in steps))
     # SmolLM3 splits text as Llama 3 does but has no BOS, and llama.cpp has another name for that.
-    return "smaug-bpe" if (name, architecture) == ("llama-bpe", "smollm3") else name
+    if name == "llama-bpe" and architecture == "smollm3":
+        return "smaug-bpe"
+    return name
 
 
 def write_vocabulary(writer: Any, folder: Path, tokenizer: dict[str, Any], size: int) -> None:

@@ -67,9 +67,8 @@ def refusal(error: SpecdecError, prompt_parameter: str) -> ApiError:
         case Fatal() | OutOfMemory() | InternalError():
             return failure(error)
         case PromptTooLong():
-            return ApiError(
-                400, message, prompt_parameter, "context_length_exceeded", "the prompt is too long"
-            )
+            cause = "the prompt is too long"
+            return ApiError(400, message, prompt_parameter, "context_length_exceeded", cause)
         case EmptyPrompt():
             return ApiError(400, message, prompt_parameter, cause="the prompt is empty")
         case _:

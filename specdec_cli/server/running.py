@@ -58,7 +58,7 @@ def run_server(
     cache_mib: int | None,
     log: Log,
 ) -> None:
-    """Serve until a signal or a failure. This handles the process's signals, and ends it if a thread hangs."""
+    """Serve until a signal or a failure. This handles all signals, and ends the process if a thread hangs."""
     # Without this, a request's random seed would take the place of the Modelfile's.
     defaults = defaults.with_options_of(session.target.file.modelfile)
     kept_cells = _kept_cells(session, cache_mib)

@@ -37,9 +37,8 @@ class ChoicesWriter(ABC):
         events = b""
         delta = self._delta(update)
         if delta or update.logprobs:
-            choice = self._choice(
-                update.choice, delta or self._empty_delta(), update.logprobs, finished=False
-            )
+            content = delta or self._empty_delta()
+            choice = self._choice(update.choice, content, update.logprobs, finished=False)
             events += _event(self._chunk([choice]))
         if update.finished:
             choice = self._choice(update.choice, self._empty_delta(), [], finished=True)
