@@ -51,7 +51,8 @@ OWN_FAULTS = (
 )
 STALLS = ("slow_template", "slow_validation")  # They last longer than any client waits.
 LEAVING = ("hung up", "hung up early", "half a body")
-KINDS = [*["whole", "streamed"] * 16, "bad", "bad", *LEAVING, *PASS_FAULTS, *OWN_FAULTS, *STALLS]
+GOOD = ("whole", "streamed")
+KINDS = [*GOOD * 16, "bad", "bad", *LEAVING, *PASS_FAULTS, *OWN_FAULTS, *STALLS]
 CLIENTS = 12
 LATE_SECONDS = 60
 MOST_STALLS = 40  # Each keeps a place in the server's queue.
@@ -98,7 +99,7 @@ def shuffled_kinds(count: int, seed: int) -> list[str]:
 
 
 def read_answer(response: http.client.HTTPResponse) -> tuple[str, str | None]:
-    """The text, and the type of the error that ended it, if any."""
+    """Return the text, and the type of the error that ended it, if any."""
     if response.getheader("content-type") == "text/event-stream":
         events = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
     else:
@@ -109,6 +110,7 @@ def read_answer(response: http.client.HTTPResponse) -> tuple[str, str | None]:
 
 
 def exchange(connection: http.client.HTTPConnection, kind: str, case: Case, number: int) -> str:
+    """Send one request of this kind, and return "right" or what went wrong."""
     chance = random.Random(number)
     stage = kind if kind in (*PASS_FAULTS, *OWN_FAULTS, *STALLS) else "none"
     body = case.body | {"stop": f"<fault {stage} {number}>", "stream": kind in ("streamed", "hung up")}
@@ -153,7 +155,8 @@ def find_faults(outcomes: list[Outcome], in_failed_passes: set[str], log: str) -
         is_excused = outcome.result == "in a failed pass" and str(outcome.number) in in_failed_passes
         if outcome.result != "right" and not is_excused:
             faults.append(f"request {outcome.number} ({outcome.kind}): {outcome.result}")
-    if (lines := log.count("POST /v1/chat/completions ")) != len(outcomes):
+    lines = log.count("POST /v1/chat/completions ")
+    if lines != len(outcomes):
         faults.append(f"the log has {lines} lines for {len(outcomes)} requests")
     if "secret" in log:
         faults.append("the log holds a client's text")
@@ -191,7 +194,7 @@ def main() -> None:
         faults = find_faults(outcomes, set(out.read().split()), log.read())
     if status:
         faults.append(f"SIGTERM gave status {status}")
-    seconds = [outcome.seconds for outcome in outcomes if outcome.kind in ("whole", "streamed")]
+    seconds = [outcome.seconds for outcome in outcomes if outcome.kind in GOOD]
     print(dict(Counter(outcome.kind for outcome in outcomes)))
     print(dict(Counter(outcome.result for outcome in outcomes)))
     print(f"Good requests: {statistics.median(seconds):.2f} s at the median, {max(seconds):.2f} s at most")

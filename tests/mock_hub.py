@@ -12,16 +12,19 @@ COMMIT = "0123456789" * 4
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, parts = self.server, unquote(urlsplit(self.path).path).strip("/").split("/")
+        hub = self.server
+        parts = unquote(urlsplit(self.path).path).strip("/").split("/")
         hub.requests.append((self.command, self.path))
         listing = parts[0] == "api"
-        repo, name = "/".join(parts[2 * listing :][:2]), "/".join(parts[4:])
+        # The path is api/models/OWNER/REPO/tree/REVISION, or OWNER/REPO/resolve/REVISION/NAME.
+        repo = "/".join(parts[2:4] if listing else parts[:2])
+        name = "/".join(parts[4:])
         if repo not in hub.repos:
             return self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
         if listing:
             files = [
-                {"type": "file", "path": each, "size": len(data), "oid": "0"}
-                for each, data in hub.repos[repo].items()
+                {"type": "file", "path": path, "size": len(data), "oid": "0"}
+                for path, data in hub.repos[repo].items()
             ]
             return self.answer(200, json.dumps(files).encode(), {})
         if "gated" in repo:
@@ -40,7 +43,8 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body[:1000])
-            self.server.flowing.wait(30) if len(body) > 100_000 else None
+            if len(body) > 100_000:
+                self.server.flowing.wait(30)
             with contextlib.suppress(ConnectionError):
                 self.wfile.write(body[1000:])
 
@@ -52,7 +56,9 @@ class Handler(BaseHTTPRequestHandler):
 def serve(repos):
     """Clear `flowing` to stall large downloads."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
-        hub.repos, hub.requests, hub.flowing = repos, [], threading.Event()
+        hub.repos = repos
+        hub.requests = []
+        hub.flowing = threading.Event()
         hub.flowing.set()
         threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
         try:

@@ -55,7 +55,12 @@ class Server:
     def open(self, *request):
         connection = self.send(*request)
         response = self._resources.enter_context(connection.getresponse())
-        response.hang_up = lambda: (response.close(), connection.close())
+
+        def hang_up():
+            response.close()
+            connection.close()
+
+        response.hang_up = hang_up
         return response
 
     def close(self):

@@ -76,7 +76,8 @@ def test_a_bad_setup_is_refused(counter, options):
 
 def test_nothing_runs_after_the_with_block(counter):
     with open_session(counter, plain=True) as session:
-        finished, superseded = session.generate("Go").wait(), session.generate("Go")
+        finished = session.generate("Go").wait()
+        superseded = session.generate("Go")
         begun = session.generate("Go")
         next(iter(begun))
         with pytest.raises(SpecdecError, match="newer request"):
@@ -88,7 +89,8 @@ def test_nothing_runs_after_the_with_block(counter):
 
 
 def test_a_second_thread_is_refused_and_harms_nothing(session, monkeypatch):
-    decode, errors = Context.decode, []
+    decode = Context.decode
+    errors = []
 
     def intrude():
         try:
@@ -97,7 +99,8 @@ def test_a_second_thread_is_refused_and_harms_nothing(session, monkeypatch):
             errors.append(str(error))
 
     def decode_beside_an_intruder(*arguments):
-        (thread := threading.Thread(target=intrude)).start()
+        thread = threading.Thread(target=intrude)
+        thread.start()
         thread.join()
         return decode(*arguments)
 
@@ -120,9 +123,13 @@ def test_a_failed_pass_ends_the_replies_in_it_and_the_batch_goes_on(session, mon
 
 def test_a_failure_in_the_work_of_one_reply_ends_it_alone(session, monkeypatch):
     take = Reply.take
-    monkeypatch.setattr(
-        Reply, "take", lambda reply, round_: 1 / 0 if reply.number == 2 else take(reply, round_)
-    )
+
+    def take_but_fail_the_second(reply, round_):
+        if reply.number == 2:
+            raise ZeroDivisionError
+        take(reply, round_)
+
+    monkeypatch.setattr(Reply, "take", take_but_fail_the_second)
     first, second, third = session.batch(["Go"] * 3, parallel=3, max_tokens=3)
     assert first.text == third.text == '!"#' and isinstance(second.__cause__, ZeroDivisionError)
 
@@ -185,7 +192,11 @@ def test_a_signal_inside_a_callback_raises_its_own_exception(tiny, monkeypatch, 
         expected = fresh.generate("Hi" * 50, seed=1, max_tokens=20).wait().token_ids
     with open_session(tiny()) as session, handling(signal.SIGUSR1, handler):
         with monkeypatch.context() as patch, pytest.raises(raised):
-            kernel_for, ring = Hook.kernel_for, lambda *_: signal.raise_signal(signal.SIGUSR1)
+            kernel_for = Hook.kernel_for
+
+            def ring(*_):
+                signal.raise_signal(signal.SIGUSR1)
+
             if callback == "log":
                 patch.setattr(library.log, "listener", ring)
             else:
@@ -196,7 +207,8 @@ def test_a_signal_inside_a_callback_raises_its_own_exception(tiny, monkeypatch, 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen35"])
 def test_a_timer_at_any_moment_leaves_the_session_right(tiny, eager, kind):
-    chance, options = random.Random(0), {"seed": 1, "max_tokens": 30, "schema": {"type": "string"}}
+    chance = random.Random(0)
+    options = {"seed": 1, "max_tokens": 30, "schema": {"type": "string"}}
     with open_session(tiny(kind), tiny(kind, blur=0.1)) as session, handling(signal.SIGALRM, raise_late):
         expected = session.generate("Hi", **options).wait().token_ids
         for _ in range(40):
@@ -208,10 +220,14 @@ def test_a_timer_at_any_moment_leaves_the_session_right(tiny, eager, kind):
 
 
 def test_a_handler_that_returns_stops_nothing(tiny, monkeypatch):
-    rung, kernel_for = [], Hook.kernel_for
-    monkeypatch.setattr(
-        Hook, "kernel_for", lambda *each: signal.raise_signal(signal.SIGINT) or kernel_for(*each)
-    )
+    rung = []
+    kernel_for = Hook.kernel_for
+
+    def ring_first(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        return kernel_for(*arguments)
+
+    monkeypatch.setattr(Hook, "kernel_for", ring_first)
     with handling(signal.SIGINT, lambda *_: rung.append(1)), open_session(tiny()) as session:
         assert session.generate("Hi" * 50, max_tokens=3).wait().finish_reason == "length" and rung
 
@@ -233,7 +249,8 @@ def test_two_sessions_on_two_threads_leave_the_process_as_it_was(tiny):
             os.fstat(2),
         )
 
-    expected, before = [answer(1), answer(2)], state()
+    expected = [answer(1), answer(2)]
+    before = state()
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(answer, [1, 2] * 3)) == expected * 3
     assert state() == before

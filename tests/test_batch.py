@@ -72,27 +72,27 @@ def test_sequences_that_outgrow_memory_take_turns_and_keep_their_text(tiny, eage
 
 
 def test_a_real_model_gives_the_tokens_of_run(specdec, real):
-    prompts, options = (
-        ["Name a river.", "Count to five.", "Why is the sky blue?"],
-        ("-m", real(), "-n", 24, "--seed", 2),
-    )
+    prompts = ["Name a river.", "Count to five.", "Why is the sky blue?"]
+    options = ("-m", real(), "-n", 24, "--seed", 2)
     answers = records(specdec("batch", *options, "Be brief.", stdin="\n".join(prompts).encode()))
     alone = [
-        specdec("run", *options, "Be brief.", "--plain", "--json", stdin=each.encode()).json
-        for each in prompts
+        specdec("run", *options, "Be brief.", "--plain", "--json", stdin=prompt.encode()).json
+        for prompt in prompts
     ]
-    assert [each["token_ids"] for each in answers] == [each["token_ids"] for each in alone]
+    assert [record["token_ids"] for record in answers] == [record["token_ids"] for record in alone]
     assert answers[0].keys() == {"id", *alone[0]}
 
 
 def test_a_shared_prefix_is_computed_and_held_once(tiny, monkeypatch):
-    batches, decode = [], Context.decode
+    batches = []
+    decode = Context.decode
+
+    def decode_and_count(context, rows, *rest):
+        batches.append(len(rows))
+        return decode(context, rows, *rest)
+
     with open_session(tiny(), plain=True) as session:
-        monkeypatch.setattr(
-            Context,
-            "decode",
-            lambda self, rows, *rest: batches.append(len(rows)) or decode(self, rows, *rest),
-        )
+        monkeypatch.setattr(Context, "decode", decode_and_count)
         replies = list(session.batch([f"{n}" for n in range(8)], system="x" * 900, max_tokens=5, parallel=8))
         assert sum(batches) < 1100 and len(batches) < 12 and len(session.engines.cache._holders) < 1100
     assert [len(reply.token_ids) for reply in replies] == [5] * 8
@@ -106,7 +106,7 @@ def test_what_cannot_share_a_pass_runs_one_at_a_time_with_the_same_text(specdec,
     common = ("-m", tiny(kind), "-md", tiny(blur=0.2), "-n", 30, "--seed", 1, *options)
     result = specdec("batch", *common, "--parallel", 4, stdin="\n".join(PROMPTS[2:6]).encode())
     assert "one at a time" in result.err
-    assert [each["token_ids"] for each in records(result)] == [
+    assert [record["token_ids"] for record in records(result)] == [
         specdec("run", *common, prompt, "--json").json["token_ids"] for prompt in PROMPTS[2:6]
     ]
 
@@ -126,23 +126,15 @@ def test_a_bad_line_gets_an_error_record_and_the_rest_go_on(specdec, counter, mo
     ]
     result = specdec("batch", "-m", counter, "-n", 3, stdin=b"\n".join(lines))
     first, *errors, last = records(result)
-    assert (result.status, first["id"], first["text"], last["id"], last["text"]) == (
-        1,
-        "first",
-        '!"#',
-        9,
-        '!"#',
-    )
-    assert [(each["id"], each["line"]) for each in errors] == [
-        (3, 3),
-        ([4], 4),
-        (5, 5),
-        (6, 6),
-        (7, 7),
-        (8, 8),
-    ]
-    for each, cause in zip(errors, ["not JSON", "content", "0xE9", "3,019 tokens", "no character", "limit"]):
-        assert cause in each["error"] and each["error"].startswith(f"line {each['line']}: ")
+    assert result.status == 1
+    assert (first["id"], first["text"]) == ("first", '!"#')
+    assert (last["id"], last["text"]) == (9, '!"#')
+    assert [error["id"] for error in errors] == [3, [4], 5, 6, 7, 8]
+    assert [error["line"] for error in errors] == [3, 4, 5, 6, 7, 8]
+    for record, cause in zip(
+        errors, ["not JSON", "content", "0xE9", "3,019 tokens", "no character", "limit"]
+    ):
+        assert cause in record["error"] and record["error"].startswith(f"line {record['line']}: ")
     assert "6 lines failed" in result.err
 
 
@@ -173,10 +165,8 @@ def test_ids_and_other_keys_come_back_as_they_were_written(specdec, counter):
 
 def test_output_that_breaks_the_schema_is_an_error(specdec, tiny):
     result = specdec("batch", "-m", tiny(), "--schema", '{"const": "abcdef"}', "-n", 3, stdin=b"a\nb")
-    assert (
-        result.status == 1
-        and [(each["text"], "cut" in each["error"]) for each in records(result)] == [('"ab', True)] * 2
-    )
+    assert result.status == 1
+    assert [(record["text"], "cut" in record["error"]) for record in records(result)] == [('"ab', True)] * 2
 
 
 @pytest.mark.parametrize(
@@ -193,13 +183,13 @@ def test_what_would_fail_every_line_fails_at_once(specdec, tiny, options, stdin,
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_come_before_each_prompt_and_the_argument_after(specdec, tiny, tmp_path, encoding):
-    (document := tmp_path / "doc").write_text("Doc\n")
-    (listed := tmp_path / "list").write_text(
-        'é\n\n{"messages": [{"role": "user", "content": "é"}]}\n', encoding, newline="\r\n"
-    )
+    document = tmp_path / "doc"
+    document.write_text("Doc\n")
+    listed = tmp_path / "list"
+    listed.write_text('é\n\n{"messages": [{"role": "user", "content": "é"}]}\n', encoding, newline="\r\n")
     common = ("-m", tiny(), "--temp", 0, "-n", 9)
     answers = records(specdec("batch", *common, "-f", document, "--prompts", listed, "Do it"))
-    assert [each["text"] for each in answers] == [
+    assert [record["text"] for record in answers] == [
         specdec("run", *common, "Doc\n\né\n\nDo it", "--json").json["text"]
     ] * 2
 
@@ -226,14 +216,13 @@ def test_each_answer_comes_while_the_writer_waits_for_it(counter):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_every_line_written_is_whole_after_a_signal(counter, tmp_path, number):
-    (listed := tmp_path / "list").write_text("Go\n" * 100_000)
+    listed = tmp_path / "list"
+    listed.write_text("Go\n" * 100_000)
     process = start("batch", "-m", counter, "--prompts", listed, bufsize=0)
     first = process.stdout.readline().decode()
     process.send_signal(number)
     result = finish(process)
     ids = [json.loads(line)["id"] for line in (first + result.out).splitlines()]
-    assert (
-        ids == list(range(1, len(ids) + 1))
-        and result.status in (130, -signal.SIGKILL)
-        and "Traceback" not in result.err
-    )
+    assert ids == list(range(1, len(ids) + 1))
+    assert result.status in (130, -signal.SIGKILL)
+    assert "Traceback" not in result.err

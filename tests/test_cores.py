@@ -51,11 +51,9 @@ def laptop(monkeypatch):
         pass
 
     def passing(busy, niced=0, most=8, seconds=0.1):
-        state.clock, state.others, state.niced = (
-            state.clock + seconds,
-            state.others + (busy + niced) * seconds,
-            state.niced + niced * seconds,
-        )
+        state.clock += seconds
+        state.others += (busy + niced) * seconds
+        state.niced += niced * seconds
         with governor.threads(most) as threads:
             return threads
 
@@ -90,7 +88,8 @@ def test_threads_that_change_during_a_reply_change_no_token(tiny, monkeypatch, a
     monkeypatch.setattr("specdec_cli.loading.fitting.usable_cores", lambda: 2)
     monkeypatch.setattr(cores, "_WINDOW", 1e9)
     with open_session(tiny(), plain=True, threads=asked) as session:
-        reply, seen = session.generate("Hi", seed=1, max_tokens=30), set()
+        reply = session.generate("Hi", seed=1, max_tokens=30)
+        seen = set()
         for number, _ in enumerate(reply.rounds()):
             seen.add(api.llama_n_threads(session.engines.cache.context.handle))
             monkeypatch.setattr(cores.governor, "_free", 1 + number % 2)

@@ -36,7 +36,8 @@ def safetensors_file():
     shapes |= {f"layers.0.{name}_layernorm": (64,) for name in ("input", "post_attention")}
     shapes |= {f"layers.0.mlp.{name}_proj": (64, 64) for name in ("up", "gate", "down")}
     shapes |= {f"layers.0.self_attn.{name}_proj": (32 if name in "kv" else 64, 64) for name in "qkvo"}
-    header, data = {}, b""
+    header = {}
+    data = b""
     for name, shape in shapes.items():
         # Every value of a row tells its index, so that the order of rows can be read back.
         values = ((np.indices(shape)[0] + 1) / 64).astype("f2").tobytes()
@@ -59,7 +60,7 @@ def safetensors_repo(**changes):
         "tokenizer.json": tokenizer,
         "tokenizer_config.json": {"chat_template": CHATML, "eos_token": "<|im_end|>"},
     }
-    encoded = {name: json.dumps(each).encode() for name, each in files.items()}
+    encoded = {name: json.dumps(content).encode() for name, content in files.items()}
     return encoded | {"model.safetensors": safetensors_file()}
 
 
@@ -193,7 +194,8 @@ def test_conversion_interleaves_rotary_rows_and_survives_rivals_and_damage(hub, 
     first, second = map(finish, [start(*arguments), start(*arguments)])
     assert (first.status, first.out) == (second.status, second.out) == (0, "zqzq\n")
     [converted] = (tmp_path / "cache/models").glob("*.gguf")
-    keys = next(each for each in gguf.GGUFReader(converted).tensors if each.name == "blk.0.attn_k.weight")
+    tensors = gguf.GGUFReader(converted).tensors
+    keys = next(tensor for tensor in tensors if tensor.name == "blk.0.attn_k.weight")
     assert (keys.data[:4, 0] * 64).tolist() == [1, 17, 2, 18]
 
     intact = converted.read_bytes()

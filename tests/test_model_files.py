@@ -91,7 +91,8 @@ def test_any_shard_loads_the_set_and_a_missing_one_is_named(specdec, tmp_path):
 
 
 def test_broken_downloads_end_in_a_result_or_one_line(specdec, tiny, tmp_path):
-    whole, path = Path(tiny()).read_bytes(), tmp_path / "broken.gguf"
+    whole = Path(tiny()).read_bytes()
+    path = tmp_path / "broken.gguf"
     places = random.Random(0).sample(range(6000), 20) + random.Random(0).sample(range(len(whole)), 5)
     for place in places:
         path.write_bytes(whole[:place])
@@ -123,8 +124,8 @@ def stores(tmp_path, monkeypatch):
 
 
 def test_models_lists_every_store_and_what_it_lists_runs(specdec, stores):
-    listed = {each["name"]: each for each in specdec("models", "--json").json["models"]}
-    usable = {name for name, each in listed.items() if not each["problem"]}
+    listed = {model["name"]: model for model in specdec("models", "--json").json["models"]}
+    usable = {name for name, model in listed.items() if not model["problem"]}
     assert usable == {"set-00001-of-00003.gguf", "other.gguf", "count:latest"} and len(listed) == 5
     assert listed["count:latest"]["path"] in specdec("models").out
     assert specdec("run", "-m", listed["count:latest"]["path"], "Go", "-n", 3).out == '!"#\n'
@@ -134,12 +135,10 @@ def test_every_listed_name_runs_in_any_case(specdec, stores, tiny):
     for folder, word in (("one", b"one"), ("two", b"two")):
         (stores / ".lmstudio/models" / folder).mkdir()
         shutil.copy(tiny(says=word), stores / ".lmstudio/models" / folder / "model.gguf")
-    usable = [each for each in specdec("models", "--json").json["models"] if not each["problem"]]
-    for each in usable:
-        assert (
-            specdec("inspect", "-m", each["name"], "-md", "none", "--json").json["target"]["path"]
-            == each["path"]
-        )
+    usable = [model for model in specdec("models", "--json").json["models"] if not model["problem"]]
+    for model in usable:
+        report = specdec("inspect", "-m", model["name"], "-md", "none", "--json").json
+        assert report["target"]["path"] == model["path"]
     assert len(usable) > 4 and specdec("run", "-m", "COUNT", "-n", 2, "Go").out == '!"\n'
     assert specdec("run", "-m", "model.gguf", "Go").fails_with("several files")
     assert specdec("run", "-m", "cuont:latest", "Go").fails_with("did you mean count:latest?")
@@ -147,17 +146,18 @@ def test_every_listed_name_runs_in_any_case(specdec, stores, tiny):
 
 
 def test_an_architecture_that_llama_cpp_lacks_is_listed_as_such(specdec, stores):
-    write_model(path := stores / ".lmstudio/models/future.gguf")
+    path = stores / ".lmstudio/models/future.gguf"
+    write_model(path)
     path.write_bytes(path.read_bytes().replace(b"llama", b"llomo"))
-    problems = {each["name"]: each["problem"] for each in specdec("models", "--json").json["models"]}
+    problems = {model["name"]: model["problem"] for model in specdec("models", "--json").json["models"]}
     assert problems["future.gguf"] == "this llama.cpp lacks its architecture, llomo"
 
 
 def test_models_ranks_drafts_and_says_why_others_do_not_fit(specdec, stores, tiny):
     (stores / "own").mkdir()
     ranked = specdec("models", "--for", shutil.copy(tiny("experts"), stores / "own"), "--json").json["models"]
-    assert [each["problem"] is None for each in ranked] == [True, True, True, False, False]
-    assert ranked[2]["name"] == "other.gguf" and "projector" in str([each["problem"] for each in ranked])
+    assert [model["problem"] is None for model in ranked] == [True, True, True, False, False]
+    assert ranked[2]["name"] == "other.gguf" and "projector" in str([model["problem"] for model in ranked])
 
 
 def test_clearing_the_cache_deletes_only_what_we_wrote(specdec, stores):

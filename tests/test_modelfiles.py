@@ -88,9 +88,8 @@ def test_parameters_are_defaults_below_options(create):
 
 
 def test_the_seed_is_a_default_too(create, tiny):
-    with open_session(
-        create(weights=tiny(), params={"seed": 5, "num_predict": 30, "temperature": 2})
-    ) as session:
+    name = create(weights=tiny(), params={"seed": 5, "num_predict": 30, "temperature": 2})
+    with open_session(name) as session:
         unset, same, other = (session.generate("Go", seed=seed).wait().token_ids for seed in (None, 5, 6))
     assert unset == same != other
 

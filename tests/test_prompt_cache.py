@@ -62,13 +62,15 @@ def test_another_models_or_kernels_cache_is_rebuilt(ask, tiny):
 
 
 def test_another_file_is_never_overwritten(specdec, tiny, tmp_path):
-    (notes := tmp_path / "notes.txt").write_text("mine")
+    notes = tmp_path / "notes.txt"
+    notes.write_text("mine")
     assert specdec("run", "-m", tiny(), "--prompt-cache", notes, "Go").fails_with("not a prompt cache")
     assert notes.read_text() == "mine"
 
 
 def test_batch_and_chat_use_it_too(specdec, ask, tiny, tmp_path):
-    (document := tmp_path / "document").write_bytes(DOCUMENT)
+    document = tmp_path / "document"
+    document.write_bytes(DOCUMENT)
     common = ("-m", tiny(), "-n", 4, "--prompt-cache", tmp_path / "state")
     specdec("batch", *common, "-f", document, stdin=b"A\nB\n")
     assert specdec("batch", *common, "-f", document, stdin=b"C\n").json["cached_tokens"] > 1200

@@ -30,15 +30,11 @@ def server(model):
 
 def test_each_of_many_clients_gets_the_text_of_run(server, model, specdec):
     def ask(seed):
-        options = {
-            "messages": [{"role": "user", "content": [{"type": "text", "text": "Go" * seed}]}],
-            "seed": seed,
-        }
+        messages = [{"role": "user", "content": [{"type": "text", "text": "Go" * seed}]}]
         if seed % 2:
-            return server.chat(**options, max_completion_tokens=40).choices[0].message.content
-        return "".join(
-            each.choices[0].delta.content or "" for each in server.chat(**options, max_tokens=40, stream=True)
-        )
+            return server.chat(messages, seed=seed, max_completion_tokens=40).choices[0].message.content
+        with server.chat(messages, seed=seed, max_tokens=40, stream=True) as chunks:
+            return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
     with ThreadPoolExecutor(9) as pool:
         texts = list(pool.map(ask, range(1, 10)))
@@ -50,16 +46,15 @@ def test_each_of_many_clients_gets_the_text_of_run(server, model, specdec):
 
 def test_choices_usage_and_speed(server):
     whole = server.chat(n=3, seed=1, max_tokens=20)
-    chunks = list(
-        server.chat(n=3, seed=1, max_tokens=20, stream=True, stream_options={"include_usage": True})
-    )
-    parts = [
-        [each for chunk in chunks for each in chunk.choices if each.index == index] for index in range(3)
-    ]
+    usage = {"include_usage": True}
+    chunks = list(server.chat(n=3, seed=1, max_tokens=20, stream=True, stream_options=usage))
+    parts = [[], [], []]
+    for chunk in chunks:
+        for choice in chunk.choices:
+            parts[choice.index].append(choice)
     texts = [choice.message.content for choice in whole.choices]
-    assert ["".join(each.delta.content or "" for each in part) for part in parts] == texts and len(
-        {*texts}
-    ) == 3
+    assert ["".join(choice.delta.content or "" for choice in part) for part in parts] == texts
+    assert len(set(texts)) == 3
     assert [(part[0].delta.role, part[-1].finish_reason) for part in parts] == [("assistant", "length")] * 3
     assert chunks[-1].usage.total_tokens == whole.usage.total_tokens == whole.usage.prompt_tokens + 60
     assert whole.timings["predicted_per_second"] > 0 and "draft_n_accepted" in chunks[-1].timings
@@ -72,12 +67,10 @@ def test_completions_with_stop_and_logprobs(server, model, specdec):
     assert (first.text, first.finish_reason, second.index) == (text, "length", 1)
     for logprob, top in zip(first.logprobs.token_logprobs, first.logprobs.top_logprobs):
         assert logprob == max(top.values()) and 0 < sum(map(math.exp, top.values())) <= 1.0001
-    letter = next(each for each in text[1:] if each.isascii())
+    letter = next(character for character in text[1:] if character.isascii())
     chunks = list(create(model="any", prompt="ab", temperature=0, stop=[letter], stream=True))
-    assert ("".join(each.choices[0].text for each in chunks), chunks[-1].choices[0].finish_reason) == (
-        text.partition(letter)[0],
-        "stop",
-    )
+    assert "".join(chunk.choices[0].text for chunk in chunks) == text.partition(letter)[0]
+    assert chunks[-1].choices[0].finish_reason == "stop"
 
 
 def test_thinking_is_set_apart_and_has_no_logprobs(tiny):
@@ -86,15 +79,12 @@ def test_thinking_is_set_apart_and_has_no_logprobs(tiny):
     )
     with serving("-m", thinker) as server:
         [choice] = server.chat(logprobs=True, top_logprobs=2).choices
-        deltas = [each.choices[0].delta for each in server.chat(stream=True)]
-    assert (choice.message.reasoning_content, choice.message.content, choice.finish_reason) == (
-        "hm",
-        "Oé",
-        "stop",
-    )
-    assert bytes(byte for each in choice.logprobs.content for byte in each.bytes) == "Oé".encode()
-    assert {len(each.top_logprobs) for each in choice.logprobs.content} == {2}
-    assert "".join(getattr(each, "reasoning_content", "") for each in deltas) == "hm"
+        deltas = [chunk.choices[0].delta for chunk in server.chat(stream=True)]
+    assert (choice.message.reasoning_content, choice.message.content) == ("hm", "Oé")
+    assert choice.finish_reason == "stop"
+    assert bytes(byte for token in choice.logprobs.content for byte in token.bytes) == "Oé".encode()
+    assert {len(token.top_logprobs) for token in choice.logprobs.content} == {2}
+    assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == "hm"
 
 
 def test_a_response_format_is_kept(server):
@@ -127,9 +117,8 @@ def test_conversations_that_take_turns_stay_cached(server):
     talks = [[{"role": "user", "content": letter * 900}] for letter in "xyz"]
     for talk in talks:
         talk += server.chat(talk, max_tokens=2).choices[0].message, *GO
-    assert all(
-        server.chat(talk, max_tokens=2).usage.prompt_tokens_details.cached_tokens > 900 for talk in talks
-    )
+    for talk in talks:
+        assert server.chat(talk, max_tokens=2).usage.prompt_tokens_details.cached_tokens > 900
 
 
 @pytest.mark.parametrize(
@@ -252,7 +241,7 @@ def test_a_full_queue_refuses_and_sigterm_ends_every_reply(model):
         ]
         assert server.open(CHAT, ENDLESS).status == 429 and server.open("/health").status == 200
         server.process.send_signal(signal.SIGTERM)
-        assert all(b"shutting down" in each.read() for each in streams)
+        assert all(b"shutting down" in stream.read() for stream in streams)
         assert server.process.wait(60) == 0
         assert server.log.count("the server is shutting down") == 8 and "secret" not in server.log
 
@@ -264,22 +253,19 @@ def test_a_key_and_what_is_allowed(model):
     with serving("-m", model, "--api-key", "k", *allowed, "-n", 2, key="k") as server:
         assert server.chat().usage.completion_tokens == 2
         assert "/" not in server.client.models.list().data[0].id
-        assert [
-            server.open(path, None, {"Authorization": "Bearer é"}).status
-            for path in ("/v1/models", "/health")
-        ] == [401, 200]
+        wrong_key = {"Authorization": "Bearer é"}
+        assert server.open("/v1/models", None, wrong_key).status == 401
+        assert server.open("/health", None, wrong_key).status == 200
         headers = {"Host": "box", "Origin": "https://page.example", "Access-Control-Request-Method": "POST"}
-        assert (
-            server.open(CHAT, None, headers, "OPTIONS").getheader("Access-Control-Allow-Origin")
-            == headers["Origin"]
-        )
+        preflight = server.open(CHAT, None, headers, "OPTIONS")
+        assert preflight.getheader("Access-Control-Allow-Origin") == headers["Origin"]
         assert run("serve", "-m", model, "--port", server.port).fails_with("cannot listen", "in use")
 
 
 @pytest.mark.parametrize("options", [("mamba",), ("llama", "--kernels", "stock")], ids=str)
 def test_a_model_that_cannot_share_passes_answers_in_turn(tiny, options):
     with serving("-m", tiny(options[0], says=b"abc"), *options[1:]) as server:
-        assert [each.message.content for each in server.chat(n=3).choices] == ["abc"] * 3
+        assert [choice.message.content for choice in server.chat(n=3).choices] == ["abc"] * 3
 
 
 def test_other_commands_do_not_import_the_server(counter, monkeypatch):

@@ -25,16 +25,8 @@ def asking_for(stage, **changes):
 
 
 def test_a_fault_at_each_stage_harms_no_other_request(tiny):
-    command = [
-        sys.executable,
-        SCRIPTS / "soak_serve.py",
-        "--target",
-        tiny(),
-        "--requests",
-        "60",
-        "--cases",
-        "8",
-    ]
+    options = ["--target", tiny(), "--requests", "60", "--cases", "8"]
+    command = [sys.executable, SCRIPTS / "soak_serve.py", *options]
     soak = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert soak.returncode == 0, soak.stdout + soak.stderr
 
