@@ -27,9 +27,9 @@ from specdec_cli.engine.tree import Node, depth_first
 from specdec_cli.kernels.compiler import host_instruction_set
 from specdec_cli.llama.binding.context import Context
 from specdec_cli.llama.binding.model import Model, Placement
-from specdec_cli.llama.cache.model_cache import ModelCache
-from specdec_cli.llama.cache.rollback import CHAIN, CHECKPOINT, NO_ROLLBACK, SNAPSHOTS, TREE
+from specdec_cli.llama.cache.rollback import CHAIN, CHECKPOINT, NO_ROLLBACK, REPLAY, SNAPSHOTS, TREE
 from specdec_cli.llama.cache.sizing import Sizing
+from specdec_cli.llama.caches import new_cache
 
 LIMIT = 2048
 randoms = st.integers(0, 2**32).map(np.random.default_rng)
@@ -139,6 +139,9 @@ class Machine(RuleBasedStateMachine):
         ("llama", CHAIN, 3, 10**6),
         ("gemma2", TREE, 3, 10**6),
         ("qwen35", SNAPSHOTS, 1, 10**6),
+        ("qwen35", REPLAY, 1, 10**6),
+        ("qwen35", REPLAY, 3, 10**6),
+        ("lfm2", REPLAY, 3, 10**6),
         ("lfm2", CHECKPOINT, 1, 10**6),
         ("mamba", CHECKPOINT, 1, 0),
         ("mamba", NO_ROLLBACK, 1, 10**6),
@@ -150,7 +153,9 @@ def test_any_order_of_verbs_gives_the_logits_of_a_fresh_cache(tiny, kind, rollba
         model = stack.enter_context(
             contextlib.closing(Model([Path(tiny(kind))], Placement(1, kernels=host_instruction_set().name)))
         )
-        reference = stack.enter_context(contextlib.closing(ModelCache(model, NO_ROLLBACK, Sizing(LIMIT))))
+        reference = stack.enter_context(
+            contextlib.closing(new_cache(model, REPLAY if rollback is REPLAY else NO_ROLLBACK, Sizing(LIMIT)))
+        )
 
         @cache
         def expected(tokens):
@@ -158,7 +163,7 @@ def test_any_order_of_verbs_gives_the_logits_of_a_fresh_cache(tiny, kind, rollba
             return logits_of(reference, list(tokens), [Node(tokens[-1])])[0]
 
         def machine():
-            tested = ModelCache(
+            tested = new_cache(
                 model, rollback, Sizing(LIMIT, affordable, slots=slots), cell_invariant=slots > 1
             )
             return Machine(tested, expected, keeps_branches=slots > 1 and kind == "llama")

@@ -17,7 +17,7 @@ from specdec_cli.llama.cache import sizing
 from specdec_cli.loading.fitting import Room
 
 ROLLBACKS = {"llama": "tree", "experts": "tree", "gemma2": "tree"}
-ROLLBACKS |= {"qwen35": "snapshots", "lfm2": "snapshots", "mamba": "checkpoint"}
+ROLLBACKS |= {"qwen35": "replay", "lfm2": "replay", "mamba": "checkpoint"}
 every_kind = pytest.mark.parametrize("kind", ROLLBACKS)
 PROMPT = "Count to twenty, and then count back down again."
 
@@ -32,7 +32,7 @@ def plain_ids(session, prompt, **options):
 def test_a_right_and_wrong_draft_leaves_the_text_alone(tiny, eager, kind, options):
     with open_session(tiny(kind), tiny(kind, blur=0.1)) as session:
         assert session.target.profile.rollback.name == ROLLBACKS[kind]
-        assert session.target.shares_passes == (ROLLBACKS[kind] == "tree")
+        assert session.target.shares_passes == (ROLLBACKS[kind] in ("tree", "replay"))
         assert session.target.profile.width_invariant
         reply = session.generate(PROMPT, max_tokens=120, **options).wait()
         assert reply.token_ids == plain_ids(session, PROMPT, max_tokens=120, **options)
@@ -114,7 +114,8 @@ def test_a_pass_cut_short_leaves_a_usable_cache(tiny, eager, monkeypatch, kind, 
 
 
 def test_a_refused_rollback_is_not_ignored(tiny, eager, monkeypatch):
-    with open_session(tiny("qwen35"), tiny(seed=1)) as session:
+    with open_session(tiny("qwen35"), tiny(seed=1), kernels="stock") as session:
+        assert session.target.profile.rollback.name == "snapshots"
         expected = plain_ids(session, PROMPT, max_tokens=20, seed=1)
         monkeypatch.setattr(LlamaMemory, "truncate", lambda *_: False)
         monkeypatch.setattr(session.engines, "_costly_drafter", lambda *_: None)

@@ -27,6 +27,7 @@ class Builder:
         self.writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split)
         self.architecture, self.random, self.tokens = architecture, np.random.default_rng(seed), tokens
         self.tensors, self.settings = {}, {}
+        self.quantised = True
 
     def matrix(self, name, *shape, scale=1.0):
         self.tensors[name] = self.random.normal(0, scale / shape[-1] ** 0.5, shape)
@@ -195,7 +196,7 @@ class Builder:
                 writer.add_tensor(name, values)
                 continue
             packed = values.ndim > 1 and values.shape[-1] % 32 == 0 and "gate_inp" not in name
-            kind = gguf.GGMLQuantizationType["Q8_0" if packed else "F32"]
+            kind = gguf.GGMLQuantizationType["Q8_0" if packed and self.quantised else "F32"]
             writer.add_tensor(name, gguf.quantize(values.astype("f4"), kind), raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -222,6 +223,7 @@ def write_model(
     context=2048,
     split=0,
     reshape=None,
+    quantised=True,
     **metadata,
 ):
     """`says` is the bytes or tokens, all different, that the model answers. `head` is "with" or "only".
@@ -252,6 +254,7 @@ def write_model(
         ["<think>", "</think>", *markers], 4
     )
     builder.kinds |= dict.fromkeys(spelt, 6) if sentencepiece else {}
+    builder.quantised = quantised
     builder.ffn = FFN + ballast // (6 * WIDTH * 32) * 32
     builder.settings = {
         "block_count": 2,

@@ -9,10 +9,12 @@ from ..engine.drafter import Answers, CostlyDrafter, Question
 from ..engine.prefill import prefill
 from ..engine.protocols import Cache, Logits
 from ..engine.sequence import Sequence
+from ..llama.binding.shortlist import Shortlist
 from ..llama.heads.block_decoder import BlockDecoder
 from ..llama.heads.head import Head
 from .draft_text import DraftText
 from .model import ModelDrafter
+from .shortlist_keeper import ShortlistKeeper
 from .stepping import paying_questions, proposal_from
 from .translation import SameVocabulary
 
@@ -22,9 +24,10 @@ HEAD_ACCEPTANCE_RATE = 0.7  # A head is trained for its target, so it starts out
 def head_drafter(
     head: Head, costs: Costs, vocabulary: SameVocabulary, progress: Callable[[int, int], None] | None
 ) -> CostlyDrafter:
+    shortlist = head.cache.model.shortlist
     if isinstance(head.decoder, BlockDecoder):
-        return BlockDrafter(head.cache, head.decoder, costs, vocabulary)
-    return StepHeadDrafter(head.cache, costs, HEAD_ACCEPTANCE_RATE, vocabulary, progress)
+        return BlockDrafter(head.cache, head.decoder, costs, vocabulary, shortlist)
+    return StepHeadDrafter(head.cache, costs, HEAD_ACCEPTANCE_RATE, vocabulary, progress, shortlist)
 
 
 class StepHeadDrafter(ModelDrafter):
@@ -50,12 +53,20 @@ class BlockDrafter:
     source = "head"
     acceptance_rate = HEAD_ACCEPTANCE_RATE
 
-    def __init__(self, cache: Cache, decoder: BlockDecoder, costs: Costs, vocabulary: SameVocabulary) -> None:
+    def __init__(
+        self,
+        cache: Cache,
+        decoder: BlockDecoder,
+        costs: Costs,
+        vocabulary: SameVocabulary,
+        shortlist: Shortlist | None,
+    ) -> None:
         self.depths_a_step = decoder.block - 1
         self._cache = cache
         self._decoder = decoder
         self._costs = costs
         self._vocabulary = vocabulary
+        self._keeper = ShortlistKeeper(shortlist, vocabulary)
         self._blocks: dict[tuple[Sequence, int], Logits] = {}  # by the sequence and its length at the time
 
     def step_seconds(self, nodes: int) -> float:
@@ -82,7 +93,11 @@ class BlockDrafter:
                 proposals[question] = proposal_from(logits, question)
         return Answers(proposals, seconds)
 
+    def observe(self, sequence: Sequence, logits: Logits) -> None:
+        self._keeper.observe(sequence, logits)
+
     def forget(self, sequence: Sequence) -> None:
+        self._keeper.forget(sequence)
         self._blocks = {}
 
     def _guess_blocks(self, sequences: list[Sequence]) -> None:

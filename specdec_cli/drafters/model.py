@@ -9,10 +9,12 @@ from ..base.errors import OutOfMemory
 from ..engine.costs import Costs
 from ..engine.drafter import Answers, Question
 from ..engine.prefill import prefill
-from ..engine.protocols import Cache, Feed
+from ..engine.protocols import Cache, Feed, Logits
 from ..engine.sequence import Sequence
 from ..engine.tree import Node, depth_first
+from ..llama.binding.shortlist import Shortlist
 from .draft_text import DraftText
+from .shortlist_keeper import ShortlistKeeper
 from .stepping import paying_questions, proposal_from
 from .translation import SameVocabulary
 
@@ -30,6 +32,7 @@ class ModelDrafter:
         acceptance_rate: float,
         vocabulary: SameVocabulary,
         progress: Callable[[int, int], None] | None = None,
+        shortlist: Shortlist | None = None,
     ) -> None:
         """`progress` is told how far the reading of a prompt has got."""
         self.acceptance_rate = acceptance_rate
@@ -37,6 +40,7 @@ class ModelDrafter:
         self._costs = costs
         self._vocabulary = vocabulary
         self._progress = progress
+        self._keeper = ShortlistKeeper(shortlist, vocabulary)
         self._texts: dict[Sequence, DraftText] = {}
         self._ready: dict[Sequence, int] = {}  # the slots of the sequences that have room in this round
 
@@ -85,7 +89,11 @@ class ModelDrafter:
             proposals[question] = proposal_from(logits, question)
         return Answers(proposals, expected_seconds)
 
+    def observe(self, sequence: Sequence, logits: Logits) -> None:
+        self._keeper.observe(sequence, logits)
+
     def forget(self, sequence: Sequence) -> None:
+        self._keeper.forget(sequence)
         if text := self._texts.pop(sequence, None):
             self._release(text)
 

@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from ..engine.protocols import Logits
-from ..engine.sampling import top_tokens
+from ..engine.sampling import Tokens, top_tokens
 from ..llama.binding.tokenizer import Tokenizer
 
 _TRANSLATED = 24  # Only this many of the draft's best tokens are translated.
@@ -35,6 +35,10 @@ class SameVocabulary:
         """Return a target's token as one or more of the draft's."""
         return (token,)
 
+    def first_parts(self, tokens: Tokens) -> Tokens:
+        """Return the draft's token with which each of these of the target's begins."""
+        return tokens
+
     def target_logits(self, logits: Logits, seen: Seen) -> Logits:
         if len(logits) < self._size:
             return np.pad(logits, (0, self._size - len(logits)), constant_values=-np.inf)
@@ -53,6 +57,9 @@ class Translation(SameVocabulary):
 
     def spell(self, token: int) -> tuple[int, ...]:
         return self._to_draft(token)
+
+    def first_parts(self, tokens: Tokens) -> Tokens:
+        return np.array([self._to_draft(token)[0] for token in tokens.tolist()], np.intp)
 
     def target_logits(self, logits: Logits, seen: Seen) -> Logits:
         """A draft's token stands for the target's first token of its text, or for a longer one seen here."""

@@ -63,4 +63,7 @@ class CostlyDrafter(Protocol):
         The questions come likeliest first, so a node comes after its parent.
         """
 
+    def observe(self, sequence: Sequence, logits: Logits) -> None:
+        """See the target's logits from which the sequence's last token was picked."""
+
     def forget(self, sequence: Sequence) -> None: ...

@@ -83,6 +83,9 @@ class Policy:
         for sequence, round_ in rounds.items():
             self._guesser(sequence).learn(round_)
         if draft := self._draft:
+            for sequence, round_ in rounds.items():
+                if round_.first or draft.source in round_.root.proposals:  # An idle draft costs nothing.
+                    draft.observe(sequence, round_.picks[-1].raw_logits)
             # A prompt that the target had mostly cached can wait a step, so that its first token is quick.
             new_prompts = [
                 sequence

@@ -71,7 +71,7 @@ class Attention:
         return Attention(keys.ne[0], values.ne[0], sharing, scale, soft_cap, bool(sinks), bool(cell_ids))
 
     def scratch(self, isa: InstructionSet, node: Tensor) -> Scratch:
-        mask = Tensor.from_address(node.src[3])
+        mask = node.source(3)
         return self.scratch_for(tokens=mask.ne[1] * mask.ne[3], columns=mask.ne[0])
 
     def scratch_for(self, tokens: int, columns: int) -> Scratch:

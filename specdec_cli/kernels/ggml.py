@@ -5,6 +5,9 @@ from collections.abc import Callable
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 F32_TYPE = 0
 F16_TYPE = 1
 I32_TYPE = 26
@@ -19,6 +22,7 @@ class KernelsUnavailable(Exception):
 class Tensor(ctypes.Structure):
     """The first fields of `ggml_tensor`, under ggml's names. Axis 0 runs along a row."""
 
+    data: Any
     _fields_ = [
         ("type", c_int),
         ("buffer", c_void_p),
@@ -31,7 +35,32 @@ class Tensor(ctypes.Structure):
         ("view_src", c_void_p),
         ("view_offs", c_size_t),
         ("data", c_void_p),
+        ("name", ctypes.c_char * 64),
     ]
+
+    @property
+    def label(self) -> str:
+        return str(self.name.decode(errors="replace"))
+
+    @property
+    def owner(self) -> Tensor:
+        """The tensor whose data this one is a view of, or else this one."""
+        return Tensor.from_address(self.view_src) if self.view_src else self
+
+    def source(self, index: int) -> Tensor:
+        """An absent source reads as a blank tensor."""
+        return Tensor.from_address(self.src[index]) if self.src[index] else Tensor()
+
+    def point_to(self, array: NDArray[Any]) -> None:
+        """Describe an array, which the caller must keep alive. ggml lists axes from the innermost out."""
+        padding = 4 - array.ndim
+        self.ne[:] = [*reversed(array.shape), *[1] * padding]
+        self.nb[:] = [*reversed(array.strides), *[array.nbytes] * padding]
+        self.data = array.ctypes.data
+
+    def row_bytes(self) -> NDArray[np.uint8]:
+        """View a matrix's data as [row][byte]."""
+        return np.asarray((ctypes.c_uint8 * self.nb[1] * self.ne[1]).from_address(self.data))
 
     def sources(self) -> list[Tensor | None]:
         return [Tensor.from_address(address) if address else None for address in self.src]
@@ -47,7 +76,13 @@ class Tensor(ctypes.Structure):
 class CustomOp(ctypes.Structure):
     """The `op_params` of a custom op. ggml reads the first three, and leaves the rest alone."""
 
-    _fields_ = [("function", c_void_p), ("threads", c_int), ("workspace", c_void_p), ("copy", c_void_p)]
+    _fields_ = [
+        ("function", c_void_p),
+        ("threads", c_int),
+        ("workspace", c_void_p),
+        ("copy", c_void_p),
+        ("argument", c_void_p),
+    ]
 
 
 class Copy(ctypes.Structure):
@@ -90,6 +125,7 @@ def confirm_layout(bind: Binder) -> Ops:
         mask = new(F16_TYPE, 4, 3)
         ids = new(I32_TYPE, 3, 2)
         sinks = new(F32_TYPE, 2)
+        bind("ggml_set_name", c_void_p, c_void_p, c_char_p)(ctypes.byref(keys), b"keys")
         matmul = make("ggml_mul_mat", keys, queries)
         experts = make("ggml_mul_mat_id", keys, queries, ids)
         attention = make("ggml_flash_attn_ext", queries, keys, keys, mask, *map(c_float, (0.5, 2, 30)))
@@ -105,6 +141,7 @@ def confirm_layout(bind: Binder) -> Ops:
         confirmed = (
             (keys.type, list(keys.ne), list(keys.nb)) == (F16_TYPE, [32, 4, 2, 1], [2, 64, 256, 512])
             and keys.data == bind("ggml_get_data", c_void_p, c_void_p)(ctypes.byref(keys))
+            and keys.label == "keys"
             and _reads(matmul, keys, queries)
             and _reads(experts, keys, queries, ids)
             and _reads(attention, queries, keys, keys, mask, sinks)

@@ -5,14 +5,15 @@ pass, so generated code remembers its answers under a hash of everything that th
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from .attention import Attention
 from .code import BOOL, I8, I32, I64, POINTER, Code, Records, Value, Variable
 from .compiler import entry_address
+from .editing import EDITED_SOURCES, SAME_OP, Edit, Editing, Editor
 from .ggml import ALL_THREADS, Copy, CustomOp, Ops, Tensor
 from .isa import InstructionSet
 from .matmul import Matmul
@@ -20,87 +21,149 @@ from .repack import Repacker
 from .schedule import Schedule
 from .workspace import Workspace
 
-Kernel = Matmul | Attention
-_ANSWERS = 4096
+type Kernel = Matmul | Attention
+
+_REMEMBERED_ANSWERS = 4096
+_MOST_OPS = 256
 _Ask = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
 
 
 class _Answer(ctypes.Structure):
-    _fields_ = [("key", ctypes.c_uint64), ("address", ctypes.c_uint64)]  # zero for none
+    _fields_ = [("key", ctypes.c_uint64), ("address", ctypes.c_uint64)]  # An address of zero means none.
 
 
 class _Question(ctypes.Structure):
-    _fields_ = [("ask", _Ask), ("answers", _Answer * _ANSWERS)]
+    _fields_ = [("ask", _Ask), ("answers", _Answer * _REMEMBERED_ANSWERS)]
 
 
 class _State(ctypes.Structure):
-    _fields_ = [("workspace", ctypes.c_void_p), ("kernel", _Question), ("copy", _Question)]
+    _fields_ = [
+        ("workspace", ctypes.c_void_p),
+        ("kernel", _Question),  # Which kernel serves this matmul or attention?
+        ("copy", _Question),  # Where will the repacked copy of these weights be announced?
+        ("edit", _Question),  # How is this node to be edited?
+        ("edited_ops", ctypes.c_int8 * _MOST_OPS),  # For each op, whether any editor wants to see it.
+    ]
 
 
 @dataclass(frozen=True)
-class _Retagger:
+class _Callback:
     ops: Ops
 
     def emit(self, module: Any, isa: InstructionSet) -> None:
         code = Code(module, "entry", [POINTER, BOOL, POINTER], I8)
         node, _, state = code.arguments
-        op, params = node.field(Tensor.op), node.field(Tensor.op_params)
-        workspace, was = state.field(_State.workspace).load(I64), op.load(I32)
-        is_matmul = was.equals(self.ops.matmul) | was.equals(self.ops.expert_matmul)
-        with code.when(is_matmul | was.equals(self.ops.attention)):
-            kernel = _answer(state.field(_State.kernel), node, _hash_node(code, node))
+        self._apply_edit(code, node, state)
+        self._choose_kernel(code, node, state)
+        self._switch_to_copy(code, node, state)
+        # Returning zero says that we need no node's data, so the graph runs in one piece.
+        code.finish(code.value(0, I8))
+
+    def _apply_edit(self, code: Code, node: Value, state: Value) -> None:
+        op = node.field(Tensor.op).load(I32).to(I64)
+        with code.when((state.field(_State.edited_ops) + op).load(I8).differs(0)):
+            answer = _answer(state.field(_State.edit), node, _hash_names(code, node))
+            with code.when(answer.load(I64).differs(0)):
+                edit = answer.load(POINTER)
+                with code.loop(8 * EDITED_SOURCES, step=8) as offset:
+                    source = (edit.field(Edit.sources) + offset).load(I64)
+                    with code.when(source.differs(0)):
+                        (node.field(Tensor.src) + offset).store(source)
+                new_op = edit.field(Edit.op).load(I32)
+                with code.when(new_op.differs(SAME_OP)):
+                    node.field(Tensor.op).store(new_op)
+                with code.when(new_op.equals(self.ops.custom)):
+                    self._make_custom(node, state, edit.field(Edit.function).load(I64), code.value(0))
+                    node.field(Tensor.op_params).field(CustomOp.argument).store(
+                        edit.field(Edit.argument).load(I64)
+                    )
+
+    def _choose_kernel(self, code: Code, node: Value, state: Value) -> None:
+        op = node.field(Tensor.op).load(I32)
+        is_matmul = op.equals(self.ops.matmul) | op.equals(self.ops.expert_matmul)
+        with code.when(is_matmul | op.equals(self.ops.attention)):
+            kernel = _answer(state.field(_State.kernel), node, _hash_shapes(code, node)).load(I64)
             with code.when(kernel.differs(0)):
-                matrix = _mixed(code.value(0), node.field(Tensor.src).load(I64))
                 copy = Variable(code.value(0))
                 with code.when(is_matmul):
-                    copy.set(_answer(state.field(_State.copy), node, matrix))
-                op.store(was.like(self.ops.custom))
-                params.field(CustomOp.function).store(kernel)
-                params.field(CustomOp.threads).store(was.like(ALL_THREADS))
-                params.field(CustomOp.workspace).store(workspace)
-                params.field(CustomOp.copy).store(copy.get())
-        # A graph may serve many passes, between which a copy of its weights can become ready.
-        is_ours = op.load(I32).equals(self.ops.custom) & params.field(CustomOp.workspace).load(I64).equals(
-            workspace
-        )
-        with code.when(is_ours & params.field(CustomOp.copy).load(I64).differs(0)):
+                    weights = _mixed(code.value(0), node.field(Tensor.src).load(I64))
+                    copy.set(_answer(state.field(_State.copy), node, weights).load(I64))
+                self._make_custom(node, state, kernel, copy.get())
+
+    def _switch_to_copy(self, code: Code, node: Value, state: Value) -> None:
+        """A graph may serve many passes, between which a copy of its weights can become ready."""
+        params = node.field(Tensor.op_params)
+        is_custom = node.field(Tensor.op).load(I32).equals(self.ops.custom)
+        is_ours = params.field(CustomOp.workspace).load(I64).equals(state.field(_State.workspace).load(I64))
+        with code.when(is_custom & is_ours & params.field(CustomOp.copy).load(I64).differs(0)):
             kernel = code.load_shared(params.field(CustomOp.copy).load(POINTER).field(Copy.kernel))
             with code.when(kernel.differs(0)):
                 params.field(CustomOp.function).store(kernel)
-        code.finish(code.value(0, I8))  # "we do not need this node's data": the graph runs in one piece
+
+    def _make_custom(self, node: Value, state: Value, function: Value, copy: Value) -> None:
+        params = node.field(Tensor.op_params)
+        node.field(Tensor.op).store(node.code.value(self.ops.custom, I32))
+        params.field(CustomOp.function).store(function)
+        params.field(CustomOp.threads).store(node.code.value(ALL_THREADS, I32))
+        params.field(CustomOp.workspace).store(state.field(_State.workspace).load(I64))
+        params.field(CustomOp.copy).store(copy)
 
 
 def _answer(question: Value, node: Value, key: Value) -> Value:
-    """What Python last said for this key. It is asked about the node if that is not remembered."""
-    answer = Records(question.field(_Question.answers), _Answer)[key % _ANSWERS]
+    """Return where Python's answer for this key is. Python is asked about the node if none is remembered."""
+    answer = Records(question.field(_Question.answers), _Answer)[key % _REMEMBERED_ANSWERS]
     with key.code.when(answer.field(_Answer.key).load(I64).differs(key)):
         ask = question.field(_Question.ask).load(I64)
         answer.field(_Answer.address).store(key.code.call_pointer(ask, I64, node))
         answer.field(_Answer.key).store(key)
-    return answer.field(_Answer.address).load(I64)
+    return answer.field(_Answer.address)
 
 
 def _mixed(state: Value, word: Value) -> Value:
-    """From one state, no two words give the same result."""
+    """One step of a hash. From one state, no two words give the same result."""
     mixed = (state ^ word) * 0x2545F4914F6CDD1D
     return mixed ^ mixed.shift_in_zeros(29)
 
 
-def _hash_node(code: Code, node: Value) -> Value:
-    """Mix the type, buffer, shape, strides, op and parameters of a node and of each of its sources."""
-    state = Variable(code.value(1))
+def _hash_shapes(code: Code, node: Value) -> Value:
+    """Mix the type, buffer, shape and strides of a node and its sources, and the node's op and parameters."""
+    return _hash(code, node, code.value(1), range(Tensor.src.offset), range(Tensor.op.offset))
 
-    def mix(tensor: Value, end: int) -> None:
-        with code.loop(end, step=8) as offset:
+
+def _hash_names(code: Code, node: Value) -> Value:
+    """Mix the op of a node with its name and the names of its sources."""
+    name = range(Tensor.name.offset, Tensor.name.offset + Tensor.name.size)
+    return _hash(code, node, node.field(Tensor.op).load(I32).to(I64), name, name)
+
+
+def _hash(code: Code, node: Value, seed: Value, node_bytes: range, source_bytes: range) -> Value:
+    state = Variable(seed)
+
+    def mix(tensor: Value, span: range) -> None:
+        with code.loop(span.stop, span.start, 8) as offset:
             state.set(_mixed(state.get(), (tensor + offset).load(I64)))
 
-    mix(node, Tensor.src.offset)
+    mix(node, node_bytes)
     with code.loop(Tensor.view_src.offset, Tensor.src.offset, 8) as offset:
         state.set(state.get() + offset)
         with code.when((node + offset).load(I64).differs(0)):
-            mix((node + offset).load(POINTER), Tensor.op.offset)
+            mix((node + offset).load(POINTER), source_bytes)
     return state.get()
+
+
+class Ggml(Protocol):
+    """What the hook has to ask the ggml library."""
+
+    @property
+    def ops(self) -> Ops: ...
+
+    def op_named(self, name: str) -> int: ...
+
+    def is_weight(self, tensor: Tensor) -> bool: ...
+
+    def is_mapped(self, tensor: Tensor) -> bool:
+        """Whether its data is the model's file. Only then can its memory be given back once it has a copy."""
 
 
 class Hook:
@@ -110,26 +173,37 @@ class Hook:
         self,
         isa: InstructionSet,
         schedule: Schedule,
-        ops: Ops,
+        ggml: Ggml,
         threads: int,
-        is_weight: Callable[[Tensor], bool],
-        is_mapped: Callable[[Tensor], bool],
         repacker: Repacker | None,
+        editors: Sequence[Editor] = (),
     ) -> None:
-        self._is_mapped, self._repacker = is_mapped, repacker
-        self.isa, self._schedule, self.ops, self._is_weight = isa, schedule, ops, is_weight
+        self.isa = isa
+        self.ops = ggml.ops
         self.declined = False  # whether a matmul or attention was left to llama.cpp
+        self._schedule = schedule
+        self._ggml = ggml
+        self._repacker = repacker
+        self._editors = editors
+        self._edits: dict[bytes, Edit] = {}  # Generated code points to these. Equal ones are kept once.
         self._error: Exception | None = None  # raised inside the callback, where it could not propagate
         self._workspace = Workspace(threads)
-        questions = (_Question(_Ask(partial(self._answer, each))) for each in (self._entry, self._copy))
+        self.editing = Editing(isa, self.ops, self._workspace)
+
+        finders = (self._kernel_address, self._copy_address, self._edit_address)
+        questions = [_Question(_Ask(partial(self._answer, finder))) for finder in finders]
         self._state = _State(self._workspace.address, *questions)
-        self.callback = entry_address(_Retagger(ops), isa)
+        self._op_names = {ggml.op_named(name): name for editor in editors for name in editor.ops}
+        for op in self._op_names:
+            self._state.edited_ops[op] = 1
+        self.callback = entry_address(_Callback(self.ops), isa)
         self.user_data = ctypes.addressof(self._state)
 
     def kernel_for(self, node: Tensor) -> Kernel | None:
         if node.op == self.ops.attention:
             return Attention.serving(node)
-        if node.op in (self.ops.matmul, self.ops.expert_matmul) and self._reads_weights(node):
+        # A left operand that is no weight changes length with the context, and each would be compiled anew.
+        if node.op in (self.ops.matmul, self.ops.expert_matmul) and self._ggml.is_weight(node.source(0)):
             return Matmul.serving(node, node.op == self.ops.expert_matmul, self._schedule)
         return None
 
@@ -138,17 +212,13 @@ class Hook:
         error = self._error
         self._error = None
         if error:
-            for question in (self._state.kernel, self._state.copy):
+            for question in (self._state.kernel, self._state.copy, self._state.edit):
                 ctypes.memset(question.answers, 0, ctypes.sizeof(question.answers))
         return error
 
     def run_alone(self, kernel: Kernel, node: Tensor) -> None:
         """Compute a node on the calling thread, outside any graph."""
         _Run(self._prepare(kernel, node))(ctypes.addressof(node), 0, 1, self._workspace.address)
-
-    def _reads_weights(self, node: Tensor) -> bool:
-        # Other left operands change length with the context, and each length would be compiled anew.
-        return self._is_weight(Tensor.from_address(node.src[0]))
 
     def _prepare(self, kernel: Kernel, node: Tensor) -> int:
         self._workspace.reserve(kernel.scratch(self.isa, node))
@@ -161,19 +231,26 @@ class Hook:
             self._error = error
             return None
 
-    def _entry(self, node: Tensor) -> int | None:
-        if not all(node.ne):  # a chunk of a prompt asks for no logits
+    def _kernel_address(self, node: Tensor) -> int | None:
+        if not all(node.ne):  # A chunk of a prompt asks for no logits, so its last nodes are empty.
             return None
         if kernel := self.kernel_for(node):
             return self._prepare(kernel, node)
         self.declined = True
         return None
 
-    def _copy(self, node: Tensor) -> int | None:
-        weights = Tensor.from_address(node.src[0])
+    def _copy_address(self, node: Tensor) -> int | None:
+        weights = node.source(0)
         # A view belongs to one graph, and the next may put another at its address.
-        if not self._repacker or weights.view_src or not self._is_mapped(weights):
+        if not self._repacker or weights.view_src or not self._ggml.is_mapped(weights):
             return None
         kernel = self.kernel_for(node)
         copy = self._repacker.enrol(weights, kernel) if isinstance(kernel, Matmul) else None
         return ctypes.addressof(copy) if copy else None
+
+    def _edit_address(self, node: Tensor) -> int | None:
+        op = self._op_names[node.op]
+        for editor in self._editors:
+            if op in editor.ops and (edit := editor.edit(op, node, self.editing)):
+                return ctypes.addressof(self._edits.setdefault(bytes(edit), edit))
+        return None

@@ -86,9 +86,11 @@ class Matmul:
         return replace(self, repacked=True, folded=folded)
 
     def scratch(self, isa: InstructionSet, node: Tensor) -> Scratch:
+        return self.scratch_for(isa, products=node.ne[1] * node.ne[2])
+
+    def scratch_for(self, isa: InstructionSet, products: int) -> Scratch:
         # The node may go over to a copy of its weights, whose tile needs at least as much room.
         tile = self.on_copy._tile(isa)
-        products = node.ne[1] * node.ne[2]
         table_bytes = products * (ctypes.sizeof(_Product) + ctypes.sizeof(_ProductGroup))
         return Scratch(shared=products * tile.token_bytes, per_thread=self._tables_offset(tile) + table_bytes)
 
@@ -116,12 +118,13 @@ class Matmul:
             input_row = products[product].field(_Product.input).load(POINTER)
             tile.store_input(input_row, activations, product - first, count)
 
-        with tasks(team, tile, node.size(0), row_bytes, group_count) as task:
+        matrix_rows = node.source(0).size(1)  # With a shortlist, these are fewer than the node has room for.
+        with tasks(team, tile, matrix_rows, row_bytes, group_count) as task:
             first, count = _products_of(groups, task.group)
             matrix = groups[task.group].field(_ProductGroup.matrix).load(POINTER)
             weights = matrix + task.row * row_bytes
             activations = team.shared + first * tile.token_bytes
-            rows_left = node.size(0) - task.row
+            rows_left = matrix_rows - task.row
             is_partial = rows_left < tile.rows
             if not self.repacked:  # a tile reads all its rows, which must not run past the matrix
                 with code.when(is_partial):

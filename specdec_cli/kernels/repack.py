@@ -95,10 +95,15 @@ class Repacker:
             return None
         with self._lock:
             if weights.data not in self._matrices:
-                rows = (ctypes.c_uint8 * weights.nb[1] * weights.ne[1]).from_address(weights.data)
-                self._matrices[weights.data] = _Matrix(np.asarray(rows), kernel, Copy())
+                self._matrices[weights.data] = _Matrix(weights.row_bytes(), kernel, Copy())
                 self._unplaced.append(self._matrices[weights.data])
             return self._matrices[weights.data].copy
+
+    def release_if_copied(self, rows: Bytes) -> None:
+        """Take a matrix's mapped pages out of memory again, if passes read its copy."""
+        matrix = self._matrices.get(rows.ctypes.data)
+        if matrix and matrix.copy.kernel:
+            _unmap_pages(rows)
 
     def after_pass(self, seconds: float) -> None:
         """Copy for about as long as the pass took, so that text keeps coming."""

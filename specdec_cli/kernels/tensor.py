@@ -20,6 +20,11 @@ class TensorValue:
         copy = self._address.field(Tensor.op_params).field(CustomOp.copy).load(POINTER)
         return copy.field(Copy.weights).load(POINTER)
 
+    @property
+    def argument(self) -> Value:
+        """The address that an edit gave to this custom op."""
+        return self._address.field(Tensor.op_params).field(CustomOp.argument).load(POINTER)
+
     def size(self, axis: int) -> Value:
         return (self._address + (Tensor.ne.offset + 8 * axis)).load(I64)
 

@@ -36,7 +36,7 @@ class Workspace:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.layout = Layout()
-        self._size = Scratch(0, 0)
+        self._size = Scratch(-1, -1)  # Even a kernel that needs no scratch needs the cursors.
 
     @property
     def address(self) -> int:

@@ -1,6 +1,7 @@
 """Putting an engine together from loaded models: their caches, the drafters and the policy."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..drafters import free_drafters
@@ -13,8 +14,10 @@ from ..engine.engine import Engine
 from ..engine.policy import Policy
 from ..engine.protocols import MAX_WIDTH
 from ..engine.sequence import Sequence
+from ..llama import caches
+from ..llama.binding.shortlist import with_shortlist
 from ..llama.cache.model_cache import ModelCache
-from ..llama.cache.rollback import CHAIN, CHECKPOINT, NO_ROLLBACK, TREE, Rollback
+from ..llama.cache.rollback import CHAIN, CHECKPOINT, NO_ROLLBACK, SNAPSHOTS, Rollback, without_guesses
 from ..llama.heads.head import Head
 from ..models.pairing import same_tokenizer
 from .pair import Loaded
@@ -110,28 +113,32 @@ class Engines:
             return None
         costs = self._draft.profile.costs(self._caches.draft.rollback, adaptive)
         acceptance_rate = profile.agreement(self._draft.profile)
-        return ModelDrafter(self._caches.draft, costs, acceptance_rate, self._vocabulary, progress)
+        cache = self._caches.draft
+        return ModelDrafter(cache, costs, acceptance_rate, self._vocabulary, progress, cache.model.shortlist)
 
     def _new_caches(self, slots: int, kept_cells: int = 0) -> _Caches:
         target = self._target
         draft = self._draft
         rollback = target.profile.rollback
 
-        def new_cache(loaded: Loaded, rollback: Rollback, head: Head | None = None) -> ModelCache:
+        def cache_for(loaded: Loaded, rollback: Rollback, head: Head | None = None) -> ModelCache:
             sizing = loaded.sizing_for(slots, kept_cells)
-            return ModelCache(loaded.model, rollback, sizing, loaded.profile.cell_invariant, follower=head)
+            return caches.new_cache(
+                loaded.model, rollback, sizing, loaded.profile.cell_invariant, follower=head
+            )
 
-        if self._plain:  # It needs no branches or snapshots, which are not free.
-            return _Caches(new_cache(target, CHAIN if rollback in (TREE, CHAIN) else NO_ROLLBACK))
+        if self._plain:
+            return _Caches(cache_for(target, without_guesses(rollback)))
         if target.head and not draft:
             head = Head(target.head, target.model, rollback, target.sizing_for(slots, kept_cells))
-            return _Caches(new_cache(target, rollback, head), head=head)
+            return _Caches(cache_for(target, rollback, head), head=head)
         if (
             not draft
             or draft.profile.rollback is NO_ROLLBACK
-            or (slots > 1 and draft.profile.rollback is not TREE)
+            or (slots > 1 and not draft.profile.rollback.takes_trees)
         ):
-            return _Caches(new_cache(target, rollback))
+            return _Caches(cache_for(target, rollback))
         # Snapshots can undo only part of one batch, and a draft takes several steps in a round.
-        draft_rollback = CHECKPOINT if draft.model.recurrent else draft.profile.rollback
-        return _Caches(new_cache(target, rollback), draft=new_cache(draft, draft_rollback))
+        draft_rollback = CHECKPOINT if draft.profile.rollback is SNAPSHOTS else draft.profile.rollback
+        draft = replace(draft, model=with_shortlist(draft.model))
+        return _Caches(cache_for(target, rollback), draft=cache_for(draft, draft_rollback))

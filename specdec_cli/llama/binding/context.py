@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from time import perf_counter
@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from ...base.cores import governor
 from ...base.errors import DeviceLost, OutOfMemory, SpecdecError
-from ...base.signals import Hold
 from ...base.wording import Option
 from ...engine.protocols import MAX_WIDTH, Logits
 from . import hooking
@@ -21,6 +20,7 @@ from .devices import without_accelerators
 from .library import api, log, native_call
 from .memory import LlamaMemory
 from .model import STOCK, Model
+lazy from ...kernels.editing import Editor
 lazy from ...kernels.hook import Hook
 
 type Hidden = NDArray[np.float32]  # hidden states, with a row for each token
@@ -59,18 +59,24 @@ class Context:
         observer: Any = None,
         lender: Context | None = None,
         runs_head: bool = False,
+        editors: Sequence[Editor] = (),
     ) -> None:
         """Make a context for the model, or with `runs_head` for its multi-token head.
 
         An `observer` is shown each node of the graph in place of our hook, so llama.cpp computes them all.
         A head that lacks embeddings or an output matrix borrows those of the `lender`'s model.
+        The `editors` change the graph, which only our hook can do.
         """
         self._model = model
         self._call = model.call
         self._observer = observer  # llama.cpp keeps a pointer to it.
         self.size = size
         has_our_kernels = model.placement.kernels != STOCK
-        self.hook: Hook | None = hooking.new_hook(model) if has_our_kernels and not observer else None
+        if model.shortlist:
+            editors = [*editors, model.shortlist]
+        self.hook: Hook | None = (
+            hooking.new_hook(model, editors) if has_our_kernels and not observer else None
+        )
 
         options = _options(model, size)
         options.ctx_other = lender.handle if lender else None
@@ -100,8 +106,16 @@ class Context:
         # A prompt's pass gains little by repacking, and its first token should not wait for that.
         if self.hook and self._model.repacker and len(rows) <= outputs + _MOST_CATCH_UP_ROWS:
             self._model.repacker.after_pass(perf_counter() - started)
-        logits = self._call(api.llama_get_logits, self.handle) if outputs else None
-        return float_matrix(logits, outputs, self._model.tokenizer.size)
+        start = self._call(api.llama_get_logits, self.handle) if outputs else None
+        logits = float_matrix(start, outputs, self._model.tokenizer.size)
+        return self._model.shortlist.expanded(logits) if self._model.shortlist else logits
+
+    def show_graph(self) -> None:
+        """Have llama.cpp build a graph and show it to the hook, but compute only its first node."""
+        with native_call(), self._aborting_when(lambda: True):
+            self._call(api.llama_decode, self.handle, self._fill_batch([Row(0, 0, [0])], 1))
+        if self.hook and (error := self.hook.take_error()):
+            raise error
 
     def inject(self, rows: Sequence[Row], hidden: Hidden) -> None:
         """Put hidden states into a head's cache, in place of the rows' tokens."""
@@ -152,7 +166,8 @@ class Context:
     def _run(self, function: Any, batch: Any) -> None:
         self._model.files.check()
         with native_call() as hold, self._fitting_threads():
-            with self._abortable(hold) if batch.n_tokens > _LONG_BATCH else contextlib.nullcontext():
+            abortable = self._aborting_when(lambda: hold.pending is not None)
+            with abortable if batch.n_tokens > _LONG_BATCH else contextlib.nullcontext():
                 status = self._call(function, self.handle, batch)
             kernel_error = self.hook.take_error() if self.hook else None
             hold.raise_pending()
@@ -191,9 +206,9 @@ class Context:
             yield
 
     @contextlib.contextmanager
-    def _abortable(self, hold: Hold) -> Iterator[None]:
-        """Let a signal's exception end a long pass. The check costs a call into Python for each node."""
-        check = api.ggml_abort_callback(lambda _: hold.pending is not None)
+    def _aborting_when(self, should_abort: Callable[[], bool]) -> Iterator[None]:
+        """The check costs a call into Python for each node."""
+        check = api.ggml_abort_callback(lambda _: should_abort())
         api.llama_set_abort_callback(self.handle, check, None)
         try:
             yield

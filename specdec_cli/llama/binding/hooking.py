@@ -1,24 +1,26 @@
-"""Where our kernels meet this llama.cpp. llvmlite is imported only here, and only when needed."""
+"""Where our kernels meet this llama.cpp. llvmlite is imported only when they are used."""
 
-from ctypes import c_bool, c_char_p, c_int, c_void_p
+from collections.abc import Sequence
 from functools import cache
 
 lazy from llvmlite import binding
 
-from ...kernels.ggml import KernelsUnavailable, Ops, Tensor, confirm_layout
+from ...kernels.ggml import KernelsUnavailable, Tensor, confirm_layout
 from ...kernels.schedule import Schedule, schedules_for
+from . import symbols
 from .library import RELEASE, TESTED_RELEASE, bind
 from .model import Model
 lazy from ...kernels import compiler
+lazy from ...kernels.editing import Editor
 lazy from ...kernels.hook import Hook
 lazy from ...kernels.isa import INSTRUCTION_SETS
 lazy from ...kernels.repack import Repacker
 
-_WEIGHTS = 1  # ggml's name for what a buffer is used for
+_WEIGHTS_USAGE = 1  # ggml's GGML_BACKEND_BUFFER_USAGE_WEIGHTS
 
 
 def host_kernels() -> tuple[str, str]:
-    """The instruction set to use here, and a string that changes whenever its machine code would."""
+    """Return the instruction set to use here, and a string that changes whenever its machine code would."""
     if RELEASE != TESTED_RELEASE:
         raise KernelsUnavailable(f"they are tested with llama-cpp-python {TESTED_RELEASE}, not {RELEASE}")
     try:
@@ -32,9 +34,10 @@ def host_schedules(isa: str) -> list[Schedule]:
     return schedules_for(isa, binding.get_host_cpu_name())
 
 
-def new_hook(model: Model) -> Hook:
-    isa, placement = INSTRUCTION_SETS[model.placement.kernels], model.placement
-    return Hook(isa, placement.schedule, _ops(), placement.threads, _is_weight, _is_mapped, model.repacker)
+def new_hook(model: Model, editors: Sequence[Editor] = ()) -> Hook:
+    placement = model.placement
+    isa = INSTRUCTION_SETS[placement.kernels]
+    return Hook(isa, placement.schedule, _ggml(), placement.threads, model.repacker, editors)
 
 
 def start_repacking(model: Model, saving: float) -> Repacker:
@@ -43,19 +46,28 @@ def start_repacking(model: Model, saving: float) -> Repacker:
     return model.repacker
 
 
+class _Ggml:
+    """See `Ggml` in `kernels/hook.py`."""
+
+    def __init__(self) -> None:
+        self.ops = confirm_layout(bind)
+        # The custom op comes after all that we edit.
+        self._op_numbers = {symbols.ggml_op_name(op).decode(): op for op in range(self.ops.custom)}
+
+    def op_named(self, name: str) -> int:
+        return self._op_numbers[name]
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        return bool(
+            tensor.buffer
+            and symbols.ggml_backend_buffer_is_host(tensor.buffer)
+            and symbols.ggml_backend_buffer_get_usage(tensor.buffer) == _WEIGHTS_USAGE
+        )
+
+    def is_mapped(self, tensor: Tensor) -> bool:
+        return bool(symbols.ggml_backend_buffer_name(tensor.buffer) == b"CPU_Mapped")
+
+
 @cache
-def _ops() -> Ops:
-    return confirm_layout(bind)
-
-
-def _is_mapped(tensor: Tensor) -> bool:
-    """From its file. Only then can its memory be given back once it has a copy."""
-    return bool(bind("ggml_backend_buffer_name", c_char_p, c_void_p)(tensor.buffer) == b"CPU_Mapped")
-
-
-def _is_weight(tensor: Tensor) -> bool:
-    return bool(
-        tensor.buffer
-        and bind("ggml_backend_buffer_is_host", c_bool, c_void_p)(tensor.buffer)
-        and bind("ggml_backend_buffer_get_usage", c_int, c_void_p)(tensor.buffer) == _WEIGHTS
-    )
+def _ggml() -> _Ggml:
+    return _Ggml()

@@ -32,6 +32,8 @@ class Memory(Protocol):
 
     def erase(self, sequence: int) -> None: ...
 
+
+class CopyableMemory(Memory, Protocol):
     def save(self, sequence: int, whole: bool = False) -> State:
         """Copy out a checkpoint, which is the part that `truncate` cannot undo, or else the whole state."""
 
@@ -40,6 +42,14 @@ class Memory(Protocol):
     def save_all(self) -> State: ...
 
     def restore_all(self, state: State) -> bool: ...
+
+
+class StateFiles(Protocol):
+    def save_file(self, sequence: int, path: Path, tokens: list[int]) -> int:
+        """Return the number of bytes written, or 0 after a failure."""
+
+    def load_file(self, sequence: int, path: Path, tokens: list[int]) -> bool:
+        """Fill an empty sequence. Return whether the file held the state of these tokens."""
 
 
 class LlamaMemory:
@@ -91,14 +101,12 @@ class LlamaMemory:
 
     @native_call()
     def save_file(self, sequence: int, path: Path, tokens: list[int]) -> int:
-        """Return the number of bytes written, or 0 after a failure."""
         array = (api.llama_token * len(tokens))(*tokens)
         arguments = (self._context, os.fsencode(path), sequence, array, len(tokens))
         return int(self._call(api.llama_state_seq_save_file, *arguments))
 
     @native_call()
     def load_file(self, sequence: int, path: Path, tokens: list[int]) -> bool:
-        """Return whether the file held the state of these tokens."""
         array = (api.llama_token * len(tokens))()
         count = ctypes.c_size_t()
         arguments = (self._context, os.fsencode(path), sequence, array, len(tokens), ctypes.byref(count))
@@ -118,7 +126,7 @@ class LlamaMemory:
 class MirroredMemory:
     """The memories of several contexts that are given the same rows, such as a model's multi-token heads."""
 
-    def __init__(self, memories: Sequence[Memory]) -> None:
+    def __init__(self, memories: Sequence[CopyableMemory]) -> None:
         self._memories = memories
 
     def truncate(self, sequence: int, length: int) -> bool:

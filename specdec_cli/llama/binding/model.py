@@ -21,6 +21,7 @@ from .library import api, log, native_call
 from .tokenizer import Tokenizer
 from .watched_files import WatchedFiles
 lazy from ...kernels.repack import Repacker
+lazy from .shortlist import Shortlist
 
 STOCK = "stock"
 
@@ -49,6 +50,7 @@ class _Override(ctypes.Structure):
 
 class Model:
     repacker: Repacker | None = None
+    shortlist: Shortlist | None = None  # the only tokens that a drafter scores
     handle: Any = None  # llama.cpp's model, until it is closed
 
     def __init__(

@@ -100,6 +100,7 @@ ggml_backend_reg_dev_count = bind("ggml_backend_reg_dev_count", c_size_t, c_void
 ggml_backend_reg_dev_get = bind("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
 ggml_backend_register = bind("ggml_backend_register", None, c_void_p)
 ggml_backend_unload = bind("ggml_backend_unload", None, c_void_p)
+ggml_op_name = bind("ggml_op_name", c_char_p, c_int)
 ggml_set_abort_callback = bind("ggml_set_abort_callback", c_void_p, AbortCallback)
 
 # Buffers and their types

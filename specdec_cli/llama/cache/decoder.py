@@ -5,7 +5,7 @@ from typing import Protocol
 
 from ...engine.protocols import Feed, Logits
 from ..binding.context import Context, ContextSize, Row
-from ..binding.memory import Memory
+from ..binding.memory import CopyableMemory
 from ..binding.model import Model
 
 
@@ -18,7 +18,7 @@ class Decoder(Protocol):
     @property
     def context(self) -> Context: ...
 
-    def open(self, size: ContextSize) -> Memory: ...
+    def open(self, size: ContextSize) -> CopyableMemory: ...
 
     def decode(self, rows: list[Row], feeds: Sequence[Feed]) -> Logits:
         """The rows are those of all the feeds' texts, and then those of all their nodes."""
@@ -37,7 +37,7 @@ class TokenDecoder:
         self._model = model
         self.recurrent = model.recurrent
 
-    def open(self, size: ContextSize) -> Memory:
+    def open(self, size: ContextSize) -> CopyableMemory:
         self.context = Context(self._model, size)
         return self.context.memory
 

@@ -1,34 +1,37 @@
-"""A model with its cache, as the engine's `Cache`. Its slots share one context, which grows as needed."""
+"""A model with its cache, as the engine's `Cache`. Its slots share the cells, which grow in number."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import Any
 
-from ...base.errors import OutOfMemory
 from ...engine.protocols import Feed, Logits
 from ..binding.context import Context, Row, batch_rows
-from ..binding.memory import Memory
+from ..binding.memory import StateFiles
 from ..binding.model import Model
 from .branches import SpareIds
-from .decoder import Decoder, Follower, TokenDecoder
+from .decoder import Follower
 from .rollback import Rollback
 from .sizing import CELL_BLOCK, Sizing, context_size
 from .slot import Slot
 
 
-class ModelCache:
-    """`engine/protocols.py` says what each public method promises."""
+class ModelCache(ABC):
+    """`engine/protocols.py` says what each public method promises. Subclasses bring the memory."""
+
+    stepwise = False
+    recurrent: bool
+    _slots: Sequence[Slot[Any]]
 
     def __init__(
         self,
         model: Model,
         rollback: Rollback,
         sizing: Sizing,
-        cell_invariant: bool = False,
-        *,
-        decoder: Decoder | None = None,
-        follower: Follower | None = None,
+        cell_invariant: bool,
+        follower: Follower | None,
     ) -> None:
         """`cell_invariant` says that the logits do not depend on where a sequence's cells lie.
 
@@ -38,7 +41,6 @@ class ModelCache:
         self.rollback = rollback
         self._sizing = sizing
         self._cell_invariant = cell_invariant
-        self._decoder = decoder or TokenDecoder(model)
         self._follower = follower or Follower()
 
         smallest = context_size(model, rollback, 0, sizing.slots)
@@ -47,26 +49,16 @@ class ModelCache:
         self.batch_rows = batch_rows(model)
         self.batch_nodes = smallest.outputs
         self.takes_trees = rollback.takes_trees
-        self.stepwise = self._decoder.stepwise
-        self.recurrent = self._decoder.recurrent
 
-        self._memory: Memory | None = None  # There is none until the first `reserve`.
-        self._capacity = 0
+        self._capacity = 0  # There is no context until the first `reserve`.
         self._most_cells = sizing.most_cells
         self._releases = 0
-        self._holders: Counter[int] = (
-            Counter()
-        )  # for each cell with a committed token, the slots that have it
-        spare_ids = SpareIds(range(self.slots, smallest.sequences))
-        self._slots = [
-            Slot(number, spare_ids, model, rollback, self.recurrent, self._holders)
-            for number in range(self.slots)
-        ]
+        self._holders = Counter[int]()  # for each cell with a committed token, how many slots have it
+        self._spare_ids = SpareIds(range(self.slots, smallest.sequences))
 
     @property
-    def context(self) -> Context:
-        assert self._memory, "reserve() comes first"
-        return self._decoder.context
+    @abstractmethod
+    def context(self) -> Context: ...
 
     def length(self, slot: int) -> int:
         return len(self._slots[slot].tokens)
@@ -137,7 +129,7 @@ class ModelCache:
                 text_rows += of_text
                 node_rows += of_nodes
             rows = text_rows + node_rows
-            logits = self._decoder.decode(rows, feeds)
+            logits = self._decode(rows, feeds)
             self._follower.evaluated(self.context, rows, feeds)
         except BaseException:
             for slot in slots:
@@ -166,12 +158,12 @@ class ModelCache:
 
     def save(self, slot: int, path: Path) -> int:
         """Write the slot's state to a file. Return its size, or 0 after a failure."""
-        return self.context.memory.save_file(slot, path, self._slots[slot].tokens)
+        return self._files.save_file(slot, path, self._slots[slot].tokens)
 
     def load(self, slot: int, path: Path, tokens: list[int]) -> bool:
         """Start the slot again from a file that `save` wrote. It must have reserved room for the tokens."""
         self._follower.emptied(slot)
-        return self._slots[slot].load(tokens, lambda: self.context.memory.load_file(slot, path, tokens))
+        return self._slots[slot].load(tokens, lambda: self._files.load_file(slot, path, tokens))
 
     def forget(self) -> None:
         """Empty every slot."""
@@ -179,9 +171,20 @@ class ModelCache:
             slot.rewind(0)
             self._follower.emptied(slot.id)
 
-    def close(self) -> None:
-        if self._memory:
-            self._decoder.close()
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @property
+    @abstractmethod
+    def _files(self) -> StateFiles: ...
+
+    @abstractmethod
+    def _decode(self, rows: list[Row], feeds: Sequence[Feed]) -> Logits:
+        """The rows are those of all the feeds' texts, and then those of all their nodes."""
+
+    @abstractmethod
+    def _grow(self, wanted: int, needed: int) -> None:
+        """Raise the capacity to `wanted` or, if memory does not allow that, lower `_most_cells`."""
 
     def _choose_slot(self, tokens: list[int]) -> tuple[int, int]:
         """Return the slot to open, and the one that has the most of these tokens."""
@@ -207,48 +210,3 @@ class ModelCache:
                 return
             if not slot.reserved:
                 slot.rewind(0)
-
-    def _grow(self, wanted: int, needed: int) -> None:
-        """Move to a larger context. Guesses never cause that, so plain decoding does it at the same token."""
-        restore = self._copy_out(wanted)
-        old_capacity = self._capacity
-        self.close()
-        self._memory = None
-        self._capacity = 0
-        try:
-            self._open_largest({wanted, min(needed + CELL_BLOCK, wanted), old_capacity} - {0}, old_capacity)
-        finally:
-            restored = bool(self._memory and restore and restore(self._memory))
-            for slot in self._slots:
-                slot.move_to(self._memory, restored)
-
-    def _open_largest(self, capacities: set[int], old_capacity: int) -> None:
-        """Other programs may have taken memory since loading. A size that fails is never tried again."""
-        for capacity in sorted(capacities, reverse=True):
-            size = context_size(self.model, self.rollback, capacity, self.slots)
-            try:
-                self._memory = self._decoder.open(size)
-            except OutOfMemory:
-                self._most_cells = max(capacity - CELL_BLOCK - 1, old_capacity)
-                if capacity == min(capacities):
-                    raise
-            else:
-                self._follower.context_made(self.context)
-                self._capacity = capacity
-                self._most_cells = max(self._most_cells, capacity)
-                self.takes_trees = self.rollback.takes_trees and not size.compact
-                return
-
-    def _copy_out(self, cells: int) -> Callable[[Memory], bool] | None:
-        """Return a function that puts the cached tokens into a new context, if memory allows a copy."""
-        if not self._memory:
-            return None
-        for slot in self._slots:
-            slot.branches.drop(self._memory, 0)
-        if not (self._holders and self._sizing.can_copy(cells)):
-            return None
-        if self.slots == 1:  # This leaves out what a sliding window has passed, so it fits a compact cache.
-            only_sequence = self._memory.save(0, whole=True)
-            return lambda memory: memory.restore(only_sequence, 0, whole=True)
-        all_sequences = self._memory.save_all()
-        return lambda memory: memory.restore_all(all_sequences)

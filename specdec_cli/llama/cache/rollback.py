@@ -20,6 +20,7 @@ class Rollback:
 
 
 TREE = Rollback("tree", "trees of guesses, dropped from the cache", takes_trees=True)
+REPLAY = Rollback("replay", "trees of guesses, of which the accepted path is replayed", takes_trees=True)
 CHAIN = Rollback("chain", "chains of guesses, dropped from the cache")
 SNAPSHOTS = Rollback(
     "snapshots",
@@ -29,4 +30,13 @@ SNAPSHOTS = Rollback(
 )
 CHECKPOINT = Rollback("checkpoint", "chains of guesses, undone by a checkpoint and a replay", truncates=False)
 NO_ROLLBACK = Rollback("none", "none works, so it cannot speculate", most_guesses=0, truncates=False)
-ROLLBACKS = {rollback.name: rollback for rollback in (TREE, CHAIN, SNAPSHOTS, CHECKPOINT, NO_ROLLBACK)}
+ROLLBACKS = {
+    rollback.name: rollback for rollback in (TREE, REPLAY, CHAIN, SNAPSHOTS, CHECKPOINT, NO_ROLLBACK)
+}
+
+
+def without_guesses(rollback: Rollback) -> Rollback:
+    """What plain decoding uses in its place. It needs no branches or snapshots, which are not free."""
+    if rollback is REPLAY:  # llama.cpp's own recurrent layers round differently from ours.
+        return REPLAY
+    return CHAIN if rollback in (TREE, CHAIN) else NO_ROLLBACK

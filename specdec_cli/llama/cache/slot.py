@@ -1,79 +1,47 @@
 """One sequence's place in a cache: the tokens that it has committed, and the ways back from them."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import NamedTuple
 
-from ...engine.prefill import common_length
 from ...engine.tree import Node
 from ..binding.context import Row
-from ..binding.memory import Memory, State
-from ..binding.model import Model
-from .branches import Branches, SpareIds
-from .rollback import Rollback
-from .sizing import longest_full_window
+from ..binding.memory import Memory
+from .branches import Branches
 
 # A template may spell a prompt's last few tokens differently once the reply is history, so the checkpoint
 # that the next turn goes back to is made this far before the end.
-_PROMPT_MARGIN = 8
+PROMPT_MARGIN = 8
 _cell_numbers = count()
 
 
-class _Checkpoint(NamedTuple):
-    length: int
-    state: State
+class Slot[M: Memory](ABC):
+    memory: M  # The cache sets this before there is anything to hold.
 
-
-class Slot:
-    memory: Memory  # The cache sets this before there is anything to hold.
-
-    def __init__(
-        self,
-        sequence_id: int,
-        spare_ids: SpareIds,
-        model: Model,
-        rollback: Rollback,
-        recurrent: bool,
-        holders: Counter[int],
-    ) -> None:
+    def __init__(self, sequence_id: int, branches: Branches, holders: Counter[int]) -> None:
         """`holders` counts, for each cell with a committed token, the slots that have it."""
         self.id = sequence_id
+        self.branches = branches
         self.tokens: list[int] = []
         self.cells: list[int] = []  # a number of our own for each token's cell
-        self.branches = Branches(sequence_id, spare_ids, bool(model.window))
         self.reserved = 0  # the length that it may reach without asking, or 0 unless it is open
         self.released_at = 0
-        self._window = model.window
-        self._rollback = rollback
-        self._recurrent = recurrent
         self._holders = holders
         self._uncached: list[int] = []  # accepted in the last round, but not kept in the cache
-        self._pauses: list[int] = []  # lengths at which a chunk of the prompt must end
-        self._checkpoint_at = 0
-        self._checkpoints: dict[str, _Checkpoint] = {}
-        # A sliding window needs a checkpoint only once it starts to recycle cells.
-        self._longest_without_checkpoint = 0 if recurrent else longest_full_window(model) / 2
 
+    @abstractmethod
     def reusable(self, tokens: list[int]) -> int:
-        length = common_length(self.tokens, tokens)
-        return length if self._window_reaches(length) else 0
+        """How many of these tokens a sequence would find cached here, at most."""
+
+    @abstractmethod
+    def turn_to(self, tokens: list[int]) -> None:
+        """Open the slot for these tokens. It keeps what it can of all but the last."""
 
     def chunk(self, tokens: list[int]) -> int:
-        pauses = [pause for pause in self._pauses if pause > len(self.tokens)]
-        return min([len(tokens), *pauses]) - len(self.tokens)
+        return len(tokens) - len(self.tokens)
 
-    def turn_to(self, tokens: list[int]) -> None:
-        """Keep what all but the last of these tokens share with the slot, and plan the chunks of the rest."""
-        known = common_length(self.tokens + self._uncached, tokens[:-1])
-        self.rewind(known)
-        needs_checkpoint = len(tokens) > self._longest_without_checkpoint
-        self._checkpoint_at = len(tokens) - 1 - _PROMPT_MARGIN if needs_checkpoint else 0
-        # With the end of the last reply in a chunk of its own, the other chunks are those of plain decoding.
-        self._pauses = [known, self._checkpoint_at]
-        self.reserved = len(tokens)
-
-    def share(self, source: Slot, length: int) -> None:
+    def share(self, source: Slot[M], length: int) -> None:
         """Start again from the first cells of another slot."""
         self.rewind(0)
         if length:
@@ -91,20 +59,9 @@ class Slot:
                 self.memory.erase(self.id)
         return bool(self.tokens)
 
-    def move_to(self, memory: Memory | None, with_tokens: bool) -> None:
-        """Call this after the old context is closed. Without a new one, the slot waits empty."""
-        if memory:
-            self.memory = memory
-        if not with_tokens:
-            self._cut(0)
-            self._checkpoints = {}
-
     def rows(self, text: Sequence[int], nodes: Sequence[Node]) -> tuple[list[Row], list[Row]]:
-        """Return the text's rows and the nodes' rows, and prepare for undoing the guesses among them."""
+        """Return the text's rows and the nodes' rows."""
         start = len(self.tokens)
-        has_first_guesses = nodes and nodes[-1].parent and not self.branches.guesses
-        if has_first_guesses and self._rollback.needs_checkpoint(len(text) + len(nodes)):
-            self._save_checkpoint("round")
         text_rows = [Row(token, position, [self.id]) for position, token in enumerate(text, start)]
         if not nodes:
             return text_rows, []
@@ -116,8 +73,6 @@ class Slot:
         root = [nodes[0].token] if nodes and not nodes[0].parent else []
         self._extend([*text, *root])
         self._uncached = []
-        if len(self.tokens) == self._checkpoint_at and not nodes:
-            self._save_checkpoint("prompt")
 
     def commit(self, accepted: list[int], keep_branch: bool) -> None:
         """End the round. Without `keep_branch`, only the accepted guesses on the trunk stay cached."""
@@ -131,53 +86,28 @@ class Slot:
             self.memory.share(path_ids[-1], self.id, start + on_trunk, start + kept)
             self._extend(accepted[on_trunk:kept])
         self._uncached = lost + accepted[kept:]
-        self._checkpoints.pop("round", None)
         self.branches.drop(self.memory, min(start, len(self.tokens)))
 
     def rewind(self, length: int, interrupted: bool = False) -> None:
         """Go back to `length` tokens or, where the model cannot, to the latest point before.
 
-        After an `interrupted` batch, llama.cpp may hold any part of it.
+        After an `interrupted` batch, the memory may hold any part of it.
         """
         self._uncached = []
         if interrupted or length < len(self.tokens):
-            self._roll_back(length, may_truncate=not (interrupted and self._recurrent))
+            self._roll_back(length, interrupted)
             self.branches.drop(self.memory, len(self.tokens))
 
-    def _roll_back(self, length: int, may_truncate: bool = True) -> list[int]:
+    def _roll_back(self, length: int, interrupted: bool = False) -> list[int]:
         """Make the trunk end at `length`, and return the tokens before that which had to go as well."""
-        self._checkpoints = {name: kept for name, kept in self._checkpoints.items() if kept.length <= length}
-        worth_trying = length and may_truncate and self._rollback.truncates and self._window_reaches(length)
-        if worth_trying and self.memory.truncate(self.id, length):
-            reached = length
-        else:
-            reached = self._restore_checkpoint()
+        reached = self._truncate_memory(length, interrupted)
         lost = self.tokens[reached:length]
         self._cut(reached)
         return lost
 
-    def _save_checkpoint(self, name: str) -> None:
-        if self.tokens:
-            self._checkpoints[name] = _Checkpoint(len(self.tokens), self.memory.save(self.id))
-
-    def _restore_checkpoint(self) -> int:
-        """Go back to the latest checkpoint or else to nothing, and return the length there."""
-        latest = max(self._checkpoints.values(), key=lambda checkpoint: checkpoint.length, default=None)
-        if (
-            latest
-            and self.memory.restore(latest.state, self.id)
-            and self.memory.truncate(self.id, latest.length)
-        ):
-            return latest.length
-        self.memory.erase(self.id)
-        self._checkpoints = {}
-        return 0
-
-    def _window_reaches(self, length: int) -> bool:
-        """Return False if cells that a sliding window would need at this length have been recycled."""
-        if not (self._window and self.tokens) or self._recurrent:
-            return True
-        return self.memory.first_position(self.id) <= max(length - self._window, 0)
+    @abstractmethod
+    def _truncate_memory(self, length: int, interrupted: bool) -> int:
+        """Take the trunk back to this length or to the latest possible before it, and return which."""
 
     def _extend(self, tokens: list[int], cells: list[int] | None = None) -> None:
         cells = cells or [next(_cell_numbers) for _ in tokens]

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...engine.prefill import logits_of
 from ...engine.protocols import MAX_WIDTH, Feed, Logits
 from ...engine.tree import Node, chain, depth_first
 from ...kernels.ggml import KernelsUnavailable
 from ..binding import hooking
 from ..binding.model import Model
 from ..cache.model_cache import ModelCache
-from ..cache.rollback import CHAIN, CHECKPOINT, NO_ROLLBACK, SNAPSHOTS, TREE, Rollback
+from ..cache.rollback import NO_ROLLBACK, REPLAY, Rollback
+from ..caches import new_cache
 from .audit import audit_kernels
-from .child import SHARING_STAGE, Probe, enter
+from .child import SHARING_STAGE, enter
 from .trials import PROMPT_TOKENS, SMALL, chain_logits, small_cache
 
 COMPARED_TOKENS = 12
@@ -43,37 +43,49 @@ def checked_repacking(model: Model, tokens: list[int]) -> Model:
     return repacked
 
 
+def try_own_memory(model: Model, tokens: list[int]) -> None:
+    """Compare a hybrid's logits in our memory with those in llama.cpp's."""
+    enter(REPLAY.name)
+    logits = []
+    for rollback in (REPLAY, NO_ROLLBACK):
+        with small_cache(model, rollback) as cache:
+            logits.append(chain_logits(cache, tokens[:PROMPT_TOKENS], tokens[PROMPT_TOKENS:]))
+    if np.isfinite(logits[1].max()) and not is_only_rounding(*logits):
+        raise KernelsUnavailable("their recurrent layers are far from llama.cpp's")
+
+
 def plain_logits(cache: ModelCache, tokens: list[int]) -> Logits:
     [logits] = _decode(cache, [tokens], guessing=False)
     return logits
 
 
 def find_rollback(
-    model: Model, probe: Probe, tokens: list[int], plain: Logits, rounding: float
+    model: Model, candidates: list[Rollback], tokens: list[int], plain: Logits, rounding: float
 ) -> tuple[Rollback, bool]:
     """Return the cheapest rollback that gives the plain logits, and whether it does so to the bit."""
-    candidates = [SNAPSHOTS, CHECKPOINT] if model.recurrent else [TREE, CHAIN, CHECKPOINT]
     for rollback in candidates:
-        if rollback.name in probe.failed:
-            continue
         enter(rollback.name)
         with small_cache(model, rollback) as cache:
-            logits_of(cache, tokens[:1], [Node(tokens[0])])
+            cache.reserve({0: 1}, 0)
+            cache.release(0)
             if rollback.snapshots and not cache.context.snapshots:
                 continue
-            cache.forget()
             [logits] = _decode(cache, [tokens], guessing=True)
         difference = distance(logits, plain)
         if difference <= 3 * rounding:
             return rollback, difference == 0
+        if rollback is REPLAY:  # The plain logits were from our memory too, so the check must start again.
+            raise KernelsUnavailable("their recurrent layers give other logits after guesses")
     return NO_ROLLBACK, True
 
 
-def can_share_passes(model: Model, tokens: list[int], plain: Logits) -> bool:
+def can_share_passes(model: Model, rollback: Rollback, tokens: list[int], plain: Logits) -> bool:
     """Whether a sequence gets the same logits among another's cells, with its accepted branches kept."""
     enter(SHARING_STAGE)
     neighbour = tokens[:2] + tokens[:1:-1]  # It starts alike, and then runs backwards.
-    with contextlib.closing(ModelCache(model, TREE, replace(SMALL, slots=2), cell_invariant=True)) as cache:
+    with contextlib.closing(
+        new_cache(model, rollback, replace(SMALL, slots=2), cell_invariant=True)
+    ) as cache:
         _, logits = _decode(cache, [neighbour, tokens], guessing=True)
     return distance(logits, plain) == 0
 

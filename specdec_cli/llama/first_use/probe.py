@@ -8,7 +8,8 @@ from ...base.cores import Crowding, usable_cores
 from ...base.errors import SpecdecError
 from ...engine.protocols import MAX_WIDTH, Logits
 from ..binding.model import STOCK, Model
-from ..cache.rollback import NO_ROLLBACK, TREE, Rollback
+from ..cache.rollback import CHAIN, CHECKPOINT, NO_ROLLBACK, REPLAY, SNAPSHOTS, TREE, Rollback
+from ..caches import can_replay
 from . import checks, timing
 from .child import HEAD_STAGE, KERNELS_STAGE, MODEL_STAGE, SHARING_STAGE, Probe, answer_parent, enter
 from .profile import Profile
@@ -28,8 +29,12 @@ def measure(probe: Probe) -> Profile:
         enter(KERNELS_STAGE)
         model, repack_saving = _tune_kernels(model, probe, tokens[:8])
 
+    candidates = _rollbacks_to_try(model, probe)
+    if REPLAY in candidates:
+        checks.try_own_memory(model, tokens[:8])
+
     enter(MODEL_STAGE)
-    with small_cache(model, NO_ROLLBACK) as cache:
+    with small_cache(model, REPLAY if REPLAY in candidates else NO_ROLLBACK) as cache:
         plain = checks.plain_logits(cache, tokens)
         cache.forget()
         batched = chain_logits(cache, tokens[:PROMPT_TOKENS], tokens[PROMPT_TOKENS:][: MAX_WIDTH - 1])
@@ -38,12 +43,14 @@ def measure(probe: Probe) -> Profile:
         raise SpecdecError(f"{probe.shards[0]} gives no usable output, so it is damaged", "download it again")
     rounding = checks.distance(batched[: len(plain)], plain)
     if checks.is_only_rounding(batched[: len(plain)], plain):
-        rollback, is_exact = checks.find_rollback(model, probe, tokens, plain, rounding)
+        rollback, is_exact = checks.find_rollback(model, candidates, tokens, plain, rounding)
     else:
         rollback, is_exact = NO_ROLLBACK, True
     width_invariant = is_exact and not rounding and not left_to_llama_cpp
-    may_share = has_our_kernels and width_invariant and rollback is TREE and SHARING_STAGE not in probe.failed
-    cell_invariant = may_share and checks.can_share_passes(model, tokens, plain)
+    may_share = (
+        has_our_kernels and width_invariant and rollback.takes_trees and SHARING_STAGE not in probe.failed
+    )
+    cell_invariant = may_share and checks.can_share_passes(model, rollback, tokens, plain)
 
     enter(MODEL_STAGE)
     crowding = Crowding()
@@ -70,6 +77,14 @@ def measure(probe: Probe) -> Profile:
         head_seconds=_try_head(model, probe, rollback, tokens),
         failed=probe.failed,
     )
+
+
+def _rollbacks_to_try(model: Model, probe: Probe) -> list[Rollback]:
+    """The cheapest comes first. Those that have crashed are left out."""
+    if can_replay(model) and REPLAY.name not in probe.failed:
+        return [REPLAY]
+    kinds = [SNAPSHOTS, CHECKPOINT] if model.recurrent else [TREE, CHAIN, CHECKPOINT]
+    return [rollback for rollback in kinds if rollback.name not in probe.failed]
 
 
 def _tune_kernels(model: Model, probe: Probe, tokens: list[int]) -> tuple[Model, float]:

@@ -12,7 +12,8 @@ from ...engine.tree import Node, chain
 from ..binding import hooking
 from ..binding.model import STOCK, Model
 from ..cache.model_cache import ModelCache
-from ..cache.rollback import CHAIN, CHECKPOINT, Rollback
+from ..cache.rollback import CHAIN, CHECKPOINT, SNAPSHOTS, Rollback
+from ..caches import new_cache
 from ..heads.block_decoder import BlockDecoder
 from ..heads.head import Head
 from .trials import SMALL, small_cache
@@ -77,7 +78,7 @@ def time_pass(cache: ModelCache, tokens: list[int]) -> float:
 
 
 def time_checkpoint(cache: ModelCache) -> float:
-    if not (cache.recurrent or cache.rollback is CHECKPOINT):
+    if cache.rollback not in (SNAPSHOTS, CHECKPOINT):
         return 0.0
     memory = cache.context.memory
     started = perf_counter()
@@ -88,7 +89,7 @@ def time_checkpoint(cache: ModelCache) -> float:
 def time_head(model: Model, head_model: Model, rollback: Rollback, tokens: list[int]) -> dict[int, float]:
     """The seconds of a step of the head with one row, and with as many as a pass can have."""
     head = Head(head_model, model, rollback, SMALL)
-    target = ModelCache(model, rollback, SMALL, follower=head)
+    target = new_cache(model, rollback, SMALL, follower=head)
     best = {1: math.inf, MAX_WIDTH: math.inf}
     for width in [*best] * 3:
         text = tokens[: width + 1]

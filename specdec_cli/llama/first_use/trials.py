@@ -10,6 +10,7 @@ from ..binding.model import Model
 from ..cache.model_cache import ModelCache
 from ..cache.rollback import Rollback
 from ..cache.sizing import Sizing
+from ..caches import new_cache
 
 SMALL = Sizing(limit=256)
 PROMPT_TOKENS = 4  # The sample's first tokens stand for a prompt, and logits are compared after them.
@@ -33,7 +34,7 @@ def sample_tokens(model: Model) -> list[int]:
 
 
 def small_cache(model: Model, rollback: Rollback) -> contextlib.closing[ModelCache]:
-    return contextlib.closing(ModelCache(model, rollback, SMALL))
+    return contextlib.closing(new_cache(model, rollback, SMALL))
 
 
 def chain_logits(cache: ModelCache, text: list[int], guesses: list[int]) -> Logits:

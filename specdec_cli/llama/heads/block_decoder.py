@@ -9,7 +9,7 @@ from ...base.errors import SpecdecError
 from ...engine.protocols import MAX_WIDTH, Feed, Logits
 from ..binding.context import Context, ContextSize, Row
 from ..binding.library import api
-from ..binding.memory import Memory
+from ..binding.memory import CopyableMemory
 from ..binding.model import Model
 from .borrowing import Borrower
 from .target_states import TargetStates
@@ -34,7 +34,7 @@ class BlockDecoder:
         if self._mask_token < 0 or self.block < 2:
             raise SpecdecError("its file names no mask token or block")
 
-    def open(self, size: ContextSize) -> Memory:
+    def open(self, size: ContextSize) -> CopyableMemory:
         self.context = self._borrower.open(replace(size, compact=False))
         is_causal = self._model.metadata("dflash.attention.causal") == "true"
         api.llama_set_causal_attn(self.context.handle, is_causal)

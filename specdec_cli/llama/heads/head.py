@@ -10,8 +10,9 @@ from ...engine.protocols import Feed
 from ..binding.context import Context, Row
 from ..binding.library import api
 from ..binding.model import Model
+from ..binding.shortlist import with_shortlist
 from ..cache.decoder import Follower
-from ..cache.model_cache import ModelCache
+from ..cache.llama_cache import LlamaCache
 from ..cache.rollback import CHAIN, TREE, Rollback
 from ..cache.sizing import Sizing
 from .block_decoder import BlockDecoder
@@ -26,6 +27,7 @@ class Head(Follower):
     """Give this to the target's cache as its follower. It keeps each sequence in the same slot."""
 
     def __init__(self, model: Model, target: Model, target_rollback: Rollback, sizing: Sizing) -> None:
+        model = with_shortlist(model)
         self._last_layer = api.llama_model_n_layer(target.handle)
         self._read_layers = model.target_layers or [self._last_layer]  # The head reads their inputs.
         self._states = TargetStates(sizing.slots, target.hidden_size * len(self._read_layers))
@@ -40,7 +42,7 @@ class Head(Follower):
                 self.decoder = StepDecoder(EagleLayers(model, target), self._states)
             case _:
                 self.decoder = StepDecoder(MultiTokenLayers(model), self._states)
-        self.cache = ModelCache(model, rollback, sizing, decoder=self.decoder)
+        self.cache = LlamaCache(model, rollback, sizing, decoder=self.decoder)
 
     def read(self, slot: int, tokens: list[int]) -> None:
         """Bring the slot up to these tokens, which uses up the target's states for them."""

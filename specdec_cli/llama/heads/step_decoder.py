@@ -8,7 +8,7 @@ import numpy as np
 from ...engine.protocols import Feed, Logits
 from ...engine.tree import Node
 from ..binding.context import Context, ContextSize, Hidden, Row
-from ..binding.memory import Memory
+from ..binding.memory import CopyableMemory
 from .target_states import TargetStates
 
 
@@ -18,7 +18,7 @@ class StepLayers(Protocol):
     context: Context
     starts_blank: bool  # whether the head was trained to read a text's first token with a state of zeros
 
-    def open(self, size: ContextSize) -> Memory: ...
+    def open(self, size: ContextSize) -> CopyableMemory: ...
 
     def from_target(self, states: Hidden) -> Hidden:
         """Turn the target's states into the kind that the head itself gives."""
@@ -48,7 +48,7 @@ class StepDecoder:
     def context(self) -> Context:
         return self._layers.context
 
-    def open(self, size: ContextSize) -> Memory:
+    def open(self, size: ContextSize) -> CopyableMemory:
         return self._layers.open(size)
 
     def close(self) -> None:

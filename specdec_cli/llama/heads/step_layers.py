@@ -7,7 +7,7 @@ import numpy as np
 from ...engine.protocols import Logits
 from ..binding.context import Context, ContextSize, Hidden, Row
 from ..binding.library import api
-from ..binding.memory import Memory, MirroredMemory
+from ..binding.memory import CopyableMemory, MirroredMemory
 from ..binding.model import Model
 from .borrowing import Borrower
 
@@ -21,7 +21,7 @@ class EagleLayers:
     def __init__(self, model: Model, target: Model) -> None:
         self._borrower = Borrower(model, target)
 
-    def open(self, size: ContextSize) -> Memory:
+    def open(self, size: ContextSize) -> CopyableMemory:
         self.context = self._borrower.open(size)
         return self.context.memory
 
@@ -52,7 +52,7 @@ class MultiTokenLayers:
         self._model = model
         self._contexts: list[Context] = []
 
-    def open(self, size: ContextSize) -> Memory:
+    def open(self, size: ContextSize) -> CopyableMemory:
         self._contexts = []
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
