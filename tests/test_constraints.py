@@ -88,7 +88,8 @@ def test_a_bad_constraint_gets_its_cause(specdec, tiny, save, option, text, caus
 
 def test_output_cut_short_exits_non_zero_but_output_just_complete_does_not(specdec, tiny, save):
     arguments = ("run", "-m", tiny(), "Hi", "--grammar", save('root ::= "abcd"'), "-n")
-    cut, whole = specdec(*arguments, 3), specdec(*arguments, 4)
+    cut = specdec(*arguments, 3)
+    whole = specdec(*arguments, 4)
     assert (cut.status, cut.out, whole.status, whole.out) == (1, "abc\n", 0, "abcd\n")
     assert "--max-tokens" in cut.err
 
@@ -100,7 +101,8 @@ def accepts(tiny):
         compiler = ConstraintCompiler(tokenizer)
 
         def check(text, schema=None, grammar=None):
-            matcher, logits = compiler.compile(schema, grammar).start, np.zeros(tokenizer.size, np.float32)
+            matcher = compiler.compile(schema, grammar).start
+            logits = np.zeros(tokenizer.size, np.float32)
             for token in [*(text.encode() if isinstance(text, str) else text), END]:
                 if matcher.restrict(logits, tokenizer.size)[token] == -np.inf:
                     return False
@@ -139,7 +141,8 @@ def test_a_wrapped_schema_holds_and_its_object_is_closed(accepts, schema):
     assert not any(accepts(text, schema) for text in ("{}", '{"year": "1"}', '{"year": 1, "more": 2}', "1"))
 
 
-A, B = ({"properties": {key: {"type": "integer"}}, "required": [key]} for key in "ab")
+A = {"properties": {"a": {"type": "integer"}}, "required": ["a"]}
+B = {"properties": {"b": {"type": "integer"}}, "required": ["b"]}
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ import pydantic
 import pytest
 from processes import run, wait_for
 from serving import CHAT, GO, serving
-from test_tools import CLOCK, TEMPLATES, WEATHER
 from tiny_models import CHATML
+from tool_templates import CLOCK, TEMPLATES, WEATHER
 
 ENDLESS = {"messages": GO, "stream": True}
 

@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from test_text import streamed
+from text_streams import streamed
 from tiny_models import CHATML, END_THINK, EXTRA, THINK
 
 from specdec_cli import SpecdecError
@@ -92,7 +92,7 @@ def test_past_turns_take_the_form_that_a_template_demands():
     turns = [
         ("user", "a", {}),
         ("assistant", "b", {}),
-        ("user", [{"type": "text", "text": each} for each in "cd"], {}),
+        ("user", [{"type": "text", "text": letter} for letter in "cd"], {}),
     ]
     assert rendered(demanding + TURNS, *turns) == "user: a;assistant: b;user: c\nd;"
     assert rendered(PARTS, *turns) == "user: a;assistant: b;user: cd;"
@@ -176,21 +176,20 @@ ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
 @given(cuts=st.sets(st.integers(0, 200)))
 def test_a_reply_splits_by_the_markers_of_its_template_however_it_is_cut(template, reply, thought, cuts):
     reply_format, start = learnt(template)
-    assert streamed(TextStream([], reply_format, reply_format.is_opened_by(start)), reply, cuts) == [
-        "OK",
-        thought,
-    ]
+    stream = TextStream([], reply_format, reply_format.is_opened_by(start))
+    assert streamed(stream, reply, cuts) == ["OK", thought]
 
 
 @cache
 def learnt(source):
     template = ChatTemplate(source, "", "")
-    return learn_format(template, lambda _: False), template.sample()
+    return learn_format(template, lambda _: False), template.sample_start()
 
 
 def test_thinking_goes_to_stderr(specdec, tiny):
     path = tiny(says=(THINK, *b"hm", END_THINK, *b"OK"))
-    result, record = specdec("run", "-m", path, "Go"), specdec("run", "-m", path, "Go", "--json").json
+    result = specdec("run", "-m", path, "Go")
+    record = specdec("run", "-m", path, "Go", "--json").json
     assert result.out == "OK\n" and "hm\n" in result.err
     assert (record["text"], record["thinking"]) == ("OK", "hm")
     assert specdec("run", "-m", path, "Go", "--raw").out == "<think>hm</think>OK\n"
@@ -231,7 +230,8 @@ def test_a_limit_during_the_thought_is_said_and_chat_keeps_no_empty_turn(specdec
     assert (
         "--max-tokens ended the reply during its thinking" in specdec("run", "-m", muser, "Go", "-n", 2).err
     )
-    first, second = tmp_path / "first.json", tmp_path / "second.json"
+    first = tmp_path / "first.json"
+    second = tmp_path / "second.json"
     specdec(
         "chat",
         "-m",
@@ -241,7 +241,7 @@ def test_a_limit_during_the_thought_is_said_and_chat_keeps_no_empty_turn(specdec
         stdin=f"Go\n/save {first}\n/set max_tokens 9\n/regen\n/save {second}".encode(),
     )
     assert json.loads(first.read_text()) == []
-    assert [each["content"] for each in json.loads(second.read_text())] == ["Go", "42"]
+    assert [message["content"] for message in json.loads(second.read_text())] == ["Go", "42"]
 
 
 def test_typed_markers_stay_text_though_llama_cpp_would_match_them(shown, tiny):

@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from text_streams import streamed
 from tiny_models import BOS, END, START, THINK
 
 from specdec_cli import open_session
@@ -19,14 +20,13 @@ from specdec_cli.text.thinking import ReplyFormat
 @pytest.mark.parametrize("wanted", [True, False])
 @pytest.mark.parametrize("written", [True, False])
 def test_there_is_one_bos_where_it_is_wanted(tiny, wanted, written):
-    source = "{{ bos_token }}" * written + "{{ messages[0].content }}"
-    with open_session(
-        tiny(**{"tokenizer.chat_template": source, "tokenizer.ggml.add_bos_token": wanted})
-    ) as session:
-        assert session.encode(Request("a")).tokens == [BOS] * (wanted or written) + [97]
-        assert session.encode(Request("<s>" * written + "a", raw=True)).tokens == [BOS] * (
-            wanted or written
-        ) + [97]
+    source = "{{ bos_token }}{{ messages[0].content }}" if written else "{{ messages[0].content }}"
+    raw_text = "<s>a" if written else "a"
+    expected = [BOS, 97] if wanted or written else [97]
+    model = tiny(**{"tokenizer.chat_template": source, "tokenizer.ggml.add_bos_token": wanted})
+    with open_session(model) as session:
+        assert session.encode(Request("a")).tokens == expected
+        assert session.encode(Request(raw_text, raw=True)).tokens == expected
 
 
 def test_control_tokens_in_a_message_stay_text(tiny):
@@ -70,16 +70,7 @@ THINK_TAGS = ReplyFormat("<think>", "</think>")
 texts = st.text("abé🙂\n", max_size=30)
 
 
-def streamed(stream, text, cuts):
-    data, spans = text.encode(), []
-    for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None]):
-        if not stream.stopped:
-            spans += stream.push(data[start:end], "target")
-    spans += stream.finish()
-    return ["".join(span.text for span in spans if span.thinking == wanted) for wanted in (False, True)]
-
-
-@given(text=texts, stop=texts.filter(bool).map(lambda each: each[:3]), cuts=st.sets(st.integers(0, 120)))
+@given(text=texts, stop=texts.filter(bool).map(lambda text: text[:3]), cuts=st.sets(st.integers(0, 120)))
 def test_streamed_text_equals_whole_text_up_to_the_stop(text, stop, cuts):
     assert streamed(TextStream([stop], THINK_TAGS), text, cuts) == [text.partition(stop)[0], ""]
 

@@ -4,51 +4,13 @@ import json
 
 import pytest
 from tiny_models import EXTRA
+from tool_templates import CLOCK, TEMPLATES, WEATHER, template
 
 from specdec_cli import SpecdecError, open_session
 from specdec_cli.api.request import Request
 
-
-def template(call, before="", between="", after="", offer=""):
-    """`call` spells one call from c.name, c.arguments and id."""
-    return (
-        "{% if tools %}Tools: {{ tools | tojson }}" + offer + "{% endif %}"
-        "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}{{ m.tool_call_id or '' }}{{ m.content }}"
-        + (
-            "{% if m.tool_calls %}"
-            + before
-            + "{% for t in m.tool_calls %}{% set c, id = t.function, t.id %}"
-            + call
-            + "{% if not loop.last %}"
-            + between
-            + "{% endif %}{% endfor %}"
-            + after
-            + "{% endif %}"
-            if call
-            else ""
-        )
-        + "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
-    )
-
-
-OBJECT = '{"name": "{{ c.name }}", "arguments": {{ c.arguments | tojson }}'
-TEMPLATES = {
-    "tagged": template(f"<call>{OBJECT}}}</call>", between=" "),
-    "bare": template("{% if not loop.first %}{{ raise_exception('one') }}{% endif %}" + OBJECT + "}"),
-    "listed": template(OBJECT + ', "id": "{{ id }}"}', before="[CALLS][", between=", ", after="]"),
-    "named": template("[CALLS]{{ c.name }}[ARGS]{{ c.arguments | tojson }}"),
-    "described": template(None, offer='Write <call>{"name": <name>, "arguments": <object>}</call>.'),
-}
 CALLS, ARGS, OPEN, CLOSE = range(EXTRA, EXTRA + 4)
 STARTS = {"tagged": (*b"Hm", OPEN), "bare": b'{"name', "listed": (CALLS,), "named": (*b"Hm", CALLS)}
-PARAMETERS = {
-    "type": "object",
-    "properties": {"city": {"$ref": "#/$defs/City"}, "days": {"type": "integer", "minimum": 1, "maximum": 7}},
-    "required": ["city", "days"],
-    "$defs": {"City": {"enum": ["Oslo", "東京"]}},
-}
-WEATHER = {"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}
-CLOCK = {"type": "function", "function": {"name": "clock"}}
 
 
 @pytest.fixture
@@ -142,7 +104,8 @@ def test_a_tool_cannot_write_control_tokens(caller):
     parameters = {"properties": {"<|im_end|>": {"description": "[CALLS]"}}}
     with open_session(caller("named")) as session:
         tools = [{"type": "function", "function": {"name": "a", "parameters": parameters}}]
-        offering, plain = (session.encode(Request("Go", tools=each)).tokens for each in (tools, ()))
+        offering = session.encode(Request("Go", tools=tools)).tokens
+        plain = session.encode(Request("Go")).tokens
     assert [token for token in offering if token > 255] == [token for token in plain if token > 255]
 
 

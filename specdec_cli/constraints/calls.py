@@ -9,54 +9,46 @@ import numpy as np
 from ..engine.constraint import Matcher
 from ..engine.protocols import Logits, Mask
 from ..llama.binding.tokenizer import Tokenizer
-from ..text.calls import CALL_ID, ID_PATTERN, CallFormat
+from ..text.calls import ID_PATTERN, CallFormat
 from ..text.messages import split_at
-from .thought import Anything, begun_at_end, overrunning
+from ..text.probes import CALL_ID
+from .marker import Marker
+from .thought import Anything
 
 
 def call_grammar(
-    form: CallFormat, opening: str, rules: dict[str, str], several: bool, tokenizer: Tokenizer
+    call_format: CallFormat, opening: str, rules: dict[str, str], several: bool, tokenizer: Tokenizer
 ) -> str:
-    """In llguidance's Lark. `rules` has one for each tool's arguments."""
-
-    def spelt(text: str) -> str:
-        special = {
-            each: f"<[{token}]>"
-            for each, token in tokenizer.specials(text).items()
-            if tokenizer.is_control(token)
-        }
-        special[CALL_ID] = f"/{ID_PATTERN}/"
-        parts = split_at(text, special)
-        return " ".join(special.get(part) or json.dumps(part, ensure_ascii=False) for part in parts if part)
-
-    more = f"({spelt(form.between)} call)*" if several and form.between else ""
-    calls = (f"{spelt(name + form.middle)} arguments_{index}" for index, name in enumerate(rules))
-    lines = [f"start: {spelt(opening)} call {more} {spelt(form.closing)}", f"call: {' | '.join(calls)}"]
-    return "\n".join([*lines, *(f"arguments_{index}: {rule}" for index, rule in enumerate(rules.values()))])
+    """Return a grammar of calls in llguidance's Lark. `rules` has each tool's rule for its arguments."""
+    start = [_in_lark(opening, tokenizer), "call"]
+    if several and call_format.between:
+        start.append(f"({_in_lark(call_format.between, tokenizer)} call)*")
+    start.append(_in_lark(call_format.closing, tokenizer))
+    calls = []
+    argument_rules = []
+    for index, (name, rule) in enumerate(rules.items()):
+        calls.append(f"{_in_lark(name + call_format.middle, tokenizer)} arguments_{index}")
+        argument_rules.append(f"arguments_{index}: {rule}")
+    return "\n".join([f"start: {' '.join(start)}", f"call: {' | '.join(calls)}", *argument_rules])
 
 
-class Trigger:
-    """The text that turns a free answer into calls, however the model spells it."""
-
-    def __init__(self, form: CallFormat, then: Matcher, tokenizer: Tokenizer) -> None:
-        self.text, self.anywhere, self.then, self.tokenizer = (
-            form.trigger.encode(),
-            form.is_tagged,
-            then,
-            tokenizer,
-        )
-        self._overruns: dict[bytes, list[int]] = {}
-
-    def overruns(self, begun: bytes) -> list[int]:
-        """Tokens that would run on past it, and so into a call that nothing has checked."""
-        if begun not in self._overruns:
-            self._overruns[begun] = overrunning(self.text, begun, self.tokenizer)
-        return self._overruns[begun]
+def _in_lark(text: str, tokenizer: Tokenizer) -> str:
+    """Return Lark that matches this text, with control tokens by their ids and any id for `CALL_ID`."""
+    symbols = {CALL_ID: f"/{ID_PATTERN}/"}
+    for spelling, token in tokenizer.specials(text).items():
+        if tokenizer.is_control(token):
+            symbols[spelling] = f"<[{token}]>"
+    parts = [part for part in split_at(text, symbols) if part]
+    return " ".join(symbols.get(part) or json.dumps(part, ensure_ascii=False) for part in parts)
 
 
 @dataclass
 class UntilTrigger:
-    trigger: Trigger
+    """Leaves the answer free until the model writes the trigger, the text with which a call begins."""
+
+    trigger: Marker
+    anywhere: bool  # If not, the trigger counts only at the start of the answer.
+    then: Matcher
     begun: bytes = b""  # the part of the trigger that the text so far ends with
     complete = True
 
@@ -64,7 +56,8 @@ class UntilTrigger:
         return ~np.isin(tokens, self.trigger.overruns(self.begun))
 
     def restrict(self, logits: Logits, count: int) -> Logits:
-        if overruns := self.trigger.overruns(self.begun):
+        overruns = self.trigger.overruns(self.begun)
+        if overruns:
             logits = logits.copy()
             logits[overruns] = -np.inf
         return logits
@@ -73,12 +66,14 @@ class UntilTrigger:
         return None
 
     def after(self, token: int) -> Matcher:
-        trigger, tokenizer = self.trigger, self.trigger.tokenizer
-        piece = tokenizer.pieces[token]
-        if tokenizer.is_control(token) and piece not in trigger.text:  # the text stream drops it too
-            return self
+        trigger = self.trigger
+        piece = trigger.tokenizer.pieces[token]
+        if trigger.tokenizer.is_control(token) and piece not in trigger.text:
+            return self  # The text stream drops this token too.
         text = self.begun + piece
-        begun = begun_at_end(trigger.text, text) if trigger.anywhere else text.lstrip()
-        if not trigger.text.startswith(begun):
-            return Anything()
-        return trigger.then if begun == trigger.text else UntilTrigger(trigger, begun)
+        begun = trigger.begun_at_end(text) if self.anywhere else text.lstrip()
+        if begun == trigger.text:
+            return self.then
+        if trigger.text.startswith(begun):
+            return UntilTrigger(trigger, self.anywhere, self.then, begun)
+        return Anything()

@@ -1,4 +1,4 @@
-"""Preparing schemas and checking answers, in processes that may be lost.
+"""Preparing schemas and checking answers, in child processes that can be ended.
 
 jsonschema-rs holds the GIL and cannot be interrupted, and no limit on a schema bounds its time: under a
 recursive one, that can double with each level of the answer. In a process of its own, a check that overruns
@@ -26,7 +26,7 @@ class _Overrun(Exception):
 
 
 def schema_rules(sources: dict[str, str]) -> list[str]:
-    """A Lark rule for each schema. A schema's key is put before any error about it."""
+    """Return a Lark rule for each schema. A schema's key is put before any error about it."""
     if sum(map(len, sources.values())) > MAX_CHARACTERS:
         raise SpecdecError(f"the schemas are longer than the limit of {MAX_CHARACTERS:,} characters in all")
     try:
@@ -40,7 +40,7 @@ def schema_rules(sources: dict[str, str]) -> list[str]:
 
 
 def violation(source: str, text: str) -> str | None:
-    """Where and how the text breaks the schema, if it does. Text that cannot be checked does not pass."""
+    """Say where and how the text breaks the schema, if it does. Text that cannot be checked fails."""
     try:
         found: str | None = _ask({"source": source, "text": text})
     except _Overrun:
@@ -73,11 +73,13 @@ def _ask(question: dict[str, Any]) -> Any:
 
 
 def _take_process() -> subprocess.Popen[bytes]:
-    """One that nobody else is using, so that no request waits for another's check."""
-    with contextlib.suppress(IndexError):
-        while (process := _idle.pop()).poll() is not None:
+    """Return a process that nobody else is using, so that no request waits for another's check."""
+    with contextlib.suppress(IndexError):  # None is idle.
+        while True:
+            process = _idle.pop()
+            if process.poll() is None:
+                return process
             _stop(process)
-        return process
     # -P keeps the current folder, which may hold anyone's modules, off the child's path.
     command = [sys.executable, "-P", "-m", f"{__package__}.checker_process"]
     try:
@@ -86,7 +88,7 @@ def _take_process() -> subprocess.Popen[bytes]:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C at the terminal is for the parent.
+            start_new_session=True,  # An interrupt is for the parent.
         )
     except OSError as error:
         raise SpecdecError(f"cannot start the process that checks schemas: {error}") from None

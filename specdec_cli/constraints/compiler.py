@@ -10,18 +10,24 @@ from ..engine.constraint import Matcher
 from ..llama.binding.tokenizer import Tokenizer
 from ..text.calls import CallFormat
 from ..text.tools import Tool, name_of
-from .calls import Trigger, UntilTrigger, call_grammar
+from .calls import UntilTrigger, call_grammar
+from .marker import Marker
 lazy from . import checker
 lazy from .gbnf import Alphabet
 lazy from .json_matcher import Vocabulary
 lazy from .schema_limits import too_deep
+
+type Check = Callable[[str], str | None]  # It says what is wrong with a finished text, if anything is.
+
+# A tool's schema that has only these keywords can allow a parameter only by listing it.
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description"}
 
 
 class Language(NamedTuple):
     """The answers that are allowed."""
 
     start: Matcher
-    violation: Callable[[str], str | None] = lambda _: None  # what is wrong with a finished answer
+    violation: Check = lambda answer: None
 
 
 class Calling(NamedTuple):
@@ -29,7 +35,7 @@ class Calling(NamedTuple):
 
     start: Matcher
     form: CallFormat
-    violations: dict[str, Callable[[str], str | None]]  # for each tool, what is wrong with its arguments
+    violations: dict[str, Check]  # for the arguments of each tool, by its name
 
 
 class ConstraintCompiler:
@@ -42,12 +48,13 @@ class ConstraintCompiler:
 
     def compile(self, schema: Any, grammar: str | None) -> Language:
         self._check_ending()
-        return self._compile(None if schema is None else _as_json(schema), grammar)
+        source = None if schema is None else _as_json(schema)
+        return self._compile(source, grammar)
 
     def compile_calls(
         self, form: CallFormat, tools: Sequence[Tool], several: bool, after_text: bool
     ) -> Calling:
-        """With `after_text`, the answer is free until the model begins a call."""
+        """Constrain calls of these tools. With `after_text`, the answer is free until a call begins."""
         self._check_ending()
         schemas = tuple((name_of(tool), _arguments_schema(tool)) for tool in tools)
         return self._compile_calls(form, schemas, several, after_text)
@@ -66,14 +73,13 @@ class ConstraintCompiler:
         labelled = {f"tools: for {name}, ": source for name, source in schemas.items()}
         rules = dict(zip(schemas, checker.schema_rules(labelled), strict=True))
         opening = form.opening.removeprefix(form.trigger) if after_text else form.opening
-        start: Matcher = self._vocabulary.matcher(
-            call_grammar(form, opening, rules, several, self._tokenizer)
-        )
+        grammar = call_grammar(form, opening, rules, several, self._tokenizer)
+        start: Matcher = self._vocabulary.matcher(grammar)
         if after_text:
-            start = UntilTrigger(Trigger(form, start, self._tokenizer))
-        violations: dict[str, Callable[[str], str | None]] = {
-            name: partial(checker.violation, source) for name, source in schemas.items()
-        }
+            start = UntilTrigger(Marker(form.trigger, self._tokenizer), anywhere=form.is_tagged, then=start)
+        violations: dict[str, Check] = {}
+        for name, source in schemas.items():
+            violations[name] = partial(checker.violation, source)
         return Calling(start, form, violations)
 
     def _compile_anew(self, schema: str | None, grammar: str | None) -> Language:
@@ -92,22 +98,16 @@ class ConstraintCompiler:
 
 
 def _arguments_schema(tool: Tool) -> str:
-    """A tool that lists no parameters takes none."""
+    """Return the schema of a tool's arguments as JSON. A tool that lists no parameters takes none."""
     schema = {"type": "object"} | tool["function"]["parameters"]
-    lists_none = not schema.get("properties") and not schema.keys() - {
-        "type",
-        "properties",
-        "required",
-        "title",
-        "description",
-    }
-    return _as_json(
-        schema | ({"additionalProperties": False} if lists_none and not schema.get("required") else {})
-    )
+    lists_parameters = schema.get("properties") or schema.get("required")
+    if not lists_parameters and schema.keys() <= _PLAIN_KEYWORDS:
+        schema["additionalProperties"] = False
+    return _as_json(schema)
 
 
 def _as_json(schema: Any) -> str:
-    """From JSON text, a mapping or a pydantic class."""
+    """Return a schema as JSON text. It may be that already, or a mapping, or a pydantic class."""
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     try:

@@ -18,8 +18,8 @@ from . import gbnf_syntax
 from .gbnf_automaton import MAX_STEPS, Automaton, State, TooMuchWork
 
 _ASCII = 128
-_FEW = 256  # tokens that it is quicker to ask about than to rank
-_LONGEST_FORCED = 24  # characters that are looked ahead at a time
+_FEW = 256  # With no more tokens than this, asking about them all is quicker than ranking them.
+_LONGEST_FORCED = 24  # Forced text is read ahead by at most this many characters.
 
 
 class Alphabet:
@@ -33,7 +33,7 @@ class Alphabet:
         self._by_first_byte = [np.flatnonzero(first == byte) for byte in range(256)]
 
     def starting_with(self, first_bytes: list[int]) -> Tokens:
-        """These tokens, and those that end a reply."""
+        """Return the tokens that start with one of these bytes, and those that end a reply."""
         return np.concatenate([self._by_first_byte[byte] for byte in (0, *first_bytes)])
 
     def matcher(self, source: str) -> GrammarMatcher:
@@ -77,7 +77,7 @@ class _Reader:
 
 
 class GrammarMatcher:
-    """Where the grammar takes too much work, it allows nothing, which ends the reply with an error."""
+    """One point in a grammar. Where that takes too much work, nothing is allowed, and the reply fails."""
 
     def __init__(self, reader: _Reader, state: State | None) -> None:
         self._reader = reader
@@ -103,10 +103,11 @@ class GrammarMatcher:
 
     def forced(self) -> int | None:
         text = self._forced_text
-        # One character is no sure guess: the model may prefer a longer token that runs on past it.
+        # One character is a poor guess, since the model may prefer a longer token that starts with it.
         if len(text) < 2:
             return None
-        return next(iter(self._reader.alphabet.tokenizer.encode_continuation(text.decode())), None)
+        tokens = self._reader.alphabet.tokenizer.encode_continuation(text.decode())
+        return tokens[0] if tokens else None
 
     def after(self, token: int) -> Matcher:
         self._reader.automaton.begin_question()
@@ -122,6 +123,7 @@ class GrammarMatcher:
         return np.array([self._reader.allows(self._state, token) for token in tokens.tolist()], bool)
 
     def _best_allowed(self, logits: Logits, count: int) -> Tokens:
+        """Return at least the best `count` allowed tokens, by asking about ever more of the likeliest."""
         if self._state is None:
             return np.empty(0, np.intp)
         if self._state.awaits_token:
@@ -131,9 +133,10 @@ class GrammarMatcher:
         scores = logits[tokens]
         asked = 2 * count
         while True:
-            best = tokens[top_tokens(scores, asked)] if max(4 * asked, _FEW) < len(tokens) else tokens
+            ask_all = len(tokens) <= max(4 * asked, _FEW)
+            best = tokens if ask_all else tokens[top_tokens(scores, asked)]
             allowed: Tokens = best[self._allows(best)]
-            if len(allowed) >= count or len(best) != asked or best is tokens:
+            if ask_all or len(allowed) >= count or len(best) != asked:
                 return allowed
             asked *= 8
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .gbnf_syntax import Repeat, Rule, Sequence, Symbol, Terminal
 
-MAX_STEPS = 300_000  # for one question about tokens
+MAX_STEPS = 300_000  # for one question, which is one call of a matcher
 _MAX_REMEMBERED = 500_000  # steps whose results are kept, which bounds memory
 # For each kind of lead byte in UTF-8: its values, the bytes that follow it, and the code points so spelt.
 _LEAD_BYTES = (
@@ -25,10 +25,10 @@ _SURROGATES = range(0xD800, 0xE000)
 
 
 class TooMuchWork(Exception):
-    """The text can be read in too many ways."""
+    """The text can be read in so many ways that one question passed `MAX_STEPS`."""
 
 
-class _PartCharacter(NamedTuple):
+class _PartialCharacter(NamedTuple):
     """A character of which some bytes have been read."""
 
     terminal: Terminal
@@ -38,20 +38,21 @@ class _PartCharacter(NamedTuple):
     highest: int
 
     def is_possible(self) -> bool:
+        """Whether the missing bytes could make it a character that the terminal has."""
         span = 1 << 6 * self.missing
         first = max(self.bits * span, self.lowest)
         last = min((self.bits + 1) * span - 1, self.highest)
         return first <= last and first not in _SURROGATES and self.terminal.has_any(first, last)
 
 
-type _Awaited = Terminal | _PartCharacter
+type _Awaited = Terminal | _PartialCharacter
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class _Stack:
     """What must still be read, from the top down. Equal stacks are one object, and None is the empty one."""
 
-    top: Symbol | _PartCharacter
+    top: Symbol | _PartialCharacter
     below: _Stack | None
 
 
@@ -73,19 +74,19 @@ class State(dict[int, _Following]):
             elif isinstance(stack.top, Terminal) and stack.top.of_tokens:
                 self._after_token.setdefault(stack.top, []).append(stack.below)
             else:
-                assert isinstance(stack.top, Terminal | _PartCharacter)
+                assert isinstance(stack.top, Terminal | _PartialCharacter)
                 self._after_character.setdefault(stack.top, []).append(stack.below)
         self.awaits_token = bool(self._after_token)
 
     def __missing__(self, byte: int) -> State | None:
         self._automaton.spend(1 + len(self._after_character) // 8)  # A comparison is a small step.
-        following = self._after_ascii(byte) if 0 < byte < 128 else self._after_part(byte)
+        following = self._after_ascii(byte) if 0 < byte < 128 else self._after_non_ascii(byte)
         self[byte] = following
         return following
 
     @cached_property
     def next_bytes(self) -> list[int]:
-        """The bytes that are allowed."""
+        """The bytes that may come next."""
         self._automaton.spend(16 * len(self._after_character))
         possible = {byte for top in self._after_character for byte in _possible_bytes(top)}
         return sorted(possible)
@@ -104,16 +105,16 @@ class State(dict[int, _Following]):
         return any(terminal.has_any(token, token) for terminal in self._after_token)
 
     def after_token(self, token: int, as_text: State | None) -> State | None:
-        """`as_text` is where the token's spelling leads. Both readings go on."""
-        stacks = [
-            stack
-            for terminal, below in self._after_token.items()
-            if terminal.has_any(token, token)
-            for stack in below
-        ]
+        """Return the state after a token, read by its id and as text. `as_text` is where its text leads."""
+        stacks: list[_Stack | None] = []
+        for terminal, below in self._after_token.items():
+            if terminal.has_any(token, token):
+                stacks += below
         if not stacks:
             return as_text
-        return self._automaton.state(stacks + ([] if as_text is None else as_text._stacks()))
+        if as_text is not None:
+            stacks += as_text._stacks()
+        return self._automaton.state(stacks)
 
     def forget(self) -> None:
         self.clear()
@@ -133,7 +134,7 @@ class State(dict[int, _Following]):
             self._by_matches[matches] = self._automaton.state(stacks)
         return self._by_matches[matches]
 
-    def _after_part(self, byte: int) -> State | None:
+    def _after_non_ascii(self, byte: int) -> State | None:
         stacks: list[_Stack | None] = []
         for top, below in self._after_character.items():
             part = _with_byte(top, byte)
@@ -150,7 +151,7 @@ class State(dict[int, _Following]):
 def _possible_bytes(top: _Awaited) -> list[int]:
     if isinstance(top, Terminal):
         return _first_bytes(top)
-    return [byte for byte in _CONTINUATION_BYTES if _reads(top, byte)]
+    return [byte for byte in _CONTINUATION_BYTES if _takes_byte(top, byte)]
 
 
 @lru_cache(maxsize=4096)
@@ -158,32 +159,32 @@ def _first_bytes(terminal: Terminal) -> list[int]:
     found = [byte for byte in range(1, 0x80) if terminal.has_any(byte, byte)]
     for values, _, lowest, highest in _LEAD_BYTES:
         if terminal.has_any(lowest, highest):
-            found += (byte for byte in values if _reads(terminal, byte))
+            found += (byte for byte in values if _takes_byte(terminal, byte))
     return found
 
 
-def _reads(top: _Awaited, byte: int) -> bool:
+def _takes_byte(top: _Awaited, byte: int) -> bool:
     part = _with_byte(top, byte)
     return part is not None and part.is_possible()
 
 
-def _with_byte(top: _Awaited, byte: int) -> _PartCharacter | None:
-    if isinstance(top, _PartCharacter):
+def _with_byte(top: _Awaited, byte: int) -> _PartialCharacter | None:
+    if isinstance(top, _PartialCharacter):
         if byte not in _CONTINUATION_BYTES:
             return None
         bits = top.bits << 6 | byte & 0x3F
-        return _PartCharacter(top.terminal, bits, top.missing - 1, top.lowest, top.highest)
+        return _PartialCharacter(top.terminal, bits, top.missing - 1, top.lowest, top.highest)
     for values, missing, lowest, highest in _LEAD_BYTES:
         if byte in values:
-            return _PartCharacter(top, byte - values.start, missing, lowest, highest)
+            return _PartialCharacter(top, byte - values.start, missing, lowest, highest)
     return None
 
 
 class Automaton:
-    """Only one thread at a time may use it and its states."""
+    """Builds and remembers the states of one grammar. Neither it nor its states are thread-safe."""
 
     def __init__(self) -> None:
-        self._stacks: dict[tuple[Symbol | _PartCharacter, _Stack | None], _Stack] = {}
+        self._stacks: dict[tuple[Symbol | _PartialCharacter, _Stack | None], _Stack] = {}
         self._states: dict[frozenset[_Stack | None], State] = {}
         self._kept_start: State | None = None
         self._steps = 0
@@ -195,6 +196,7 @@ class Automaton:
         return self._kept_start
 
     def begin_question(self) -> None:
+        """Start a new count of steps, and forget all transitions if too many are remembered."""
         self._remembered += self._steps
         self._steps = 0
         if self._remembered > _MAX_REMEMBERED:
@@ -210,7 +212,7 @@ class Automaton:
         if self._steps > MAX_STEPS:
             raise TooMuchWork
 
-    def push(self, top: Symbol | _PartCharacter, below: _Stack | None) -> _Stack:
+    def push(self, top: Symbol | _PartialCharacter, below: _Stack | None) -> _Stack:
         stack = self._stacks.get((top, below))
         if stack is None:
             stack = _Stack(top, below)
@@ -227,7 +229,7 @@ class Automaton:
         return self._states[key]
 
     def _expanded(self, stacks: Iterable[_Stack | None]) -> list[_Stack | None]:
-        """The stacks that these lead to without reading anything. Each is empty or has a terminal on top."""
+        """Return the stacks that these lead to without reading. Each is empty or has a terminal on top."""
         pending = list(stacks)
         seen = set()
         expanded = []
@@ -237,7 +239,7 @@ class Automaton:
             if stack in seen:
                 continue
             seen.add(stack)
-            if stack is None or isinstance(stack.top, Terminal | _PartCharacter):
+            if stack is None or isinstance(stack.top, Terminal | _PartialCharacter):
                 expanded.append(stack)
             else:
                 pending += self._unfolded(stack.top, stack.below)

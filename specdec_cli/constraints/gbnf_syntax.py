@@ -100,7 +100,10 @@ def parse(source: str, tokenizer: Tokenizer) -> Grammar:
 
 
 def _may_be_empty(symbol: Symbol, known: dict[Rule, bool | None], depth: int) -> bool:
-    """This visits all that a symbol may begin with, and so finds left recursion: a rule that is under way."""
+    """Whether the symbol can match no text at all. This also refuses left recursion.
+
+    It visits all that the symbol may begin with. A rule is None in `known` while it is being visited.
+    """
     while isinstance(symbol, Repeat):
         if not symbol.least:
             _may_be_empty(symbol.item, known, depth)
@@ -118,7 +121,8 @@ def _may_be_empty(symbol: Symbol, known: dict[Rule, bool | None], depth: int) ->
                 rest = rest.rest
             empty = empty or rest is None
         known[symbol] = empty
-    if (answer := known[symbol]) is None:
+    answer = known[symbol]
+    if answer is None:
         raise _invalid(f"the rule {symbol.name:.40} has left recursion")
     return answer
 
@@ -271,7 +275,7 @@ class _Parser:
         return self._source[self._position : self._position + 1]
 
     def _skip_blanks(self) -> None:
-        """Outside parentheses, a line break ends the rule."""
+        """Skip blanks and comments. Line breaks are skipped only in parentheses, as they end a rule."""
         self._read(_BLANKS_AND_LINES if self._depth else _BLANKS)
 
     def _take(self, text: str) -> bool:

@@ -1,6 +1,6 @@
 """Decoding under a JSON Schema, through llguidance."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import llguidance
@@ -27,28 +27,32 @@ class Vocabulary:
     """A tokenizer as llguidance wants it. Building it takes a moment, so a session keeps it."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self.tokens = tokenizer, tokenizer.pieces
+        self._tokenizer = tokenizer
+        # llguidance reads these four attributes, and calls this object to tokenise a text.
+        self.tokens = tokenizer.pieces
         self.special_token_ids = [
             token for token, piece in enumerate(self.tokens) if not piece or tokenizer.is_control(token)
         ]
-        self.eos_token_id, self.bos_token_id = tokenizer.end_tokens[0], tokenizer.bos
-        self._native = llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(self), eos_token=tokenizer.end_tokens
-        )
+        self.eos_token_id = tokenizer.end_tokens[0]
+        self.bos_token_id = tokenizer.bos
+        wrapper = llguidance.TokenizerWrapper(self)
+        self._native = llguidance.LLTokenizer(wrapper, eos_token=tokenizer.end_tokens)
 
     def __call__(self, text: bytes) -> list[int]:
         return self._tokenizer.encode_continuation(text.decode())
 
     def matcher(self, grammar: str) -> JsonMatcher:
-        native = on_large_stack(
-            lambda: llguidance.LLMatcher(self._native, grammar, log_level=0, limits=_STEP_LIMITS)
-        )
+        """Return the matcher at the start of a grammar in llguidance's Lark."""
+        build = partial(llguidance.LLMatcher, self._native, grammar, log_level=0, limits=_STEP_LIMITS)
+        native = on_large_stack(build)
         if native.is_error():
             raise SpecdecError(f"the schema cannot be used: {gist(native.get_error())}")
         return JsonMatcher(native, len(self.tokens))
 
 
 class JsonMatcher(MaskMatcher):
+    """llguidance's own matcher changes as it reads, so each step here works on a copy of it."""
+
     def __init__(self, native: Any, vocabulary_size: int) -> None:
         self._native = native
         self._size = vocabulary_size
@@ -62,7 +66,8 @@ class JsonMatcher(MaskMatcher):
         return np.zeros_like(mask) if self._native.is_error() else mask
 
     def forced(self) -> int | None:
-        return next(iter(self._native.deep_copy().compute_ff_tokens()), None)
+        tokens = self._native.deep_copy().compute_ff_tokens()
+        return tokens[0] if tokens else None
 
     def after(self, token: int) -> JsonMatcher:
         native = self._native.deep_copy()

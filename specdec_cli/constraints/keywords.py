@@ -34,7 +34,7 @@ _TYPO_SIMILARITY = 0.87
 
 
 def check_is_schema(root: Json) -> None:
-    """An example of an answer, such as {"city": "string"}, would allow anything."""
+    """Refuse an example of an answer, such as {"city": "string"}. As a schema it would allow anything."""
     if root and not root.keys() & (RULES | _NOTES):
         raise SpecdecError(
             f"the schema has no JSON Schema keyword, only keys such as {next(iter(root))!r:.40}; "
@@ -47,15 +47,17 @@ def modernise(schema: Json) -> None:
     schema.pop("$schema", None)
     if isinstance(schema.get("id"), str) and "$id" not in schema and _is_address(schema["id"]):
         schema["$id"] = schema.pop("id")
-    if isinstance(identifier := schema.get("$id"), str) and "#" in identifier:
+    if isinstance(schema.get("$id"), str) and "#" in schema["$id"]:
         address, _, anchor = schema.pop("$id").partition("#")
         if address:
             schema["$id"] = address
         if anchor and not anchor.startswith("/"):
             schema.setdefault("$anchor", anchor)
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        if bound in schema and isinstance(schema.get(exclusive), bool) and schema.pop(exclusive):
-            schema[exclusive] = schema.pop(bound)
+        if bound in schema and isinstance(schema.get(exclusive), bool):
+            is_exclusive = schema.pop(exclusive)
+            if is_exclusive:
+                schema[exclusive] = schema.pop(bound)
     for short, keyword in _PYDANTIC_BOUNDS.items():
         if isinstance(schema.get(short), int | float) and keyword not in schema:
             schema[keyword] = schema.pop(short)
@@ -67,7 +69,7 @@ def modernise(schema: Json) -> None:
 
 
 def needs_2019_draft(schemas: list[Json]) -> bool:
-    """Draft 2020-12 has all the keywords of the earlier ones, but for these two."""
+    """Whether a schema has a list under `items`, or `$recursiveRef`. Draft 2020-12 lacks only these."""
     older = any(isinstance(schema.get("items"), list) or "$recursiveRef" in schema for schema in schemas)
     if older and any(schema.keys() & {"prefixItems", "$dynamicRef"} for schema in schemas):
         raise SpecdecError(
@@ -86,7 +88,7 @@ def _is_address(identifier: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _check_extension(keyword: str) -> None:
-    """JSON Schema lets tools add notes under keys of their own, so most unknown keys must pass."""
+    """Refuse an unknown keyword that looks like a rule. Others pass, since tools may add notes."""
     if keyword in _UNSUPPORTED:
         raise SpecdecError(f"the schema's keyword {keyword} is not supported")
     if keyword.startswith("x-"):

@@ -1,6 +1,7 @@
 """The schema that steers decoding: the user's, with its objects closed and its patterns made regular.
 
 JSON Schema lets an object hold any key that it does not list, and a model left so invents keys without end.
+To close an object is to allow only the keys that its schema names.
 """
 
 import copy
@@ -11,114 +12,143 @@ from urllib.parse import unquote
 
 from .schema import uuid_pattern
 from .schema_grammar import takes_pattern
-from .subschemas import Json
+from .subschemas import Json, children
 
-_MAPS = {"properties", "patternProperties", "$defs", "definitions"}  # each of their values is a schema
-_CHOICES = {"anyOf", "oneOf"}
-_CHILDREN = {*_CHOICES, "allOf", "items", "prefixItems", "additionalItems", "additionalProperties"}
-_OPENERS = ("additionalProperties", "patternProperties", "unevaluatedProperties")
-_PATTERN_PARTS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+_CHOICES = ("anyOf", "oneOf")
+# The subschemas under these keywords are rewritten. Narrowing one under `not` or `if` would change its sense.
+_REWRITTEN_UNDER = (
+    *("allOf", "anyOf", "oneOf", "$defs", "definitions"),
+    *("properties", "patternProperties", "additionalProperties"),
+    *("items", "prefixItems", "additionalItems"),
+)
+_ALLOWING_OTHER_KEYS = ("additionalProperties", "patternProperties", "unevaluatedProperties")
+# A piece of a pattern is an escape, a class of characters, the start of a lookaround, or one character.
+_PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 
 
 def for_decoding(valid_schema: Json) -> Json:
     root = copy.deepcopy(valid_schema)
-    schemas = list(_schemas(root))
-    # These describe an object together with others, which may list more keys. The whole is closed instead.
-    partial = {id(part) for schema in schemas if _is_composed(schema) for part in _parts(schema, root)}
-    closed = []
+    schemas = list(_schemas_to_rewrite(root))
+    # A part describes an object together with others, which may name more keys. The whole is closed instead.
+    part_ids: set[int] = set()
+    for schema in filter(_is_composed, schemas):
+        part_ids.update(id(part) for part in _parts(schema, root))
+    to_close = []
     for schema in schemas:
         _make_enforceable(schema, root)
-        target = _target(schema.get("$ref", ""), root)
-        whole = "properties" in schema or _is_composed(schema) or id(target) in partial
-        if whole and id(schema) not in partial:
-            closed.append((schema, _only_keys([schema, *_parts(schema, root)])))
-    for schema, keys in closed:
+        refers_to_part = id(_target(schema, root)) in part_ids
+        may_name_keys = "properties" in schema or _is_composed(schema) or refers_to_part
+        if may_name_keys and id(schema) not in part_ids:
+            to_close.append((schema, _only_keys([schema, *_parts(schema, root)])))
+    # Closing comes last, so that it cannot affect which keys another schema is found to name.
+    for schema, keys in to_close:
         if keys:
-            if "properties" in schema:  # by the letter a string would fit too, but nobody means that
-                schema.setdefault("type", "object")
-            listed = schema.get("properties", {})
-            schema |= {
-                "properties": {key: listed.get(key, True) for key in keys},
-                "additionalProperties": False,
-            }
+            _close(schema, keys)
     return root
+
+
+def _close(schema: Json, keys: list[str]) -> None:
+    if "properties" in schema:  # By the letter a string would fit too, but nobody means that.
+        schema.setdefault("type", "object")
+    listed = schema.get("properties", {})
+    schema["properties"] = {key: listed.get(key, True) for key in keys}
+    schema["additionalProperties"] = False
 
 
 def _make_enforceable(schema: Json, root: Json) -> None:
     """Say in other keywords what the matcher would otherwise ignore or refuse."""
-    if isinstance(pattern := schema.get("pattern"), str) and not takes_pattern(pattern):
-        looser = _without_lookarounds(schema.pop("pattern"))
-        schema |= {"pattern": looser} if takes_pattern(looser) else {}
-    if uuid := re.fullmatch(r"uuid([1-8])", schema.get("format", "")):  # as pydantic names them
-        schema.setdefault("pattern", uuid_pattern(uuid[1]))
+    pattern = schema.get("pattern")
+    if isinstance(pattern, str) and not takes_pattern(pattern):
+        del schema["pattern"]
+        looser = _without_lookarounds(pattern)
+        if takes_pattern(looser):
+            schema["pattern"] = looser
+    uuid_format = re.fullmatch(r"uuid([1-8])", schema.get("format", ""))  # These are pydantic's names.
+    if uuid_format:
+        schema.setdefault("pattern", uuid_pattern(uuid_format[1]))
+    keys = _enumerated_keys(schema, root)
+    if keys:
+        schema["properties"] = dict.fromkeys(keys, schema.pop("additionalProperties", True))
+        schema["additionalProperties"] = False
+
+
+def _enumerated_keys(schema: Json, root: Json) -> list[str]:
+    """Return the keys of an object that names them only by an enum under `propertyNames`."""
     names = schema.get("propertyNames")
-    if isinstance(names, dict) and not schema.keys() & {"properties", "patternProperties"}:
-        keys = next((part["enum"] for part in (names, *_parts(names, root)) if "enum" in part), None)
-        if keys and not names.keys() & _CHOICES:
-            schema["properties"] = dict.fromkeys(map(str, keys), schema.pop("additionalProperties", True))
-            schema["additionalProperties"] = False
+    if not isinstance(names, dict) or names.keys() & _CHOICES:
+        return []
+    if schema.keys() & {"properties", "patternProperties"}:
+        return []
+    for part in (names, *_parts(names, root)):
+        if "enum" in part:
+            return [str(key) for key in part["enum"]]
+    return []
 
 
 def _only_keys(parts: list[Json]) -> list[str]:
-    """The keys that these schemas name, unless they allow or demand others."""
+    """Return the keys that these schemas name, or none if they allow or demand others."""
     if not any(part.get("properties") for part in parts):
         return []
-    if any(part.get(opener, False) is not False for part in parts for opener in _OPENERS):
+    for part in parts:
+        if any(part.get(keyword, False) is not False for keyword in _ALLOWING_OTHER_KEYS):
+            return []
+    listed = [key for part in parts for key in part.get("properties", ())]
+    required = [key for part in parts for key in part.get("required", ())]
+    keys = list(dict.fromkeys(listed + required))
+    if any(part.get("minProperties", 0) > len(keys) for part in parts):
         return []
-    named = [key for field in ("properties", "required") for part in parts for key in part.get(field, ())]
-    keys = list(dict.fromkeys(named))
-    return keys if all(part.get("minProperties", 0) <= len(keys) for part in parts) else []
+    return keys
 
 
 def _is_composed(schema: Json) -> bool:
-    own = bool(schema.keys() & {"properties", "required"})
-    return own + len(schema.keys() & {*_CHOICES, "$ref"}) + len(schema.get("allOf", ())) > 1
+    """Whether the schema describes its value in more than one place, such as two items of `allOf`."""
+    places = len(schema.get("allOf", ())) + len(schema.keys() & {*_CHOICES, "$ref"})
+    if "properties" in schema or "required" in schema:
+        places += 1
+    return places > 1
 
 
 def _parts(schema: Json, root: Json) -> list[Json]:
-    """The other schemas that describe the same value."""
-    found, seen = [schema], {id(schema)}
-    for each in found:
-        listed = (part for key in ("allOf", *sorted(_CHOICES)) for part in each.get(key, ()))
-        for part in (_target(each.get("$ref", ""), root), *listed):
-            if isinstance(part, dict) and id(part) not in seen:
+    """Return the other schemas that describe the same value."""
+    found = [schema]
+    seen = {id(schema)}
+    for whole in found:  # The list grows as it is read.
+        for part in (_target(whole, root), *children(whole, ("allOf", *_CHOICES))):
+            if part is not None and id(part) not in seen:
                 seen.add(id(part))
                 found.append(part)
     return found[1:]
 
 
-def _target(reference: str, root: Json) -> Any:
+def _target(schema: Json, root: Json) -> Json | None:
+    """Return the schema that `$ref` points at, if it is a path of keys from the root, such as #/$defs/a."""
+    reference = schema.get("$ref", "")
     if not re.match("#(/|$)", reference):
         return None
     node: Any = root
-    for name in reference.split("/")[1:]:
-        node = (
-            node.get(unquote(name).replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-        )
-    return node
+    for step in reference.split("/")[1:]:
+        if not isinstance(node, dict):
+            return None
+        node = node.get(unquote(step).replace("~1", "/").replace("~0", "~"))
+    return node if isinstance(node, dict) else None
 
 
-def _schemas(schema: Any) -> Iterator[Json]:
-    if isinstance(schema, list):
-        for each in schema:
-            yield from _schemas(each)
-    elif isinstance(schema, dict):
-        yield schema
-        for key, value in schema.items():
-            if key in _MAPS and isinstance(value, dict):
-                yield from _schemas(list(value.values()))
-            elif key in _CHILDREN:
-                yield from _schemas(value)
+def _schemas_to_rewrite(schema: Json) -> Iterator[Json]:
+    yield schema
+    keywords = [keyword for keyword in schema if keyword in _REWRITTEN_UNDER]
+    for child in children(schema, keywords):
+        yield from _schemas_to_rewrite(child)
 
 
 def _without_lookarounds(pattern: str) -> str:
-    """A pattern that matches all that this one does, and more."""
-    kept, depth = [], 0
-    for part in _PATTERN_PARTS.findall(pattern):
-        if part.startswith("(?") or (depth and part == "("):
+    """Return a pattern that matches all that this one does, and perhaps more."""
+    kept = []
+    depth = 0  # of the parentheses of the lookaround that is being skipped
+    for piece in _PATTERN_PIECE.findall(pattern):
+        if piece.startswith("(?") or (depth > 0 and piece == "("):
             depth += 1
-        elif depth:
-            depth -= part == ")"
-        else:
-            kept.append(part)
+        elif depth == 0:
+            kept.append(piece)
+        elif piece == ")":
+            depth -= 1
     return "".join(kept)

@@ -37,7 +37,7 @@ class Schema:
         schema_limits.check_required_length(subschemas)
 
     def violation(self, text: str) -> str | None:
-        """Where and how the text breaks the schema, if it does. Decoding cannot enforce every keyword."""
+        """Say where and how the text breaks the schema, if it does. Decoding cannot enforce everything."""
         try:
             self._validator.validate(json.loads(text))
         except (ValueError, RecursionError) as error:
@@ -117,7 +117,7 @@ def _described(error: Exception) -> str:
 
 
 def _unwrapped(value: Any) -> Any:
-    """The schema inside a response format or a tool, as OpenAI's and Anthropic's clients write them."""
+    """Return the schema inside a response format or a tool, as OpenAI's and Anthropic's clients send it."""
     if value is True:
         return {}
     if not isinstance(value, dict) or value.keys() & _STRUCTURE or value.get("type") in _TYPES:

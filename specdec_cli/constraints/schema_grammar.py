@@ -14,7 +14,7 @@ _LEFT_TO_THE_VALIDATOR: Any = {"lenient": True, "coerce_one_of": True}
 
 
 def schema_rule(schema: Json) -> str:
-    """The body of a rule, for a grammar in Lark. It has been compiled once, so it is known to work."""
+    """Return the schema as the body of a Lark rule, after compiling it once to see that it works."""
     options = _STYLE | schema.get("x-guidance", {}) | _LEFT_TO_THE_VALIDATOR
     source = json.dumps(schema | {"x-guidance": options})
     grammar = llguidance.LLMatcher.grammar_from_json_schema(source)
@@ -25,5 +25,7 @@ def schema_rule(schema: Json) -> str:
 
 
 def takes_pattern(pattern: str) -> bool:
+    """Whether llguidance can enforce this regular expression."""
     grammar = llguidance.LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
-    return not llguidance.LLMatcher.validate_grammar_with_warnings(grammar)[0]
+    failed, _ = llguidance.LLMatcher.validate_grammar_with_warnings(grammar)
+    return not failed

@@ -81,7 +81,7 @@ def check_required_length(subschemas: Subschemas) -> None:
 
 
 def _least_length(schema: Json, subschemas: Subschemas, lengths: dict[int, float]) -> float:
-    """A low estimate of the characters in the shortest value that fits."""
+    """Return a low estimate of the characters in the shortest value that fits."""
 
     def length(part: Any) -> float:
         return lengths.get(id(part), 1)
@@ -93,16 +93,20 @@ def _least_length(schema: Json, subschemas: Subschemas, lengths: dict[int, float
     leading = schema.get("prefixItems", schema.get("items"))
     leading = leading[: count("minItems")] if isinstance(leading, list) else []
     further = count("minItems") - len(leading)
+    array_length = sum(map(length, leading))
+    if further:
+        array_length += further * (1 + length(schema.get("items")))
     by_type = {
         "object": sum(len(key) + 1 + length(properties.get(key)) for key in schema.get("required", ())),
-        "array": sum(map(length, leading)) + (further * (1 + length(schema.get("items"))) if further else 0),
+        "array": array_length,
         "string": count("minLength"),
     }
     types = schema.get("type")
     if types is None:
         demands = [max(by_type.values())]
     else:
-        demands = [min(by_type.get(name, 1) for name in ([types] if isinstance(types, str) else types))]
+        names = [types] if isinstance(types, str) else types
+        demands = [min(by_type.get(name, 1) for name in names)]
     if "const" in schema:
         demands.append(len(str(schema["const"])))
     if schema.get("enum"):

@@ -21,14 +21,16 @@ _ROOT_URI = "file:///schema"  # This is only a base for relative identifiers. No
 
 
 def children(schema: Json, keywords: Iterable[str]) -> Iterator[Json]:
-    """The subschemas directly under these keywords, without the boolean ones."""
+    """Yield the subschemas directly under these keywords, without the boolean ones."""
     for keyword in keywords:
         if keyword not in schema:
             continue
         value = schema[keyword]
         if keyword in _BY_NAME and isinstance(value, dict):
             value = list(value.values())
-        for child in value if isinstance(value, list) else [value]:
+        elif not isinstance(value, list):
+            value = [value]
+        for child in value:
             if isinstance(child, dict):
                 yield child
 
@@ -48,7 +50,7 @@ class Subschemas:
             self._targets[id(schema)] = [target for target in targets if target is not None]
 
     def targets(self, schema: Json) -> list[Json]:
-        """What its references point at. One that points nowhere is left for the validator to report."""
+        """Return what a schema's references point at. The validator reports one that points nowhere."""
         return self._targets[id(schema)]
 
     def _add(self, schema: Json, base: str) -> None:

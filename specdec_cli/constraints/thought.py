@@ -9,14 +9,20 @@ from ..engine.constraint import MaskMatcher, Matcher
 from ..engine.protocols import Logits, Mask
 from ..llama.binding.tokenizer import Tokenizer
 from ..text.thinking import ReplyFormat
+from .marker import Marker
+
+_LOWEST_LOGIT = -1e9  # A token that is forced must not be at minus infinity, or nothing could be picked.
 
 
 def after_thought(
     answer: Matcher, tokenizer: Tokenizer, reply_format: ReplyFormat, in_thought: bool
 ) -> Matcher:
-    """A model that opens its own thought may also go straight to the answer, unless that needs a header."""
+    """Return a matcher for a free thought and then the answer. `in_thought` says that the prompt opened it.
+
+    A model that opens its own thought may also go straight to the answer, unless that needs a header.
+    """
     then = starting_with(reply_format.gap, answer, tokenizer)
-    thought = _Thought(_Ending(reply_format.closing.encode(), then, tokenizer), b"")
+    thought = _Thought(_Ending(Marker(reply_format.closing, tokenizer), then), b"")
     if in_thought:
         return thought
     opened = starting_with(reply_format.opening, thought, tokenizer)
@@ -24,23 +30,14 @@ def after_thought(
 
 
 def starting_with(text: str, then: Matcher, tokenizer: Tokenizer) -> Matcher:
+    """Return a matcher that forces the tokens of this text, and goes on with `then`."""
     for token in reversed(tokenizer.encode_continuation(text, control=True)):
         then = _Fixed(token, then)
     return then
 
 
-def overrunning(marker: bytes, begun: bytes, tokenizer: Tokenizer) -> list[int]:
-    """The tokens that, after this start of a marker, would complete it and run on."""
-    return [token for token, piece in enumerate(tokenizer.pieces) if marker in (begun + piece)[:-1]]
-
-
-def begun_at_end(marker: bytes, text: bytes) -> bytes:
-    """The longest start of the marker that the text ends with."""
-    return next(text[start:] for start in range(len(text) + 1) if marker.startswith(text[start:]))
-
-
 class Anything:
-    """No constraint at all."""
+    """Allows every token."""
 
     complete = True
 
@@ -59,6 +56,8 @@ class Anything:
 
 @dataclass
 class _Fixed:
+    """Allows one token, and goes on with `then`."""
+
     token: int
     then: Matcher
     complete = False
@@ -68,7 +67,7 @@ class _Fixed:
 
     def restrict(self, logits: Logits, count: int) -> Logits:
         restricted = np.full_like(logits, -np.inf)
-        restricted[self.token] = max(logits[self.token], -1e9)
+        restricted[self.token] = max(logits[self.token], _LOWEST_LOGIT)
         return restricted
 
     def forced(self) -> int:
@@ -80,6 +79,8 @@ class _Fixed:
 
 @dataclass
 class Either:
+    """Allows what either matcher allows. The next token chooses one, and the first is preferred."""
+
     first: Matcher
     second: Matcher
 
@@ -97,30 +98,33 @@ class Either:
         return None
 
     def after(self, token: int) -> Matcher:
-        return (self.first if self.first.allows([token])[0] else self.second).after(token)
+        chosen = self.first if self.first.allows([token])[0] else self.second
+        return chosen.after(token)
 
 
 @dataclass
 class _Ending:
-    """The marker that ends a thought. It counts however the model spells it, as in the text stream."""
+    """How a thought ends, and what follows it. All the states of one thought share this."""
 
-    marker: bytes
+    marker: Marker
     then: Matcher
-    tokenizer: Tokenizer
     masks: dict[bytes, Mask] = field(default_factory=dict)
 
     def mask(self, begun: bytes) -> Mask:
-        """All tokens but those that end the reply, or that run on past the marker and so into the answer."""
+        """Allow all tokens but those that end the reply, or that run on past the marker."""
         if begun not in self.masks:
-            mask = np.ones(self.tokenizer.size, bool)
-            mask[overrunning(self.marker, begun, self.tokenizer)] = False
-            mask[self.tokenizer.end_tokens] = False
+            tokenizer = self.marker.tokenizer
+            mask = np.ones(tokenizer.size, bool)
+            mask[self.marker.overruns(begun)] = False
+            mask[tokenizer.end_tokens] = False
             self.masks[begun] = mask
         return self.masks[begun]
 
 
 @dataclass
 class _Thought(MaskMatcher):
+    """Leaves the text free until the marker that ends a thought."""
+
     ending: _Ending
     begun: bytes  # the part of the ending marker that the thought so far ends with
     complete = False
@@ -133,7 +137,8 @@ class _Thought(MaskMatcher):
         return None
 
     def after(self, token: int) -> Matcher:
-        text, marker = self.begun + self.ending.tokenizer.pieces[token], self.ending.marker
-        if text.endswith(marker):
+        marker = self.ending.marker
+        text = self.begun + marker.tokenizer.pieces[token]
+        if text.endswith(marker.text):
             return self.ending.then
-        return _Thought(self.ending, begun_at_end(marker, text))
+        return _Thought(self.ending, marker.begun_at_end(text))

@@ -29,7 +29,7 @@ _LISTING = frozenset(("list", "sort"))
 class Budget:
     def __init__(self) -> None:
         self._deadline = time.thread_time() + SECONDS
-        self._next_look = time.monotonic() + SECONDS
+        self._next_time_check = time.monotonic() + SECONDS
         self._steps = 0
         self._values: dict[int, Any] = {}  # what the template has made, by id
         self._sizes: dict[int, int] = {}
@@ -41,7 +41,8 @@ class Budget:
         if self._steps % _STEPS_PER_CHECK == 0:
             self._check_time()
 
-    def each_of(self, items: Iterable[Any]) -> Iterator[Any]:
+    def counted(self, items: Iterable[Any]) -> Iterator[Any]:
+        """Yield the items, and count a step for each."""
         for item in items:
             self.step()
             yield item
@@ -68,7 +69,7 @@ class Budget:
             raise SecurityError(f"it builds a value that is too large for its limit of {BYTES >> 20} MiB")
 
     def measure(self, value: object) -> int:
-        """About how long the value is as text. A list that holds one item many times counts it each time."""
+        """Return about how long the value is as text. An item that is held many times counts each time."""
         if isinstance(value, str):
             return len(value)
         size = 0
@@ -102,7 +103,8 @@ class Budget:
         elif name == "indent":
             self.allow((str(subject).count("\n") + 1) * (number + others_size))
         elif name in _REPEATING or (name == "tojson" and keywords.get("indent")):
-            self.allow(size * max(number, *map(self.measure, others), 1) if others else size)
+            repeats = max([1, number, *map(self.measure, others)])
+            self.allow(size * repeats)
         elif name in _FORMATTING:
             pattern = str(subject)
             fields = pattern.count("%") + pattern.count("{")
@@ -116,20 +118,20 @@ class Budget:
             self.allow(sum(map(subject.count, separators)) * _ITEM_BYTES)
 
     def _joined_size(self, subject: Any, others: Sequence[Any]) -> int:
-        """The filter takes the items first, and the method takes the separator first."""
-        sizes = [
-            len(value) for value in (subject, *others[:1]) if isinstance(value, str | list | tuple | dict)
-        ]
-        return sizes[0] * sizes[1] if len(sizes) == 2 else 0
+        """Return the number of items times the separator's length. Either may be the subject."""
+        sized = str | list | tuple | dict
+        if others and isinstance(subject, sized) and isinstance(others[0], sized):
+            return len(subject) * len(others[0])
+        return 0
 
     def _check_time(self) -> None:
         """The thread's own clock is slow to read, so it is read only once its time could be up."""
-        if time.monotonic() < self._next_look:
+        if time.monotonic() < self._next_time_check:
             return
         left = self._deadline - time.thread_time()
         if left <= 0:
             raise SecurityError(f"it was stopped at its limit of {SECONDS:g} s")
-        self._next_look = time.monotonic() + left
+        self._next_time_check = time.monotonic() + left
 
     def _sweep(self) -> None:
         """Forget the values that only this budget still refers to."""

@@ -16,7 +16,7 @@ from .reading import read_file
 
 
 def read_conversation(path: Path) -> list[Message]:
-    """The messages as they stand in the file, so that writing them back changes nothing.
+    """Return the messages as they stand in the file, so that writing them back changes nothing.
 
     An empty file, as `mktemp` makes, is an empty conversation.
     """
@@ -31,7 +31,7 @@ def read_conversation(path: Path) -> list[Message]:
     except json.JSONDecodeError as error:
         cause = f"line {error.lineno} is not JSON"
     except SpecdecError as error:
-        cause = str(error).partition(";")[0]
+        cause = str(error).partition(";")[0]  # Its remedy gives way to the one below.
     except OSError as error:
         raise SpecdecError(f"{path} cannot be read: {error.strerror}") from None
     raise SpecdecError(f"{path} is not a conversation ({cause}), and is left as it is; name another file")
@@ -48,7 +48,7 @@ def save_new(path: Path, messages: Sequence[Message]) -> None:
 
 
 def with_system(messages: Sequence[Message], system: str | None) -> list[Message]:
-    """None leaves the conversation's own system message, and an empty text removes it."""
+    """Return the messages with this system message. None keeps their own, and an empty text removes it."""
     if system is None:
         return list(messages)
     has_system = bool(messages) and messages[0]["role"] == "system"
@@ -60,26 +60,29 @@ def with_system(messages: Sequence[Message], system: str | None) -> list[Message
 
 
 def without_ending(messages: list[Message], ending: Sequence[Message]) -> list[Message]:
-    return messages[: -len(ending)] if ending and messages[-len(ending) :] == list(ending) else messages
+    """Return the messages without `ending` if they end with it, and otherwise unchanged."""
+    if ending and messages[-len(ending) :] == list(ending):
+        return messages[: -len(ending)]
+    return messages
 
 
 class SessionFile:
-    """Several commands may go on with one file. Each adds its turns to whatever is there by then."""
+    """A conversation that several processes may continue. Each adds its turns to what is there by then."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._real = path.resolve()  # a link stays a link
+        self._real = path.resolve()  # Writing to a link's target keeps the link.
         self.read()
         if not self._real.parent.is_dir():
             raise SpecdecError(f"{path} cannot be written, as its folder does not exist")
-        with self._locked():  # an unwritable folder should show before the answer, not after it
+        with self._locked():  # An unwritable folder should show before the answer, not after it.
             remove_abandoned_parts(self._real.parent)
 
     def read(self) -> list[Message]:
         return read_conversation(self.path) if self.path.exists() else []
 
     def add(self, turns: Sequence[Message], system: str | None, replacing: Sequence[Message] = ()) -> None:
-        """The turns in `replacing` go, unless another command has added some after them."""
+        """Append turns. Those in `replacing` are removed first, unless others have been added after them."""
         with self._locked():
             messages = without_ending(self.read(), replacing)
             _write(self._real, with_system([*messages, *turns], system))

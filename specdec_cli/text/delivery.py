@@ -16,7 +16,7 @@ from .messages import CONTENT_KEYS, THOUGHT_KEYS, Message
 from .repairs import REPAIRS, Conversation, Repair
 from .sandbox import OTHER_TEMPLATE, TemplateError
 
-# Some templates take these words out of a message and obey them.
+# A switch is a word such as /no_think, which some templates take out of a message and obey.
 _SWITCH = re.compile(r"(/(?:no_?think|think|system_override)(?![\w/-]|\.\w))")
 
 type Render = Callable[[Conversation], str]
@@ -24,7 +24,7 @@ type Rewrite = Callable[[str, str], str]  # from a text and its place, such as "
 
 
 def delivered(conversation: Conversation, render: Render) -> str:
-    """The prompt, with all of the conversation in it but for past thoughts."""
+    """Return a prompt that holds all of the conversation, except perhaps its past thoughts."""
     delivery = _Delivery(conversation, render)
     best = delivery.prove(())
     for repair in REPAIRS:
@@ -41,17 +41,23 @@ def delivered(conversation: Conversation, render: Render) -> str:
 
 @dataclass
 class _Proof:
+    """What became of each text when the conversation was rendered with marks and these repairs."""
+
     repairs: Sequence[Repair]
     hidden: frozenset[int]  # the texts that the template is not shown, since it would change them
     arranged: Conversation
     error: TemplateError | None = None
     found: dict[int, str] = field(default_factory=dict)  # each text as the template wrote it, in that order
     lost: list[int] = field(default_factory=list)
-    changed: frozenset[int] = frozenset()  # those of the lost of which something is left
+    changed: frozenset[int] = frozenset()  # the lost texts of which the template left a part
 
 
 class _Delivery:
-    """Texts are numbered in the order in which `_rewritten` meets them."""
+    """Renders the proofs and the prompt of one conversation.
+
+    Texts are numbered in the order in which `_rewritten` meets them. A mark is a random word, a text's number
+    and a letter: "a" before the text and "z" after it. With "h", it stands in for a hidden piece of a text.
+    """
 
     def __init__(self, conversation: Conversation, render: Render) -> None:
         self._conversation = conversation
@@ -70,7 +76,7 @@ class _Delivery:
             return proof
         marks = list(zip(map(int, pieces[1::3]), pieces[2::3]))
         for (number, side), following, text in zip(marks, marks[1:], pieces[3::3]):
-            if side == "a" and following == (number, "z") and _is_spelling(text, texts[number]):
+            if side == "a" and following == (number, "z") and _is_same_text(text, texts[number]):
                 proof.found.setdefault(number, text)
         proof.lost = [number for number in range(len(texts)) if number not in proof.found]
         proof.changed = frozenset(number for number, _ in marks if number not in proof.found)
@@ -79,12 +85,14 @@ class _Delivery:
         return proof
 
     def prompt(self, proof: _Proof) -> str:
+        """Render the conversation as in this proof but without marks, or raise if the proof failed."""
         if proof.error:
             raise proof.error
         if proof.lost:
             self._refuse(proof.lost[0])
-        prompt = self._render(self._arranged(proof.repairs, proof.hidden, marked=False)[0])
-        # The marks hid from the template how each text begins and ends, so it may have done otherwise now.
+        arranged, _ = self._arranged(proof.repairs, proof.hidden, marked=False)
+        prompt = self._render(arranged)
+        # Without marks the template sees how each text begins and ends, and may drop it. So check again.
         position = 0
         for number, text in proof.found.items():
             for piece in map(str.strip, _SWITCH.split(text)[::2]):
@@ -98,7 +106,7 @@ class _Delivery:
     def _arranged(
         self, repairs: Sequence[Repair], hidden: frozenset[int], marked: bool
     ) -> tuple[Conversation, list[str]]:
-        """The conversation for the template, and the texts in it."""
+        """Return the conversation as the template is to get it, and the texts in it."""
         texts: list[str] = []
         self._places = []
 
@@ -122,7 +130,7 @@ class _Delivery:
         return conversation, texts
 
     def _hide(self, text: str) -> str:
-        """Put made-up words in the place of all but the switches."""
+        """Return the text with marks in the place of everything but its switches."""
         pieces = _SWITCH.split(text)
         for index in range(0, len(pieces), 2):
             if pieces[index].strip():
@@ -135,7 +143,7 @@ class _Delivery:
         raise SpecdecError(f"the chat template leaves out {self._places[number]}", OTHER_TEMPLATE)
 
 
-def _is_spelling(written: str, text: str) -> bool:
+def _is_same_text(written: str, text: str) -> bool:
     """Whether the template wrote this text: as it is or quoted, with or without its switches and blanks."""
     if written == text:
         return True
@@ -150,14 +158,17 @@ def _words(text: str) -> list[str]:
 
 
 def _rewritten(conversation: Conversation, rewrite: Rewrite, marked: bool) -> Conversation:
-    """This says what the rule covers. Where there is no text to mark, a `marked` one gets an empty text."""
+    """Return the conversation with `rewrite` applied to every text that must reach the prompt.
 
-    def text(value: str, place: str) -> str:
+    A value that is not text, such as a call's arguments, has an empty text added to it if `marked`.
+    """
+
+    def rewrite_text(value: str, place: str) -> str:
         return rewrite(value, place) if value.strip() else value
 
-    def other(value: Any, place: str) -> Any:
+    def rewrite_value(value: Any, place: str) -> Any:
         if isinstance(value, str):
-            return text(value, place)
+            return rewrite_text(value, place)
         mark = rewrite("", place)
         if not marked:
             return value
@@ -165,52 +176,55 @@ def _rewritten(conversation: Conversation, rewrite: Rewrite, marked: bool) -> Co
             return {**value, mark: mark}
         return [*value, mark] if isinstance(value, list) else mark
 
-    def answer(value: str, place: str) -> str:
+    def rewrite_answer(value: str, place: str) -> str:
         start = conversation.thought_length(value)
-        return value[:start] + text(value[start:], place)
+        return value[:start] + rewrite_text(value[start:], place)
 
-    def message(original: Message, name: str) -> Message:
+    def rewrite_message(original: Message, name: str) -> Message:
         result = dict(original)
         is_answer = original["role"] == "assistant"
-        content = answer if is_answer else text
+        rewrite_content = rewrite_answer if is_answer else rewrite_text
         place = f"the text of {name} (role {original['role']!r:.40})"
         if isinstance(original["content"], str):
-            result["content"] = content(original["content"], place)
+            result["content"] = rewrite_content(original["content"], place)
         else:
             result["content"] = [
-                {**part, "text": content(part["text"], place)} for part in original["content"]
+                {**part, "text": rewrite_content(part["text"], place)} for part in original["content"]
             ]
         keys = [*CONTENT_KEYS] if is_answer else [*CONTENT_KEYS, *THOUGHT_KEYS]
         if original["role"] != "tool":  # A result's name only repeats that of its call.
             keys.append("name")
         for key in filter(original.get, keys):
-            result[key] = other(original[key], f'the "{key}" of {name}')
+            result[key] = rewrite_value(original[key], f'the "{key}" of {name}')
         if "tool_calls" in original:
-            result["tool_calls"] = [call(item, f"a tool call of {name}") for item in original["tool_calls"]]
+            place = f"a tool call of {name}"
+            result["tool_calls"] = [rewrite_call(call, place) for call in original["tool_calls"]]
         return result
 
-    def call(original: Mapping[str, Any], place: str) -> Mapping[str, Any]:
+    def rewrite_call(original: Mapping[str, Any], place: str) -> Mapping[str, Any]:
         function = original["function"]
-        name = text(function["name"], place)
-        return {**original, "function": {"name": name, "arguments": other(function["arguments"], place)}}
+        name = rewrite_text(function["name"], place)
+        arguments = rewrite_value(function["arguments"], place)
+        return {**original, "function": {"name": name, "arguments": arguments}}
 
-    def descriptions(value: Any, place: str) -> Any:
+    def rewrite_descriptions(value: Any, place: str) -> Any:
         if isinstance(value, list):
-            return [descriptions(item, place) for item in value]
+            return [rewrite_descriptions(item, place) for item in value]
         if not isinstance(value, Mapping):
             return value
-        return {
-            key: text(item, place)
-            if key == "description" and isinstance(item, str)
-            else descriptions(item, place)
-            for key, item in value.items()
-        }
+        result = {}
+        for key, item in value.items():
+            is_description = key == "description" and isinstance(item, str)
+            result[key] = rewrite_text(item, place) if is_description else rewrite_descriptions(item, place)
+        return result
 
-    messages = [message(item, f"message {number}") for number, item in enumerate(conversation.messages, 1)]
+    messages = []
+    for number, message in enumerate(conversation.messages, 1):
+        messages.append(rewrite_message(message, f"message {number}"))
     tools = []
     for tool in conversation.tools:
         name = tool["function"]["name"]
-        marked_name = text(name, f"the tool {name}")
-        function = descriptions(tool["function"], f"a description in the tool {name}")
+        marked_name = rewrite_text(name, f"the tool {name}")
+        function = rewrite_descriptions(tool["function"], f"a description in the tool {name}")
         tools.append({**tool, "function": {**function, "name": marked_name}})
     return conversation._replace(messages=messages, tools=tools)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..base.errors import PromptTooLong, SpecdecError
 
-TAG = re.compile(r"<[^<>\s]+>|\[[A-Z/_ ]+\]")  # as templates mark the parts of a conversation
+TAG = re.compile(r"<[^<>\s]+>|\[[A-Z/_ ]+\]")  # Templates mark parts with tags such as <think> and [INST].
 Message = Mapping[str, Any]  # "role", "content" as text or as parts, and any keys that a template reads
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # where templates look for a past thought
 # Where clients put more for the model to read. Other keys, such as ids and times, are the client's own notes.
@@ -22,7 +22,7 @@ _DEEPEST = 100
 
 
 class _CheckedMessages(tuple[Message, ...]):
-    """A request is checked again whenever a copy of it is made, and these need no second look."""
+    """Messages that have passed the check, which is then skipped when their request is copied."""
 
 
 def checked_messages(messages: object) -> tuple[Message, ...]:
@@ -35,7 +35,7 @@ def checked_messages(messages: object) -> tuple[Message, ...]:
 
 
 def checked_size(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> int:
-    """The characters of text in a request. One that would take long even to render is refused."""
+    """Return how many characters of text a request has, and refuse one that would take long to render."""
     if len(messages) > MOST_MESSAGES:
         raise PromptTooLong(
             f"the conversation has {len(messages):,} messages, and the limit is {MOST_MESSAGES:,}",
@@ -81,12 +81,14 @@ def _checked(message: object, name: str) -> Message:
         raise SpecdecError(f'{name} needs a "role", such as "user"')
     if not isinstance(message.get("name"), str | None):
         raise SpecdecError(f'{name} has a "name" that is not text')
-    content, calls = message.get("content"), message.get("tool_calls")
+    content = message.get("content")
+    calls = message.get("tool_calls")
     message = {key: value for key, value in message.items() if key != "tool_calls"}
     if calls:
         if not isinstance(calls, list | tuple) or message["role"] != "assistant":
             raise SpecdecError(f'{name} can have "tool_calls" only as a list, and in the role "assistant"')
-        message["tool_calls"], content = [_checked_call(call, name) for call in calls], content or ""
+        message["tool_calls"] = [_checked_call(call, name) for call in calls]
+        content = content or ""
     if isinstance(content, list | tuple):
         content = [_checked_part(part, name) for part in content]
     elif not isinstance(content, str):
@@ -95,7 +97,7 @@ def _checked(message: object, name: str) -> Message:
 
 
 def _checked_call(call: object, name: str) -> dict[str, Any]:
-    """Clients send arguments as JSON text, and templates want them parsed."""
+    """Return the call with its arguments parsed. Clients send them as JSON text."""
     match call:
         case {"function": {"name": str(tool), "arguments": str() | Mapping() as arguments}, **others}:
             with contextlib.suppress(ValueError, RecursionError):
@@ -117,6 +119,7 @@ def _checked_part(part: object, name: str) -> dict[str, str]:
 
 
 def split_at(text: str, separators: Iterable[str]) -> list[str]:
-    """The separators are kept, at the odd indices."""
-    pattern = "|".join(map(re.escape, sorted(separators, key=len, reverse=True))) or "(?!)"
-    return re.split(f"({pattern})", text)
+    """Split the text, and keep the separators at the odd indices."""
+    longest_first = sorted(separators, key=len, reverse=True)
+    pattern = "|".join(map(re.escape, longest_first))
+    return re.split(f"({pattern})", text) if pattern else [text]

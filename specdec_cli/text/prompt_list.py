@@ -41,7 +41,7 @@ class Entry(NamedTuple):
 
 
 def read_entries(stream: BufferedReader, name: str, notice: Callable[[str], None]) -> Iterator[Entry]:
-    """One for each prompt, as it arrives. The name and the first line tell the format.
+    """Yield an entry for each prompt, as it arrives. The name and the first line tell the format.
 
     `notice` is told of any text in a table that is neither a prompt nor a field.
     """
@@ -69,7 +69,7 @@ def read_entries(stream: BufferedReader, name: str, notice: Callable[[str], None
 
 
 def listed(names: Iterable[str]) -> str:
-    """Keys or columns, for a message."""
+    """Return the names of keys or columns as a short list for an error message."""
     quoted = [f"{name!r:.60}" for name in names]
     more = f" and {len(quoted) - _MOST_NAMES:,} more" if len(quoted) > _MOST_NAMES else ""
     return ", ".join(quoted[:_MOST_NAMES]) + more
@@ -79,8 +79,9 @@ def _line_entries(lines: Iterator[Line], all_json: bool) -> Iterator[Entry]:
     for number, text, problem in lines:
         if problem:
             yield Entry(number, problem, {})
-        elif text := text.strip():
-            yield _json_line(number, text) if all_json else _text_line(number, text)
+        elif text.strip():
+            read_line = _json_line if all_json else _text_line
+            yield read_line(number, text.strip())
 
 
 def _json_line(number: int, text: str) -> Entry:
@@ -93,7 +94,7 @@ def _json_line(number: int, text: str) -> Entry:
 
 
 def _text_line(number: int, text: str) -> Entry:
-    """Among lines of text, an object is itself the prompt unless it holds one."""
+    """Read a line of a plain list. A JSON object there is itself the prompt, unless it holds one."""
     try:
         keys = from_json(text).keys() if _OBJECT_START.match(text) else ()
     except json.JSONDecodeError, SpecdecError:
@@ -102,7 +103,7 @@ def _text_line(number: int, text: str) -> Entry:
 
 
 def _document_entries(lines: Iterator[Line], name: str, first_line: int) -> Iterator[Entry]:
-    """An array, or objects that each take several lines. Unlike the other formats, this is read whole."""
+    """Read an array, or objects that each take several lines. Only this format is read whole."""
     texts = ["\n" * (first_line - 1)]
     size = 0
     for number, text, problem in lines:

@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 from ..base.errors import SpecdecError
 from ..base.limits import MAX_INPUT_BYTES
 
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # undecodable bytes become these surrogates
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # Bytes that cannot be decoded become these surrogates.
 
 
 class Line(NamedTuple):
@@ -22,50 +22,48 @@ class Line(NamedTuple):
 
 
 def located(error: SpecdecError, place: str) -> SpecdecError:
-    """The error with its place in a file put first. Each interface can still word its options."""
+    """Return the error with its place in a file put first. Options in it stay options."""
     cause = Template(error.cause) if isinstance(error.cause, str) else error.cause
     return SpecdecError(t"{place}: " + cause, *error.remedies)
 
 
 def read_stream(stream: BinaryIO, name: str, verbatim: bool = False) -> str:
-    """Unless `verbatim`, every kind of line ending becomes a newline."""
+    """Return all the text of a stream. Unless `verbatim`, every kind of line ending becomes a newline."""
     data = stream.read(MAX_INPUT_BYTES + 1)
     if len(data) > MAX_INPUT_BYTES:
-        raise SpecdecError(
-            f"{name} is longer than the limit of {MAX_INPUT_BYTES >> 20} MiB; pass a part of it"
-        )
+        raise SpecdecError(_too_long(name), "pass a part of it")
+    decoder = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), newline="" if verbatim else None)
     try:
-        text = io.TextIOWrapper(
-            io.BytesIO(data), json.detect_encoding(data), newline="" if verbatim else None
-        ).read()
+        text = decoder.read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         cause = f"byte 0x{error.object[error.start]:02X} on line {line} is not {error.encoding.upper()}"
         raise SpecdecError(
-            f"{name}: {cause}, so it is binary or in a legacy code page; save it as UTF-8"
+            f"{name}: {cause}, so it is binary or in a legacy code page", "save it as UTF-8"
         ) from None
     if "\0" in text:
         raise SpecdecError(
-            f"{name} holds NUL bytes, so it is binary or UTF-16 with no byte-order mark; pass UTF-8 text"
+            f"{name} holds NUL bytes, so it is binary or UTF-16 with no byte-order mark", "pass UTF-8 text"
         )
     return text
 
 
 def read_lines(stream: io.BufferedReader, name: str) -> Iterator[Line]:
-    """Each line as it arrives. The stream is closed at the end."""
+    """Yield each line as it arrives, and close the stream at the end."""
+    encoding = json.detect_encoding(stream.peek(4)[:4])
     number = 0
     try:
-        with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), "surrogateescape") as text:
-            while line := text.readline(MAX_INPUT_BYTES + 1):
+        with io.TextIOWrapper(stream, encoding, "surrogateescape") as decoder:
+            while line := decoder.readline(MAX_INPUT_BYTES + 1):
                 number += 1
                 problem = None
                 if len(line) > MAX_INPUT_BYTES:
-                    problem = SpecdecError(f"it is longer than the limit of {MAX_INPUT_BYTES >> 20} MiB")
-                    rest = line
-                    while rest and not rest.endswith("\n"):
-                        rest = text.readline(MAX_INPUT_BYTES)
+                    problem = SpecdecError(_too_long("it"))
+                    skipped = line
+                    while skipped and not skipped.endswith("\n"):
+                        skipped = decoder.readline(MAX_INPUT_BYTES)
                 elif bad := _NOT_TEXT.search(line):
-                    cause = f"byte 0x{ord(bad[0]) & 0xFF:02X} is not text in {text.encoding.upper()}"
+                    cause = f"byte 0x{ord(bad[0]) & 0xFF:02X} is not text in {encoding.upper()}"
                     problem = SpecdecError(cause, "save it as UTF-8")
                 # Files that were joined have a byte-order mark at the start of each.
                 yield Line(number, line.removeprefix("\ufeff"), problem)
@@ -83,9 +81,17 @@ def read_argument(argument: str, name: str, verbatim: bool = False) -> str:
 
 
 def joined(documents: Sequence[str], instruction: str, raw: bool) -> str:
-    """One prompt, with a blank line between its parts. A `raw` one begins and ends exactly as given."""
+    """Return one prompt with a blank line between its parts. A `raw` one begins and ends as given."""
     if not raw:
         parts = [*(document.strip("\n") for document in documents), instruction]
         return "\n\n".join(part for part in parts if part.strip())
-    *earlier, last = [part for part in (*documents, instruction) if part] or [""]
-    return "".join(part.removesuffix("\n") + "\n" * (2 - part.endswith("\n\n")) for part in earlier) + last
+    parts = [part for part in (*documents, instruction) if part]
+    return "".join([*map(_ending_in_blank_line, parts[:-1]), *parts[-1:]])
+
+
+def _ending_in_blank_line(text: str) -> str:
+    return text if text.endswith("\n\n") else text.removesuffix("\n") + "\n\n"
+
+
+def _too_long(name: str) -> str:
+    return f"{name} is longer than the limit of {MAX_INPUT_BYTES >> 20} MiB"

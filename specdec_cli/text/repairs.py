@@ -15,13 +15,14 @@ from .tools import Tool
 class Conversation(NamedTuple):
     messages: Sequence[Message]
     tools: Sequence[Tool]
-    thought_length: Callable[[str], int]  # of the thought that a past answer begins with, if any
+    thought_length: Callable[[str], int]  # gives the length of the thought that begins a past answer
 
 
 type Repair = Callable[[Conversation], Conversation]
 
 
 def _names_in_text(conversation: Conversation) -> Conversation:
+    """Write the name of each speaker before the text, as in "Ann: Hello"."""
     messages = []
     for message in conversation.messages:
         if message.get("name") and message["role"] != "tool":
@@ -34,7 +35,7 @@ def _names_in_text(conversation: Conversation) -> Conversation:
 
 
 def _one_system_message(conversation: Conversation) -> Conversation:
-    """Those at the start are joined, and a later one becomes a part of the user's turn beside it."""
+    """Join the system messages at the start, and make a later one a part of the user's turn beside it."""
     leading = list(takewhile(lambda message: message["role"] == "system", conversation.messages))
     later = conversation.messages[len(leading) :]
     if any(message["role"] == "system" for message in later):
@@ -44,6 +45,7 @@ def _one_system_message(conversation: Conversation) -> Conversation:
 
 
 def _alternating_turns(conversation: Conversation) -> Conversation:
+    """Join neighbouring messages that have the same role."""
     messages = conversation.messages
     for role in ("system", "user", "assistant"):
         messages = _joined(messages, role)
@@ -51,6 +53,7 @@ def _alternating_turns(conversation: Conversation) -> Conversation:
 
 
 def _text_before_calls(conversation: Conversation, between: Sequence[Message] = ()) -> Conversation:
+    """Split a message that has both text and tool calls in two, with `between` in the middle."""
     messages: list[Message] = []
     for message in conversation.messages:
         if message.get("tool_calls") and text_of(message).strip():
@@ -63,11 +66,12 @@ def _text_before_calls(conversation: Conversation, between: Sequence[Message] = 
 
 
 def _text_a_turn_before_calls(conversation: Conversation) -> Conversation:
-    """For templates that want a turn of the user's between any two of the assistant's."""
+    """Split such a message with an empty turn of the user's, for templates that want turns to alternate."""
     return _text_before_calls(conversation, [{"role": "user", "content": ""}])
 
 
 def _parameters_in_descriptions(conversation: Conversation) -> Conversation:
+    """Repeat each tool's schema in its description, for templates that show only a part of the schema."""
     tools = []
     for tool in conversation.tools:
         function = tool["function"]
@@ -78,7 +82,7 @@ def _parameters_in_descriptions(conversation: Conversation) -> Conversation:
 
 
 def _no_system_message(conversation: Conversation) -> Conversation:
-    """Its text opens the user's first turn."""
+    """Move the text of the system message to the start of the user's first turn."""
     if not conversation.messages or conversation.messages[0]["role"] != "system":
         return conversation
     system, *rest = conversation.messages
@@ -87,7 +91,7 @@ def _no_system_message(conversation: Conversation) -> Conversation:
 
 
 def _joined(messages: Sequence[Message], role: str, separator: str = "\n\n") -> list[Message]:
-    """Each run of messages in this role becomes one, but for those that have more than a text."""
+    """Join each run of messages in this role, except for messages that have more than a text."""
 
     def can_join(message: Message) -> bool:
         return message["role"] == role and not any(map(message.get, ("tool_calls", *CONTENT_KEYS)))
@@ -97,14 +101,14 @@ def _joined(messages: Sequence[Message], role: str, separator: str = "\n\n") -> 
         run = list(group)
         if joinable and len(run) > 1:
             merged: dict[str, Any] = {key: value for message in run for key, value in message.items()}
-            merged["content"] = separator.join(map(_signed_text, run))
+            merged["content"] = separator.join(map(_text_with_name, run))
             merged.pop("name", None)
             run = [merged]
         result.extend(run)
     return result
 
 
-def _signed_text(message: Message) -> str:
+def _text_with_name(message: Message) -> str:
     return f"{message['name']}: {text_of(message)}" if message.get("name") else text_of(message)
 
 

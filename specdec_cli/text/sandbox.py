@@ -1,4 +1,4 @@
-"""Jinja for chat templates. One is a stranger's program, so it runs in a sandbox with a budget.
+"""Jinja for chat templates. A template is a stranger's program, so it runs in a sandbox with a budget.
 
 Jinja's own sandbox bounds neither time nor memory. So every loop, call, filter and operator that can take
 long or build a large value reports to the budget of the run.
@@ -70,7 +70,7 @@ class _Metering(NodeTransformer):
         node = super().generic_visit(node, *args, **kwargs)
         match node:
             case nodes.For():
-                node.iter = _filtered(node.iter, "_each_of")
+                node.iter = _filtered(node.iter, "_counted")
             case nodes.Concat():
                 return _filtered(nodes.List(node.nodes), "_concatenated")
             case nodes.Getitem(arg=nodes.Slice()):
@@ -97,7 +97,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             "safe": str,  # Jinja's own would escape for HTML any text that is added to its result.
         }
         self.filters = {name: _metered(name, function) for name, function in filters.items()}
-        self.filters.update(_each_of=_each_of, _concatenated=_concatenated, _held=_held, _measured=_measured)
+        self.filters.update(_counted=_counted, _concatenated=_concatenated, _held=_held, _measured=_measured)
         self.globals.update(raise_exception=_refuse, strftime_now=_strftime_now)
         del self.globals["lipsum"]
 
@@ -173,7 +173,7 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
             arguments = tuple(map(_listed, arguments))
             budget.allow_call(name, arguments[first:], keywords)
         result = function(*arguments, **keywords)
-        return budget.each_of(result) if isinstance(result, GeneratorType) else budget.hold(result)
+        return budget.counted(result) if isinstance(result, GeneratorType) else budget.hold(result)
 
     return metered
 
@@ -182,8 +182,8 @@ def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
-def _each_of(items: Iterable[Any]) -> Iterator[Any]:
-    return _BUDGET.get().each_of(items)
+def _counted(items: Iterable[Any]) -> Iterator[Any]:
+    return _BUDGET.get().counted(items)
 
 
 def _held(value: Any) -> Any:
@@ -196,11 +196,12 @@ def _measured(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    """A generator cannot be measured without using it up."""
+    """Turn a generator into a list, since it cannot be measured without using it up."""
     return list(value) if isinstance(value, GeneratorType) else value
 
 
 def _written(value: Any) -> Any:
+    """Return a value as the text that a template prints for it, within the budget."""
     if isinstance(value, str):
         return value
     _BUDGET.get().measure(_values_of(value) if type(value) is Namespace else value)
@@ -245,7 +246,7 @@ def _strftime_now(pattern: str) -> str:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # a template can raise anything
+    except Exception as error:  # A template can raise anything.
         kind = SpecdecError if isinstance(error, SecurityError) else TemplateError
         cause = f"the chat template failed: {gist(str(error))}"
         raise kind(cause, OTHER_TEMPLATE, t"do without one by {Option('raw', True)}") from None

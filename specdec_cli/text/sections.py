@@ -8,7 +8,10 @@ _WINDOW = 512  # longer than any special token
 
 
 def tokens_of(tokenizer: Tokenizer, text: str, control: bool) -> list[int]:
-    """The same as `tokenizer.encode`. A section ends with a special token, where llama.cpp starts anew."""
+    """Return the same tokens as `tokenizer.encode`.
+
+    Each section ends with a special token, since llama.cpp tokenises the text after one separately anyway.
+    """
     tokens: list[int] = []
     start = 0
     for position in range(_SECTION, len(text), _SECTION):
@@ -27,7 +30,7 @@ def tokens_of(tokenizer: Tokenizer, text: str, control: bool) -> list[int]:
 
 
 def specials_in(tokenizer: Tokenizer, text: str) -> dict[str, int]:
-    """The special tokens that this text spells."""
+    """Return the special tokens that this text spells, by their spellings."""
     specials: dict[str, int] = {}
     for start in range(0, len(text), _SECTION):
         specials.update(tokenizer.specials(text[start : start + _SECTION + _WINDOW]))

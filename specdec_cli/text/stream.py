@@ -15,7 +15,7 @@ _LONGEST_HEADER = 100  # characters
 
 class Span(NamedTuple):
     text: str
-    source: str  # who guessed its tokens, or the target
+    source: str  # the drafter that guessed its tokens, or the target
     thinking: bool = False
 
 
@@ -27,7 +27,10 @@ class _Phase(Enum):
 
 
 class TextStream:
-    """Holds back only what might turn out to be a stop string or a marker."""
+    """Releases a reply's text as its tokens come, and holds back what may start a stop string or a marker.
+
+    A marker is text that structures a reply, such as `<think>`. It is cut out, and changes the phase.
+    """
 
     def __init__(
         self,
@@ -37,23 +40,24 @@ class TextStream:
         verbatim: bool = False,
         calls: CallFormat | None = None,
     ) -> None:
-        """A `verbatim` answer is a grammar's: nothing is cut from it, and control tokens are spelt out."""
+        """Set `verbatim` for a constrained answer. Nothing is cut from it, not even control tokens."""
         self.stopped = False
         self.call_text = ""  # from the start of the first tool call, with control tokens spelt out
+        self._format = reply_format
+        self._verbatim = verbatim
+        self._stops = stops
+        self._thought_stops = [stop for stop in stops if _names_end_of_thought(stop, reply_format.closing)]
         self._trigger = calls.trigger if calls else ""
-        self._late_triggers = [self._trigger] if calls and calls.is_tagged and not verbatim else []
-        self._stops, self._format, self._verbatim = stops, reply_format, verbatim
+        self._answer_ends = TAG.findall(reply_format.footer)[:1]  # the markers that may follow an answer
+        if reply_format.restart:
+            self._answer_ends.append(reply_format.closing)
+        if calls and calls.is_tagged and not verbatim:
+            self._answer_ends.append(self._trigger)
         self._phase = _Phase.THINKING if in_thought else _Phase.BETWEEN
-        self._marked = False  # whether a marker has been cut out yet
+        self._seen_marker = False
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self._sources: list[str | None] = []  # of each held character; None if it is never to be shown
-        # A thought is not what the user asked to cut, unless the stop string names its end.
-        closing = reply_format.closing
-        self._thought_stops = [
-            stop for stop in stops if closing and (closing in stop or stop.strip() in TAG.findall(closing))
-        ]
-        self._answer_ends = [*TAG.findall(reply_format.footer)[:1], *[closing] * bool(reply_format.restart)]
 
     @property
     def thinking(self) -> bool:
@@ -66,103 +70,153 @@ class TextStream:
     @property
     def is_holding(self) -> bool:
         """Whether some of what was pushed may yet be released."""
-        return bool(self._held or self._decoder.getstate()[0])
+        undecoded, _ = self._decoder.getstate()
+        return bool(self._held or undecoded)
 
     def push(self, piece: bytes, source: str, control: bool = False) -> list[Span]:
-        """The spelling of a `control` token counts only as a part of a marker or a stop string."""
-        text, hidden = self._decoder.decode(piece), control and not self._verbatim
+        """Add one token's bytes, and return the text that can now be shown.
+
+        A `control` token is not shown. Its spelling counts only as a part of a marker or a stop string.
+        """
+        text = self._decoder.decode(piece)
         if self._calling:
             self.call_text += text
             return []
-        if hidden and not any(text in each for each in (self._format.markers, self._trigger, *self._stops)):
+        hidden = control and not self._verbatim
+        if hidden and not self._is_watched_for(text):
             return []
         self._held += text
         self._sources += [None if hidden else source] * len(text)
         spans: list[Span] = []
         while self._held and not self.stopped:
-            before = self._phase, len(self._held)
-            if self._phase is _Phase.BETWEEN:
-                self._skip_marker()
-            elif self.thinking:
-                spans += self._release(self._thought_stops, [self._format.closing])
-            else:
-                spans += self._release(self._stops, self._answer_ends + self._late_triggers)
-            if self._calling:
-                self.call_text, self._held, self._sources = self._trigger + self._held, "", []
-            if (self._phase, len(self._held)) == before:
+            phase_before = self._phase
+            held_before = len(self._held)
+            spans += self._advance()
+            if self._phase is phase_before and len(self._held) == held_before:
                 break
         return spans
 
     def finish(self) -> list[Span]:
-        """What was held back in vain. Half a character is dropped, and so is half a header."""
-        in_header = self._phase is _Phase.BETWEEN and (self._marked or TAG.match(self._held.lstrip()))
-        return [] if self.stopped or in_header else self._take(len(self._held), self.thinking)
+        """Return the text that is still held at the end. Half a character or half a header is dropped."""
+        in_header = self._phase is _Phase.BETWEEN and (self._seen_marker or TAG.match(self._held.lstrip()))
+        if self.stopped or in_header:
+            return []
+        return self._take(len(self._held))
+
+    def _is_watched_for(self, text: str) -> bool:
+        return any(text in watched for watched in (self._format.markers, self._trigger, *self._stops))
+
+    def _advance(self) -> list[Span]:
+        """Use up as much of the held text as belongs to the current phase."""
+        spans = []
+        if self._phase is _Phase.BETWEEN:
+            self._skip_marker()
+        elif self.thinking:
+            spans = self._release(self._thought_stops, [self._format.closing])
+        else:
+            spans = self._release(self._stops, self._answer_ends)
+        if self._calling:
+            self.call_text = self._trigger + self._held
+            self._drop(len(self._held))
+        return spans
 
     def _skip_marker(self) -> None:
         """Cut out the marker that comes next, or wait for the rest of it, or begin the answer."""
-        start, markers = self._held.lstrip(), self._next_markers()
-        only_blanks = not (start or self._marked)
-        if any(stop in self._held for stop in self._stops if only_blanks or TAG.search(stop)):
-            markers = {}
-        elif (channel := self._channel(start)) is not None:
-            markers = channel
+        start = self._held.lstrip()
+        markers = self._expected_markers(start)
         for marker, phase in markers.items():
             if start.startswith(marker):
-                self._take(len(self._held) - len(start) + len(marker))
-                self._phase, self._marked = phase, True
+                blanks = len(self._held) - len(start)
+                self._drop(blanks + len(marker))
+                self._phase = phase
+                self._seen_marker = True
                 return
-        if not any(marker.startswith(start) for marker in markers):
-            if (
-                self._marked and not self._verbatim
-            ):  # the blank lines after a thought are no part of the answer
-                self._take(len(self._held) - len(self._held.lstrip("\n")))
-            self._phase = _Phase.ANSWERING if self._held else _Phase.BETWEEN
+        if any(marker.startswith(start) for marker in markers):
+            return
+        if self._seen_marker and not self._verbatim:
+            # The blank lines after a thought are no part of the answer.
+            self._drop(len(self._held) - len(self._held.lstrip("\n")))
+        if self._held:
+            self._phase = _Phase.ANSWERING
 
-    def _next_markers(self) -> dict[str, _Phase]:
-        form = self._format
-        markers = {form.restart: _Phase.BETWEEN, form.header: _Phase.ANSWERING, self._trigger: _Phase.CALLING}
-        if form.restart or not self._marked:
-            markers[form.opening] = _Phase.THINKING
-        if not self._verbatim:
-            markers[form.closing] = _Phase.BETWEEN  # some models close a thought that they never opened
-        if self._marked and form.footer:
-            markers[form.footer.removeprefix(self._answer_ends[0] if self._answer_ends else "").strip()] = (
-                _Phase.BETWEEN
-            )
+    def _expected_markers(self, start: str) -> dict[str, _Phase]:
+        """Return the markers that may come here, each with the phase that it begins."""
+        only_blanks = not start and not self._seen_marker
+        if any(stop in self._held for stop in self._stops if only_blanks or TAG.search(stop)):
+            return {}  # A stop string comes before the marker that it overlaps.
+        if channel := self._channel_header(start):
+            return channel
+        reply_format = self._format
+        markers = {
+            reply_format.restart: _Phase.BETWEEN,
+            reply_format.header: _Phase.ANSWERING,
+            self._trigger: _Phase.CALLING,
+        }
+        if reply_format.restart or not self._seen_marker:
+            markers[reply_format.opening] = _Phase.THINKING
+        if not self._verbatim:  # Some models close a thought that they never opened.
+            markers[reply_format.closing] = _Phase.BETWEEN
+        if self._seen_marker and reply_format.footer:
+            already_cut = self._answer_ends[0] if self._answer_ends else ""
+            markers[reply_format.footer.removeprefix(already_cut).strip()] = _Phase.BETWEEN
         return {marker.lstrip(): phase for marker, phase in markers.items() if marker}
 
-    def _channel(self, start: str) -> dict[str, _Phase] | None:
-        """If a header that names a channel begins here, that header. Any but the thoughts' is answer."""
+    def _channel_header(self, start: str) -> dict[str, _Phase]:
+        """Return the header that begins here and names a channel, if there is one, with its phase.
+
+        Models vary these headers, so every channel but that of the thoughts counts as the answer.
+        """
         if not self._format.channel_marks or len(start) > _LONGEST_HEADER:
-            return None
-        before, after = self._format.channel_marks
-        if not start.startswith((before, *TAG.findall(self._format.restart)[:1])):
-            return None
-        header, name = (
-            start.partition(after)[0] + after,
-            self._format.opening.lstrip()[len(before) : -len(after)],
-        )
-        return {header: _Phase.THINKING if name in header else _Phase.ANSWERING}
+            return {}
+        before_name, after_name = self._format.channel_marks
+        if not start.startswith((before_name, *TAG.findall(self._format.restart)[:1])):
+            return {}
+        header = start.partition(after_name)[0] + after_name
+        thought_channel = self._format.opening.lstrip()[len(before_name) : -len(after_name)]
+        return {header: _Phase.THINKING if thought_channel in header else _Phase.ANSWERING}
 
     def _release(self, stops: Sequence[str], ends: Sequence[str]) -> list[Span]:
         """Release the text up to the first stop string or end marker, or to what may be the start of one."""
-        held, needles = self._held, [*stops, *ends]
-        found = min((each for each in needles if each in held), key=held.index, default=None)
-        if found is None:
-            starts = (
-                index for index in range(len(held)) if any(each.startswith(held[index:]) for each in needles)
-            )
-            return self._take(next(starts, len(held)), self.thinking)
-        spans = self._take(held.index(found), self.thinking)
-        if found in stops:
+        held = self._held
+        endings = [*stops, *ends]
+        present = [ending for ending in endings if ending in held]
+        if not present:
+            return self._take(_safe_length(held, endings))
+        first = min(present, key=held.index)
+        spans = self._take(held.index(first))
+        if first in stops:
             self.stopped = True
         else:
-            self._take(len(found))
-            self._phase, self._marked = _Phase.CALLING if found == self._trigger else _Phase.BETWEEN, True
+            self._drop(len(first))
+            self._phase = _Phase.CALLING if first == self._trigger else _Phase.BETWEEN
+            self._seen_marker = True
         return spans
 
-    def _take(self, count: int, thinking: bool = False) -> list[Span]:
-        runs = groupby(zip(self._held[:count], self._sources), key=lambda pair: pair[1])
-        spans = [Span("".join(each for each, _ in run), source, thinking) for source, run in runs if source]
-        self._held, self._sources = self._held[count:], self._sources[count:]
+    def _take(self, count: int) -> list[Span]:
+        """Remove the first held characters, and return a span for each run of them from one source."""
+        spans = []
+        start = 0
+        for source, run in groupby(self._sources[:count]):
+            end = start + len(list(run))
+            if source:
+                spans.append(Span(self._held[start:end], source, self.thinking))
+            start = end
+        self._drop(count)
         return spans
+
+    def _drop(self, count: int) -> None:
+        self._held = self._held[count:]
+        self._sources = self._sources[count:]
+
+
+def _names_end_of_thought(stop: str, closing: str) -> bool:
+    """Only such a stop string cuts a thought short. The others are meant for the answer."""
+    return bool(closing) and (closing in stop or stop.strip() in TAG.findall(closing))
+
+
+def _safe_length(text: str, endings: Sequence[str]) -> int:
+    """Return how much of the text comes before anything that could grow into one of the endings."""
+    for index in range(len(text)):
+        if any(ending.startswith(text[index:]) for ending in endings):
+            return index
+    return len(text)

@@ -47,7 +47,7 @@ def starts_a_table(line: str, column: str) -> bool:
 def read_rows(
     lines: Iterator[Line], name: str, column: str, notice: Callable[[str], None], tabs: bool = False
 ) -> Iterator[Row]:
-    """The rows that are not empty. The table must have `column`, or only one column, which stands for it."""
+    """Yield the rows with content. A table without `column` must have just one, which stands for it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_INPUT_BYTES))
     lines, delimiter = _from_header(lines, name, column, notice, tabs)
     records: Iterator[_Record] = (
@@ -80,13 +80,14 @@ def read_rows(
 def _from_header(
     lines: Iterator[Line], name: str, column: str, notice: Callable[[str], None], tabs: bool
 ) -> tuple[Iterator[Line], str]:
-    """The lines from the header on, and their delimiter."""
+    """Return the lines from the header on, and their delimiter."""
     delimiters = "\t" + _DELIMITERS if tabs else _DELIMITERS
     seen: list[Line] = []
     for line in lines:
         if not seen and _is_empty(line):
             continue
-        if not seen and (declared := _DECLARATION.fullmatch(line.text)):
+        declared = None if seen else _DECLARATION.fullmatch(line.text)
+        if declared:
             delimiters = declared[1]
             continue
         delimiter = _delimiter_of_header(line.text, delimiters, column)
@@ -100,13 +101,15 @@ def _from_header(
             break
     first_row = _QUOTED.sub("", "".join(line.text for line in seen)).partition("\n")[0]
     commonest = max(delimiters, key=first_row.count)
-    if commonest not in first_row and (header := _header_below_a_title(seen, delimiters)):
+    if commonest in first_row:
+        return itertools.chain(seen, lines), commonest
+    if header := _header_below_a_title(seen, delimiters):
         raise _missing_column(header, name, column)
-    return itertools.chain(seen, lines), commonest if commonest in first_row else _NO_DELIMITER
+    return itertools.chain(seen, lines), _NO_DELIMITER
 
 
 def _header_below_a_title(lines: list[Line], delimiters: str) -> list[str]:
-    """The headings, if one line is followed by an empty one and then by cells."""
+    """Return the headings, if one line is followed by an empty one and then by cells."""
     if len(lines) < 3 or not _is_empty(lines[1]) or '"' in lines[0].text:
         return []
     text = lines[2].text
@@ -116,7 +119,7 @@ def _header_below_a_title(lines: list[Line], delimiters: str) -> list[str]:
 
 
 def _delimiter_of_header(line: str, delimiters: str, column: str) -> str | None:
-    """The delimiter with which one of this line's cells is `column`, if there is one."""
+    """Return the delimiter with which one of this line's cells is `column`, if there is one."""
     if len(line) > _LONGEST_HEADER:
         return None
     for delimiter in _NO_DELIMITER + delimiters:
@@ -126,7 +129,7 @@ def _delimiter_of_header(line: str, delimiters: str, column: str) -> str | None:
 
 
 def _is_a_title(lines: list[Line], header_width: int, delimiter: str) -> bool:
-    """A title is set off by an empty line, or is narrower than the table."""
+    """Whether these lines are a title: set off by an empty line, or narrower than the table."""
     if sum(line.text.count('"') for line in lines) % 2:  # They end inside a cell.
         return False
     if not lines or _is_empty(lines[-1]):
@@ -181,7 +184,7 @@ class _Feed:
 
 
 def _column_names(header: list[str], name: str, column: str) -> dict[int, str]:
-    """The name of each column that has one, by its index. No two are the same."""
+    """Return the name of each column that has one, by its index. No two are the same."""
     names = {}
     taken = set()
     for index, cell in enumerate(header):

@@ -11,31 +11,32 @@ from functools import cached_property
 from typing import Any
 
 from ..base.errors import SpecdecError
-from .calls import ARGUMENTS, CALL_ID, ID_PATTERN, NAME, CallFormat, learn_call_format, sample_calls
+from . import probes
+from .calls import ID_PATTERN, CallFormat, format_from_description, format_from_samples
 from .delivery import delivered
 from .messages import THOUGHT_KEYS, Message, parts_of, text_of
+from .probes import ASSISTANT_MESSAGE, OTHER, QUESTION, THOUGHT, USER_MESSAGE
 from .repairs import Conversation
 from .sandbox import SandboxedTemplate, TemplateError
 from .tools import Tool
 
-QUESTION, THOUGHT, ANSWER, _OTHER = "Qvxq", "Tvxt", "Avxa", "Ovxo"
-_ASKED: Message = {"role": "user", "content": QUESTION}
-_ANSWERED: Message = {"role": "assistant", "content": ANSWER}
-_PARAMETERS = {
-    "type": "object",
-    "properties": {key: {"type": "string", "description": ""} for key in ARGUMENTS},
-}
-_TOOL = {"type": "function", "function": {"name": NAME, "description": _OTHER, "parameters": _PARAMETERS}}
-_TOOL_VARIABLES = ("tools", "xml_tools")  # the second is in SmolLM3's first template
+_TOOL_VARIABLES = ("tools", "xml_tools")  # SmolLM3's first template reads the second.
 _REASONING = "reasoning_content"
 # llama-server keeps past thoughts by default, and templates have these names for that.
-_KEEP_THOUGHTS = dict.fromkeys(("preserve_reasoning", "preserve_thinking"), True)
-_KEEP_THOUGHTS |= dict.fromkeys(("clear_thinking", "truncate_history_thinking", "drop_thinking"), False)
+_KEEP_THOUGHTS = {
+    "preserve_reasoning": True,
+    "preserve_thinking": True,
+    "clear_thinking": False,
+    "truncate_history_thinking": False,
+    "drop_thinking": False,
+}
 
 
 class ChatTemplate:
     def __init__(self, source: str, bos: str, eos: str) -> None:
-        self.source, self._tokens = source, {"bos_token": bos, "eos_token": eos}
+        self.source = source
+        self._bos = bos
+        self._eos = eos
         self._template = SandboxedTemplate(source)
 
     def render(
@@ -46,7 +47,7 @@ class ChatTemplate:
         calls: CallFormat | None = None,
         thought_length: Callable[[str], int] = lambda answer: 0,
     ) -> str:
-        """The prompt for the assistant's next turn. `calls` is needed for tools and for past calls.
+        """Return the prompt for the assistant's next turn. `calls` is needed for tools and for past calls.
 
         `thought_length` says how much of a past answer's start is a thought, which the template may drop.
         """
@@ -61,7 +62,7 @@ class ChatTemplate:
             if calls:
                 turns = [_with_calls(turn, calls) for turn in turns]
             turns = [self._adapted(turn) for turn in turns]
-            return self._render(turns, think, **self._offering(conversation.tools))
+            return self._render(turns, think, **self._tool_variables(conversation.tools))
 
         return delivered(Conversation(messages, tools, thought_length), render)
 
@@ -76,45 +77,68 @@ class ChatTemplate:
                 )
             shown.add(role)
 
-    def sample(self, answered: bool = False, thought: bool = False) -> str:
-        """What it writes after a question: up to the reply or, if `answered`, through it."""
-        reply = {**_ANSWERED, _REASONING: THOUGHT} if thought else _ANSWERED
-        messages = [self._adapted(each) for each in (_ASKED, reply)[: 1 + answered]]
-        return self._probe(messages, generation_prompt=not answered).partition(QUESTION)[2]
+    def sample_start(self) -> str:
+        """Return what the template writes between a question and the new reply to it."""
+        return self._after_question([USER_MESSAGE], generation_prompt=True)
 
-    def call_format(self, before_end: Callable[[str], str], opening: str, closing: str) -> CallFormat | None:
-        """`before_end` cuts a text at the first token that ends a reply. The others mark a thought."""
-        if not (offering := self._offering([_TOOL])):
+    def sample_reply(self, with_thought: bool = False) -> str:
+        """Return what the template writes after a question when the reply to it is already there."""
+        reply = {**ASSISTANT_MESSAGE, _REASONING: THOUGHT} if with_thought else ASSISTANT_MESSAGE
+        return self._after_question([USER_MESSAGE, reply], generation_prompt=False)
+
+    def call_format(
+        self, cut_at_end: Callable[[str], str], thought_opening: str, thought_closing: str
+    ) -> CallFormat | None:
+        """Return how the model writes tool calls, or None if it writes none with JSON arguments.
+
+        `cut_at_end` cuts a text at the first token that ends a reply.
+        """
+        tools = self._tool_variables([probes.TOOL])
+        if not tools:
             return None
-        offer = self._probe([self._adapted(_ASKED)], **offering)
-        start = offer.partition(QUESTION)[2].rstrip().removesuffix(opening.lstrip()).rstrip()
+        prompt = self._probe([self._adapted(USER_MESSAGE)], **tools)
+        start = prompt.partition(QUESTION)[2].rstrip().removesuffix(thought_opening.lstrip()).rstrip()
 
-        def reply(calls: int) -> str:
-            messages = [self._adapted(each) for each in (_ASKED, sample_calls(calls))]
-            text = self._probe(messages, generation_prompt=False, **offering).partition(QUESTION)[2]
-            if closing and closing in text:  # an empty thought
-                return text.partition(closing)[2]
-            return text.removeprefix(start) if text.startswith(start) else NAME * (NAME in text)
+        def written_calls(count: int) -> str | None:
+            """Return the part of a reply that the model writes, or None if its start cannot be told."""
+            messages = [USER_MESSAGE, probes.message_with_calls(count)]
+            text = self._after_question(messages, generation_prompt=False, **tools)
+            if thought_closing and thought_closing in text:  # The template wrote an empty thought.
+                return text.partition(thought_closing)[2]
+            if text.startswith(start) or probes.TOOL_NAME not in text:
+                return text.removeprefix(start)
+            return None
 
-        return learn_call_format(offer, reply(1), reply(2), before_end)
+        one_call = written_calls(1)
+        if one_call is None:
+            return None
+        if probes.TOOL_NAME not in one_call:
+            return format_from_description(prompt)
+        return format_from_samples(one_call, written_calls(2) or "", cut_at_end)
 
-    def _offering(self, tools: Sequence[Tool]) -> dict[str, Any]:
-        return {self._tool_variable: list(tools)} if tools and self._tool_variable else {}
+    def _tool_variables(self, tools: Sequence[Tool]) -> dict[str, Any]:
+        """Return the variables that offer these tools to the template."""
+        if tools and self._tool_variable_name:
+            return {self._tool_variable_name: list(tools)}
+        return {}
 
     @cached_property
-    def _tool_variable(self) -> str | None:
-        asked = [self._adapted(_ASKED)]
-        return next(
-            (name for name in _TOOL_VARIABLES if _OTHER in self._probe(asked, True, **{name: [_TOOL]})), None
-        )
+    def _tool_variable_name(self) -> str | None:
+        messages = [self._adapted(USER_MESSAGE)]
+        for name in _TOOL_VARIABLES:
+            if OTHER in self._probe(messages, generation_prompt=True, **{name: [probes.TOOL]}):
+                return name
+        return None
 
     def _adapted(self, message: Message) -> Message:
+        """Return the message with its content, and any thought, in a form that the template takes."""
         is_text = isinstance(message["content"], str)
         as_text = self._takes_text if is_text else not self._takes_parts
         adapted = {**message, "content": text_of(message) if as_text else parts_of(message)}
         if message["role"] != "assistant":
             return adapted
-        if not (thought := message.get(_REASONING)):
+        thought = message.get(_REASONING)
+        if not thought:
             return {**adapted, _REASONING: ""} if self._needs_thoughts else adapted
         if self._takes_thoughts_as_parts:
             return {**message, "content": [{"type": "thinking", "thinking": thought}, *parts_of(message)]}
@@ -122,69 +146,80 @@ class ChatTemplate:
 
     @cached_property
     def _takes_text(self) -> bool:
-        return QUESTION in self._probe([_ASKED])
+        return QUESTION in self._probe([USER_MESSAGE])
 
     @cached_property
     def _takes_parts(self) -> bool:
-        parts = [
-            {"type": "text", "text": QUESTION, _OTHER: ""}
-        ]  # the odd key shows if the list is just dumped
-        rendered = self._probe([{**_ASKED, "content": parts}])
-        return QUESTION in rendered and _OTHER not in rendered
-
-    @cached_property
-    def _needs_thoughts(self) -> bool:
-        """Whether it fails on a past answer that has no thought, not even an empty one."""
-        with_thought = {**_ANSWERED, _REASONING: ""}
-        return not self._probe([_ASKED, _ANSWERED, _ASKED]) and bool(
-            self._probe([_ASKED, with_thought, _ASKED])
-        )
+        # The extra key shows up if the template prints the list instead of reading it.
+        parts = [{"type": "text", "text": QUESTION, OTHER: ""}]
+        rendered = self._probe([{**USER_MESSAGE, "content": parts}])
+        return QUESTION in rendered and OTHER not in rendered
 
     @cached_property
     def _takes_thoughts_as_parts(self) -> bool:
-        parts = [{"type": "thinking", "thinking": THOUGHT, _OTHER: ""}, *parts_of(_ANSWERED)]
-        rendered = self._probe(
-            [self._adapted(_ASKED), {**_ANSWERED, "content": parts}], generation_prompt=False
-        )
-        return THOUGHT in rendered and _OTHER not in rendered
+        parts = [{"type": "thinking", "thinking": THOUGHT, OTHER: ""}, *parts_of(ASSISTANT_MESSAGE)]
+        messages = [self._adapted(USER_MESSAGE), {**ASSISTANT_MESSAGE, "content": parts}]
+        rendered = self._probe(messages, generation_prompt=False)
+        return THOUGHT in rendered and OTHER not in rendered
+
+    @cached_property
+    def _needs_thoughts(self) -> bool:
+        """Whether the template fails on a past answer unless that has a thought, if only an empty one."""
+        if self._probe([USER_MESSAGE, ASSISTANT_MESSAGE, USER_MESSAGE]):
+            return False
+        with_thought = {**ASSISTANT_MESSAGE, _REASONING: ""}
+        return bool(self._probe([USER_MESSAGE, with_thought, USER_MESSAGE]))
 
     def _shows_role(self, role: str) -> bool:
-        message = {"role": role, "content": _OTHER, "tool_call_id": CALL_ID}
-        answered = sample_calls(1) if role == "tool" else _ANSWERED
-        rendered = self._probe([self._adapted(turn) for turn in (_ASKED, answered, message)])
-        return _OTHER in rendered and QUESTION in rendered
+        reply = probes.message_with_calls(1) if role == "tool" else ASSISTANT_MESSAGE
+        message = {"role": role, "content": OTHER, "tool_call_id": probes.CALL_ID}
+        rendered = self._probe([self._adapted(turn) for turn in (USER_MESSAGE, reply, message)])
+        return OTHER in rendered and QUESTION in rendered
 
-    def _probe(self, messages: Sequence[Message], generation_prompt: bool = True, **more: Any) -> str:
+    def _after_question(self, messages: Sequence[Message], generation_prompt: bool, **variables: Any) -> str:
+        adapted = [self._adapted(message) for message in messages]
+        return self._probe(adapted, generation_prompt, **variables).partition(QUESTION)[2]
+
+    def _probe(self, messages: Sequence[Message], generation_prompt: bool = True, **variables: Any) -> str:
+        """Render a probe. The result is empty if the template fails on it."""
         try:
-            return self._render(messages, True, generation_prompt, **more)
+            return self._render(messages, think=True, generation_prompt=generation_prompt, **variables)
         except TemplateError:
             return ""
 
     def _render(
-        self, messages: Sequence[Message], think: bool, generation_prompt: bool = True, **more: Any
+        self, messages: Sequence[Message], think: bool, generation_prompt: bool = True, **variables: Any
     ) -> str:
         now = datetime.now()
-        variables: dict[str, Any] = {"datetime": f"{now:%b %d %Y}", "date_string": f"{now:%d %b %Y}"}
-        variables |= {
-            "messages": messages,
-            "add_generation_prompt": generation_prompt,
-            "enable_thinking": think,
-        }
-        return self._template.render(**variables, **self._tokens, **_KEEP_THOUGHTS, **more)
+        return self._template.render(
+            messages=messages,
+            add_generation_prompt=generation_prompt,
+            enable_thinking=think,
+            bos_token=self._bos,
+            eos_token=self._eos,
+            datetime=f"{now:%b %d %Y}",
+            date_string=f"{now:%d %b %Y}",
+            **_KEEP_THOUGHTS,
+            **variables,
+        )
 
 
-def _with_calls(message: Message, form: CallFormat) -> Message:
-    """Past calls and their results, as this template can take them."""
-    calls, adapted = message.get("tool_calls"), dict(message)
-    if calls and form.in_content:
+def _with_calls(message: Message, call_format: CallFormat) -> Message:
+    """Return the message with its past calls, or the id of its call, as the template can take them."""
+    calls = message.get("tool_calls")
+    adapted = dict(message)
+    if calls and call_format.in_content:
         del adapted["tool_calls"]
-        adapted["content"] = f"{text_of(message).rstrip()}\n{form.written(calls)}".lstrip()
-    elif calls and form.has_ids:
+        adapted["content"] = f"{text_of(message).rstrip()}\n{call_format.written(calls)}".lstrip()
+    elif calls and call_format.has_ids:
         adapted["tool_calls"] = [{**call, "id": _short_id(call["id"])} for call in calls]
-    elif message["role"] == "tool" and form.has_ids:
+    elif message["role"] == "tool" and call_format.has_ids:
         adapted["tool_call_id"] = _short_id(str(message.get("tool_call_id", "")))
     return adapted
 
 
-def _short_id(text: str) -> str:
-    return text if re.fullmatch(ID_PATTERN, text) else hashlib.sha256(ascii(text).encode()).hexdigest()[:9]
+def _short_id(call_id: str) -> str:
+    """Return an id that fits `ID_PATTERN`. A call and its result get the same one."""
+    if re.fullmatch(ID_PATTERN, call_id):
+        return call_id
+    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]

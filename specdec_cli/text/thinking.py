@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import takewhile
 
 from .messages import TAG
-from .template import ANSWER, THOUGHT, ChatTemplate
+from .probes import ANSWER, THOUGHT
+from .template import ChatTemplate
+
+_SHORTEST_MARKER = 3  # Two texts may share fewer characters by chance.
 
 
 @dataclass(frozen=True)
@@ -22,27 +24,31 @@ class ReplyFormat:
     restart: str = ""  # starts another message of the same reply
     header: str = ""
     footer: str = ""
-    gap: str = (
-        "\n\n"  # what the template puts between `closing` and the answer, `restart` and `header` included
-    )
+    # What the template puts between `closing` and the answer, including `restart` and `header`.
+    gap: str = "\n\n"
 
     @cached_property
     def channel_marks(self) -> tuple[str, str] | None:
-        """The text before and after the name, where `opening` and `header` differ only in a channel."""
-        shared = takewhile(lambda pair: pair[0] == pair[1], zip(self.opening, self.header))
-        before = "".join(character for character, _ in shared).lstrip()
-        after = TAG.findall(self.header)[-1:]
-        return (before, after[0]) if len(before) > 2 and after and self.opening.endswith(after[0]) else None
+        """The text before and after a channel's name, if `opening` and `header` differ only in that name.
+
+        For `<|channel|>final<|message|>`, these are `<|channel|>` and `<|message|>`.
+        """
+        before = _common_start(self.opening, self.header).lstrip()
+        tags = TAG.findall(self.header)
+        if len(before) >= _SHORTEST_MARKER and tags and self.opening.endswith(tags[-1]):
+            return before, tags[-1]
+        return None
 
     @cached_property
     def markers(self) -> str:
+        """All the markers in one text, in which to look for a token's spelling."""
         return " ".join((self.opening, self.closing, self.restart, self.header, self.footer))
 
     def is_opened_by(self, prompt: str) -> bool:
         return bool(self.opening) and prompt.rstrip().endswith(self.opening.lstrip())
 
     def thought_length(self, answer: str) -> int:
-        """How much of a past answer's start is a thought. A marker anywhere else is only text."""
+        """Return the length of the thought that a past answer begins with. Later markers are only text."""
         if self.restart or not self.closing:
             return 0
         thought, closing, rest = answer.partition(self.closing)
@@ -52,13 +58,13 @@ class ReplyFormat:
         return len(thought + closing) if closing and (is_opened or stands_alone) else 0
 
     def way_to_answer(self, prompt: str) -> str:
-        """What must follow this prompt for the answer to come next, with no thought."""
+        """Return the text that must follow this prompt for the answer to come next, with no thought."""
         if self.is_opened_by(prompt):
             return self.closing + self.gap
         return "" if prompt.rstrip().endswith(self.header.strip()) else self.header
 
 
-# For templates that never write a thought out.
+# These are the usual markers, for templates that never write a past thought out.
 _CONVENTIONS = (
     ReplyFormat("<think>", "</think>"),
     ReplyFormat("[THINK]", "[/THINK]", gap=""),
@@ -76,51 +82,78 @@ _CONVENTIONS = (
 
 
 def learn_format(template: ChatTemplate, is_token: Callable[[str], bool]) -> ReplyFormat:
-    """`is_token` says whether the model has a special token of that spelling."""
-    start, thoughtful = template.sample(), template.sample(answered=True, thought=True)
-    plain = template.sample(answered=True)
-    reply_format = _from_thought(start, thoughtful) or _by_convention(template.source, is_token)
-    before, answered, after = plain.partition(ANSWER)
-    if answered and before.startswith(start) and not (reply_format.header or reply_format.closing in before):
-        header = before.removeprefix(start) if before.removeprefix(start).strip() else ""
+    """Find the model's markers. `is_token` says whether it has a special token of some spelling."""
+    start = template.sample_start()
+    reply_format = _from_thought(start, template.sample_reply(with_thought=True))
+    if reply_format is None:
+        reply_format = _by_convention(template.source, is_token)
+    before_answer, answer, after_answer = template.sample_reply().partition(ANSWER)
+    may_show_header = answer and before_answer.startswith(start) and reply_format.closing not in before_answer
+    header = before_answer.removeprefix(start)
+    if may_show_header and header.strip() and not reply_format.header:
         reply_format = replace(reply_format, header=header, gap=reply_format.gap + header)
-    if TAG.search(reply_format.header):  # an answer that opens with a tag may also close with one
-        return replace(reply_format, footer=after.strip())
+    if TAG.search(reply_format.header):  # An answer that opens with a tag may also close with one.
+        return replace(reply_format, footer=after_answer.strip())
     return reply_format
 
 
 def marks_thoughts(template: ChatTemplate) -> bool:
-    """llama-server turns thinking on only for such a template, whose thoughts it can set apart."""
+    """Whether the template sets thoughts apart. llama-server turns thinking on only for one that does."""
     tags = " ".join(TAG.findall(template.source))
-    return bool(re.search("(?i)think|thought", tags)) or THOUGHT in template.sample(
-        answered=True, thought=True
-    )
+    if re.search("think|thought", tags, re.IGNORECASE):
+        return True
+    return THOUGHT in template.sample_reply(with_thought=True)
 
 
-def _from_thought(start: str, thoughtful: str) -> ReplyFormat | None:
-    """`start` is how a reply begins. `thoughtful` is a whole reply with a thought."""
-    before, _, rest = thoughtful.partition(THOUGHT)
-    between, answered, _ = rest.partition(ANSWER)
-    if not (answered and between.strip()):
+def _from_thought(start: str, reply: str) -> ReplyFormat | None:
+    """Read the markers off a sample reply with a thought. `start` is how the template begins a new reply."""
+    before_thought, _, rest = reply.partition(THOUGHT)
+    between, answer, _ = rest.partition(ANSWER)
+    if not answer or not between.strip():
         return None
-    closing = next(iter(TAG.findall(between)), between.strip())
-    opening = before.removeprefix(start).rstrip() if before.startswith(start) else ""
-    if not opening:  # the template opens the thought itself
-        opened = start if start.startswith(before) and closing not in start[len(before) :] else before
-        last_line = opened.strip().rpartition("\n")[2]
-        opening = next((tag for tag in TAG.findall(last_line)[-1:] if last_line.endswith(tag)), last_line)
+    tags = TAG.findall(between)
+    closing = tags[0] if tags else between.strip()
     gap = between.partition(closing)[2]
-    marks = gap.strip()
-    restart = next(
-        (marks[:end] for end in range(len(marks), 2, -1) if start.rstrip().endswith(marks[:end])), ""
-    )
-    return ReplyFormat(opening, closing, restart, marks.removeprefix(restart), gap=gap)
+    restart = _restart_in(gap.strip(), start)
+    header = gap.strip().removeprefix(restart)
+    return ReplyFormat(_opening(start, before_thought, closing), closing, restart, header, gap=gap)
+
+
+def _opening(start: str, before_thought: str, closing: str) -> str:
+    """Return the marker that opens a thought, whether the model writes it or the template does."""
+    if before_thought.startswith(start):
+        written_by_model = before_thought.removeprefix(start).rstrip()
+        if written_by_model:
+            return written_by_model
+    start_opens_it = start.startswith(before_thought) and closing not in start.removeprefix(before_thought)
+    opened = start if start_opens_it else before_thought
+    last_line = opened.strip().rpartition("\n")[2]
+    tags: list[str] = TAG.findall(last_line)
+    return tags[-1] if tags and last_line.endswith(tags[-1]) else last_line
+
+
+def _restart_in(gap: str, start: str) -> str:
+    """Return the longest beginning of the gap that also ends `start`, and so begins a new message."""
+    for length in range(len(gap), _SHORTEST_MARKER - 1, -1):
+        if start.rstrip().endswith(gap[:length]):
+            return gap[:length]
+    return ""
 
 
 def _by_convention(source: str, is_token: Callable[[str], bool]) -> ReplyFormat:
-    """The pair of markers that the template mentions or, failing that, that the vocabulary has."""
-    for is_known in (source.__contains__, is_token):
-        for convention in _CONVENTIONS:
-            if is_known(TAG.findall(convention.opening)[0]):
-                return convention
+    """Return the usual markers that the template mentions or, failing that, that the vocabulary has."""
+    by_first_tag = {TAG.findall(convention.opening)[0]: convention for convention in _CONVENTIONS}
+    for tag, convention in by_first_tag.items():
+        if tag in source:
+            return convention
+    for tag, convention in by_first_tag.items():
+        if is_token(tag):
+            return convention
     return _CONVENTIONS[0]
+
+
+def _common_start(first: str, second: str) -> str:
+    length = 0
+    while length < min(len(first), len(second)) and first[length] == second[length]:
+        length += 1
+    return first[:length]
