@@ -8,7 +8,7 @@ import pytest
 
 from specdec_cli.base.errors import SpecdecError
 from specdec_cli.base.wording import Option
-from specdec_cli.cli.arguments.flags import as_flag, error_message
+from specdec_cli.cli.error_wording import as_flag, error_message
 
 
 @pytest.fixture
@@ -97,6 +97,22 @@ def test_an_option_that_another_would_cancel_is_refused(specdec, monkeypatch, co
     monkeypatch.setenv("SPECDEC_TARGET", counter)
     flags = [word for word in line.split() if word.startswith("--")]
     assert specdec(*line.split()).fails_with(*flags, status=2)
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        ("run Go --gpu-layers 5", "llama.cpp finds no GPU"),
+        ("run Go --json --view markdown", "--view is not used"),
+        ("verify --temp 0 --seeds 3", "--seeds is not used"),
+    ],
+)
+def test_an_option_that_cannot_be_used_is_named(specdec, monkeypatch, counter, line, warning):
+    monkeypatch.setattr("specdec_cli.loading.fitting.find_devices", lambda _: [])
+    arguments = [*line.split(), "-m", counter, "-n", 4, "--quiet"]
+    assert specdec(*arguments).err.count(warning) == 1
+    without_it = [*line.split()[:-2], "-m", counter, "-n", 4, "--quiet"]
+    assert warning not in specdec(*without_it).err
 
 
 @pytest.mark.parametrize("prompt", ["Solve $$x^2$$", "100%%", "%HOME%", "$HOME", "~", "~/a", "*", "[ab].tx?"])

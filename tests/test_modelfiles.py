@@ -1,6 +1,7 @@
 """Ollama's models: a Modelfile gives defaults, and whatever in it is not used is named."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -78,8 +79,10 @@ def test_parameters_are_defaults_below_options(create):
     name = create(params=parameters | {"num_ctx": 300, "num_predict": 6, "stop": ["$"]})
     with open_session(name) as session:
         assert session.target.limit == 300
-        assert session.sampling(Request()) == Sampling(0, 7, 0.5, 0.1, 1.01, 0.2, 0.3, -1)
-        assert session.sampling(Request(temp=2, top_k=0)) == Sampling(2, 0, 0.5, 0.1, 1.01, 0.2, 0.3, -1)
+        penalties = {"repeat_penalty": 1.01, "presence_penalty": 0.2, "frequency_penalty": 0.3}
+        expected = Sampling(temp=0, top_k=7, top_p=0.5, min_p=0.1, penalty_last_n=-1, **penalties)
+        assert session.sampling(Request()) == expected
+        assert session.sampling(Request(temp=2, top_k=0)) == replace(expected, temp=2, top_k=0)
         assert [reply.text for reply in session.batch(["a", "b"])] == ['!"#'] * 2
         assert session.generate("Go", stop="z").wait().text == '!"#$%&'
         assert session.generate("Go", stop="z", max_tokens=8).wait().text == CYCLE[:8].decode()

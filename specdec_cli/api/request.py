@@ -3,69 +3,72 @@
 import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
 from ..base.errors import SpecdecError
-from ..base.limits import check_numbers
-from ..base.wording import Option
+from ..base.limits import LARGEST_SEED
+from ..base.options import declarations, option
+from ..base.values import SWITCH, TEXT, OfType, Range
+from ..engine.generation import GenerationOptions
 from ..engine.sampling import Sampling
 from ..models.modelfile import Modelfile
 from ..text.messages import Message, checked_messages, text_of
 from ..text.tools import AUTO, NONE, Tool, checked_choice, checked_tools
 
-_GGUF_KEYS = {"repeat_penalty": "penalty_repeat"}  # where a GGUF's name differs from ours
 _SYSTEM_ROLES = ("system", "developer")
 
 
-@dataclass(frozen=True)
-class Request:
-    """docs/python.md describes the fields. None stands for the default."""
+class _Stops:
+    kind = tuple
 
-    prompt: str | Sequence[Message] = ""
-    system: str | None = None
-    raw: bool = False
-    think: bool | None = None
-    chat_template: str | None = None
-    max_tokens: int | None = None
-    stop: Sequence[str] = ()
-    seed: int | None = None
-    reply_number: int = 0
-    schema: Any = None
-    grammar: str | None = None
+    def check(self, name: str, value: Any) -> tuple[str, ...]:
+        is_several = isinstance(value, Iterable) and not isinstance(value, str)
+        stops = tuple(value) if is_several else (value,)
+        if not all(isinstance(stop, str) for stop in stops):
+            raise SpecdecError("stop must be text, or a list of texts")
+        if "" in stops:
+            raise SpecdecError("a stop string cannot be empty")
+        return stops
+
+
+class _CheckedTools(tuple[Tool, ...]):
+    """A copy of a request takes these over without checking them again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request(GenerationOptions):
+    """A prompt with its options, which docs/python.md describes. None stands for the default."""
+
+    prompt: str | Sequence[Message] = field(default="", kw_only=False)
+    system: str | None = option(TEXT)
+    raw: bool = option(SWITCH, default=False)
+    think: bool | None = option(SWITCH)
+    chat_template: str | None = option(TEXT)
+    stop: Sequence[str] = option(_Stops(), default=())
+    reply_number: int = option(Range(int, 0, LARGEST_SEED), default=0)
+    schema: Any = None  # It is checked when it is compiled.
+    grammar: str | None = option(TEXT)
     tools: Sequence[Tool] = ()
     tool_choice: str | Tool = AUTO
-    parallel_tool_calls: bool = True
-    logprobs: int | None = None
-    relaxed: float | None = None
-    prompt_cache: str | os.PathLike[str] | None = None
-    temp: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    penalty_last_n: int | None = None
+    parallel_tool_calls: bool = option(SWITCH, default=True)
+    logprobs: int | None = option(Range(int, 0, 20))
+    prompt_cache: str | os.PathLike[str] | None = option(OfType(str | os.PathLike, "a path"))
+
+    @classmethod
+    def checked(cls, **given: Any) -> dict[str, Any]:
+        kept = super().checked(**given)
+        if not isinstance(kept.get("prompt", ""), str):
+            kept["prompt"] = checked_messages(kept["prompt"])
+        if not isinstance(kept.get("tools"), _CheckedTools):
+            kept["tools"] = _CheckedTools(checked_tools(kept.get("tools", ())))
+        kept["tool_choice"] = checked_choice(kept.get("tool_choice", AUTO), kept["tools"])
+        return kept
 
     def __post_init__(self) -> None:
-        check_numbers(self)
-        for name in ("system", "chat_template", "grammar"):
-            if not isinstance(value := getattr(self, name), str | None):
-                raise SpecdecError(t"{Option(name)} must be text, not {type(value).__name__}")
-        for name in ("raw", "think", "parallel_tool_calls"):
-            if (value := getattr(self, name)) not in (None, True, False):
-                raise SpecdecError(t"{Option(name)} must be True or False, not {value!r:.40}")
-        if not isinstance(self.prompt_cache, str | os.PathLike | None):
-            raise SpecdecError(t"{Option('prompt_cache')} must be a path, not {self.prompt_cache!r:.40}")
-        vars(self)["stop"] = _checked_stops(self.stop)
-        vars(self)["tools"] = tools = checked_tools(self.tools)
-        vars(self)["tool_choice"] = checked_choice(self.tool_choice, tools)
-        if self.raw and tools:
+        if self.raw and self.tools:
             raise SpecdecError("a raw prompt goes through no chat template, so it cannot offer tools")
-        if not isinstance(self.prompt, str):
-            vars(self)["prompt"] = checked_messages(self.prompt)
         if self.schema is not None and self.grammar is not None:
             raise SpecdecError("give a schema or a grammar, not both")
         if self.raw and (self.system or not isinstance(self.prompt, str)):
@@ -121,14 +124,18 @@ class Request:
         return replace(self, system=None, prompt=[*opening, *turns[1:]])
 
     def sampling(self, metadata: Mapping[str, Any]) -> Sampling:
-        """llama.cpp's defaults, then those in a GGUF's metadata, then what was asked for."""
-        sampling = Sampling()
-        for name in vars(Sampling()):
-            if (suggested := metadata.get(f"general.sampling.{_GGUF_KEYS.get(name, name)}")) is not None:
+        """An option that was left open is as the GGUF's metadata suggests, or else llama.cpp's default."""
+        values = {}
+        for name, declared in declarations(Sampling).items():
+            asked = getattr(self, name)
+            suggested = metadata.get(f"general.sampling.{declared.gguf or name}")
+            if asked is not None:
+                values[name] = asked
+            elif suggested is not None:
                 with contextlib.suppress(SpecdecError, TypeError, ValueError):  # no number, or out of range
-                    sampling = replace(sampling, **{name: float(f"{suggested:g}")})  # type: ignore[arg-type]
-        asked = {name: getattr(self, name) for name in vars(sampling)}
-        return replace(sampling, **{name: value for name, value in asked.items() if value is not None})
+                    # The file has 32-bit floats, in which 0.95 has become 0.949999988.
+                    values[name] = declared.takes.check(name, float(f"{suggested:g}"))
+        return Sampling(**values)
 
 
 def _joined_by_role(messages: Sequence[Message]) -> list[Message]:
@@ -141,14 +148,3 @@ def _joined_by_role(messages: Sequence[Message]) -> list[Message]:
         else:
             joined.append(message)
     return joined
-
-
-def _checked_stops(stop: object) -> tuple[str, ...]:
-    stops = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
-    if stop is None:
-        return ()
-    if not all(isinstance(each, str) for each in stops):
-        raise SpecdecError("stop must be text, or a list of texts")
-    if not all(stops):
-        raise SpecdecError("a stop string cannot be empty")
-    return stops

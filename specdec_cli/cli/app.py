@@ -1,14 +1,13 @@
-"""The entry point. It imports next to nothing until Ctrl-C is in hand."""
+"""The entry point. It imports next to nothing until its handler for Ctrl-C is in place."""
 
 import gc
 import os
 import signal
 import sys
 
+from .interrupt import INTERRUPTED, exit_at_once
 lazy from .status import exit_status
 lazy from .terminal.streams import prepare_streams
-
-INTERRUPTED = 130
 
 
 def main() -> None:
@@ -28,8 +27,3 @@ def _restart_in_utf8_mode() -> None:
     """Arguments, variables and paths are UTF-8 in every locale. Python fixes their encoding as it starts."""
     os.environ["PYTHONUTF8"] = "1"  # for the processes that we start
     os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
-
-
-def exit_at_once(*_: object) -> None:
-    """Ctrl-C's handler while there is nothing to clean up. An import would garble or swallow an exception."""
-    os._exit(INTERRUPTED)

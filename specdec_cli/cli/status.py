@@ -7,9 +7,9 @@ import sys
 import typer
 
 from ..base.errors import SpecdecError
-from .app import INTERRUPTED
-from .arguments.flags import error_message
-from .commands.declarations import app
+from .error_wording import error_message
+from .interrupt import INTERRUPTED
+from .program import program
 from .terminal.safe import one_line
 
 FAILURE = 1
@@ -21,12 +21,12 @@ def exit_status() -> int:
     try:
         try:
             # On Windows, Typer would expand `$`, `%`, `~` and `*` in a prompt.
-            return int(app(prog_name="specdec", standalone_mode=False, windows_expand_args=False) or 0)
+            return int(program(prog_name="specdec", standalone_mode=False, windows_expand_args=False) or 0)
         finally:
             sys.stdout.flush()
     except KeyboardInterrupt, typer.Abort:
         return INTERRUPTED
-    except BrokenPipeError:  # stdout's, since stderr and traces deal with their own
+    except BrokenPipeError:  # It is stdout's pipe, since stderr and traces deal with their own.
         _discard_stdout()
         return 0
     except SystemExit as ending:
@@ -56,6 +56,6 @@ def _fail(message: str, status: int = FAILURE) -> int:
 
 
 def _discard_stdout() -> None:
-    """Or Python would try to flush it at exit, and complain."""
+    """Otherwise Python would try to flush it at exit, and complain."""
     with contextlib.suppress(OSError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

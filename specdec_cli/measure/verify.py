@@ -102,7 +102,7 @@ def verify(
             greedy = replace(request, prompt=cases[0].prompt, temp=0.0, max_tokens=MAX_WIDTH, relaxed=None)
             text, answer = plain.encode(greedy).tokens, plain.submit(greedy).wait().token_ids[:-1]
         logits = _logits_along(target, text, answer)
-        never_greedy = replace(sampling, temp=sampling.temp or Sampling.temp)
+        never_greedy = replace(sampling, temp=sampling.temp or Sampling().temp)
         distribution = check_distribution(logits, text, answer, never_greedy)
         if target.profile.kernels != STOCK:
             with load(target.file, replace(setup, kernels=STOCK), reporter) as stock:

@@ -46,7 +46,8 @@ class ParsingCommand(TyperCommand):
 
     def _unknown_word(self, word: str) -> str:
         flags = [flag for option in self.params for flag in option.opts if flag.startswith("-")]
-        if similar := difflib.get_close_matches(word, flags, n=1, cutoff=0.8):
+        similar = difflib.get_close_matches(word, flags, n=1, cutoff=0.8)
+        if similar:
             return f"No such option: {word} (Possible options: {similar[0]})"
         return f"No such option: {word:.60}; put -- before a prompt that begins with a dash"
 
@@ -100,6 +101,7 @@ def _problem(error: ValidationError) -> str:
     detail = error.errors()[0]
     if detail["type"] == "value_error":  # Typer's own words, which list the choices
         return str(detail["ctx"]["error"])
-    if expected := _EXPECTED.get(detail["type"].removesuffix("_parsing")):
+    expected = _EXPECTED.get(detail["type"].removesuffix("_parsing"))
+    if expected:
         return f"{detail['input']!r:.60} is not {expected}"
     return f"{detail['input']!r:.60}: {detail['msg']}"

@@ -10,13 +10,21 @@ from typing import Any, NamedTuple
 import platformdirs
 
 from ...base.errors import SpecdecError
+from ...base.options import Options, declarations, other_names
+from ...engine.generation import GenerationOptions
+from ...llama.setup_options import SetupOptions
 from ...text.reading import read_file
 
-# Nothing that keeps a user's text on disk or makes the output lossy can be a default.
-_FOR_ALL = ("target", "draft", "kernels", "ctx", "threads", "gpu_layers", "rpc", "quiet")
+
+def _settings_among(options: type[Options]) -> list[str]:
+    return [name for name, declared in declarations(options).items() if declared.can_be_setting]
+
+
+# An option that keeps a user's text on disk, or lets guesses change the text, cannot be a setting.
+_FOR_ALL = ("target", "draft", "quiet", *_settings_among(SetupOptions))
 _FOR_GENERATING = (
-    *("system", "chat_template", "max_tokens", "stop", "seed", "no_think", "view", "parallel"),
-    *("temp", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),
+    *("system", "chat_template", "stop", "no_think", "view", "parallel"),
+    *_settings_among(GenerationOptions),
 )
 _FOR_SERVING = ("host", "port", "api_key", "allow_host", "allow_origin", "cache_ram")
 _KEYS = (*_FOR_ALL, *_FOR_GENERATING, *_FOR_SERVING)
@@ -27,7 +35,7 @@ _KEYS_OF_TABLE = {
 }
 _MEASURING = ("bench", "verify", "inspect")
 _PATHS = ("target", "draft", "chat_template")
-_ALIASES = {"model": "target", "temperature": "temp"}
+_ALIASES = {"model": "target"} | other_names(GenerationOptions) | other_names(SetupOptions)
 _PREFIX = "SPECDEC_"
 _OTHER_VARIABLES = ("cache", "config", "isa")  # These are read elsewhere, and are not options.
 
@@ -48,7 +56,10 @@ def settings_path() -> Path:
 
 
 def read_settings(command: str, options: Collection[str]) -> Settings:
-    """Those of this command's options that have one. Measuring keeps its own sampling, to stay comparable."""
+    """Return the settings for a command's options.
+
+    A command that measures takes options for generating only from its own table, so that results compare.
+    """
     warnings = _unknown_variables()
     if command not in _KEYS_OF_TABLE:
         return Settings({}, warnings)
@@ -61,7 +72,8 @@ def read_settings(command: str, options: Collection[str]) -> Settings:
             warnings.append(f"{setting.origin} is not used, as {command} has no such option.")
     for key in shared:
         name = _variable(key)
-        if value := os.environ.get(name):
+        value = os.environ.get(name)
+        if value:
             settings[key] = Setting(value, name)
     return Settings({key: setting for key, setting in settings.items() if key in options}, warnings)
 
@@ -71,7 +83,7 @@ def _variable(key: str) -> str:
 
 
 def _unknown_variables() -> list[str]:
-    """They are not refused, since a user's script or a container's runtime may have set them for itself."""
+    """Return a warning for each. They are not refused, since a script may have set them for itself."""
     keys = (*_KEYS, *_OTHER_VARIABLES)
     known = {_variable(key) for key in keys}
     warnings = []
@@ -136,6 +148,7 @@ def _checked(path: Path, table: dict[str, Any], command: str | None) -> dict[str
             raise SpecdecError(f"{origin}: it is the same setting as {first}; leave one of the two out")
         if key in _PATHS and isinstance(value, str):
             beside = path.parent / os.path.expanduser(value)  # noqa: PTH111, since Path's own may raise
-            value = str(beside) if key == "chat_template" or beside.is_file() else value
+            if key == "chat_template" or beside.is_file():  # A model may also be a name.
+                value = str(beside)
         settings[key] = Setting(value, origin)
     return settings

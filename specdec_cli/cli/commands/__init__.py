@@ -1,1 +1,1 @@
-"""One module for each command."""
+"""Each command's options and help. Its work is in `actions`, which loads lazily to keep `--help` quick."""

@@ -1,108 +1,66 @@
 """`specdec run`."""
 
-import sys
-from dataclasses import replace
-from pathlib import Path
-from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Annotated
 
-from ...api.prompting import Prompter
-from ...api.request import Request
-from ...api.session import open_session
-from ...base.errors import DeviceLost, EmptyPrompt
-from ...llama.binding.model import open_tokenizer
-from ...loading.finding import find_files
-from ...models.discovery import places_named
-from ...text.messages import text_of
-from ...text.reading import joined, read_argument, read_file, read_stream
-from ..arguments.options import Machine, Watching
-from ..conversation import Conversation
-from ..terminal import stdin
-from ..terminal.console import print_json, reporting
-from ..terminal.live import show_reply
-from ..terminal.safe import printable
-from ..terminal.summary import print_summary, print_warnings, reply_record
-from ..trace import open_trace
+import typer
 
-_BYTES_A_TOKEN, _ANSWER_TOKENS = 3, 2048  # to plan for, before there is a tokenizer
+from ..arguments import options
+from ..arguments.generation import Generation
+from ..arguments.kinds import switch
+lazy from ..actions import run as action
+lazy from ..conversation import Conversation
+lazy from ..terminal.console import warn
+lazy from ..trace import check_outputs
 
-
-class Gathered(NamedTuple):
-    prompt: str
-    piped_lines: int
-
-
-def is_a_model(word: str) -> bool:
-    """Hands that know Ollama put the model first, which would make its name a part of the prompt."""
-    return bool(places_named(word)) or (word.lower().endswith(".gguf") and Path(word).is_file())
-
-
-def asking(options: Request, text: str, conversation: Conversation) -> Request:
-    return conversation.request(options, text) if conversation.file else replace(options, prompt=text)
-
-
-def gather_prompt(prompt: str, files: list[Path], no_stdin: bool, raw: bool) -> Gathered:
-    parts, piped = (
-        [*(read_file(file, raw) for file in files), read_argument(prompt, "the prompt", raw)],
-        "",
-    )
-    if not no_stdin and stdin.is_piped():
-        with stdin.announcing_a_wait(
-            "Waiting for stdin to end; pass --no-stdin if it is not meant for the prompt."
-        ):
-            piped = read_stream(sys.stdin.buffer, "the piped input", raw)
-    if not (text := joined([piped, *parts[:-1]], parts[-1], raw)):
-        raise EmptyPrompt("the prompt is empty")
-    return Gathered(text, len(piped.splitlines()))
-
-
-def show_prompt(target: str | None, request: Request, machine: Machine, as_json: bool) -> None:
-    with reporting(machine.verbose) as reporter:
-        file, _ = find_files(target, [], reporter, speculate=False)
-        with open_tokenizer(file.shards) as tokenizer:
-            prompt = Prompter(file, tokenizer, machine.ctx or file.default_context).encode(request)
-    if as_json:
-        print_json({"prompt": prompt.text, "token_ids": prompt.tokens})
-    elif sys.stdout.isatty():
-        print(printable(prompt.text))
-    else:
-        sys.stdout.write(prompt.text)
+_Words = Annotated[
+    list[str] | None,
+    typer.Argument(help="What to ask. It comes after any piped input or file.", metavar="PROMPT"),
+]
+_NoStdin = Annotated[bool, switch("--no-stdin", "Do not read piped input.")]
+_ShowPrompt = Annotated[
+    bool, switch("--show-prompt", "Print the text that the model would be given, and stop.")
+]
 
 
 def run(
-    options: Request,
-    text: str,
-    piped_lines: int,
-    conversation: Conversation,
-    models: tuple[str | None, str | None],
-    plain: bool,
-    watching: Watching,
-    machine: Machine,
-    as_json: bool,
+    words: _Words = None,
+    *,
+    prompt: options.PromptOption = None,
+    target: options.Target = None,
+    draft: options.Draft = None,
+    plain: options.Plain = False,
+    files: options.Files = None,
+    no_stdin: _NoStdin = False,
+    raw: options.Raw = False,
+    session: options.SessionPath = None,
+    prompt_cache: options.PromptCachePath = None,
+    show_prompt: _ShowPrompt = False,
+    generation: Generation,
+    watching: options.Watching,
+    machine: options.Machine,
+    as_json: options.AsJson = False,
 ) -> None:
-    started, request = perf_counter(), asking(options, text, conversation)
-    size = sum(len(text_of(each).encode(errors="replace")) for each in request.messages)
-    setup: dict[str, Any] = machine.setup() | {
-        "expected_tokens": size // _BYTES_A_TOKEN + (options.max_tokens or _ANSWER_TOKENS)
-    }
-    with (
-        reporting(machine.verbose) as reporter,
-        open_session(*models, plain=plain, reporter=reporter, **setup) as session,
-    ):
-        reply = session.submit(request)
-        load_seconds = perf_counter() - started
-        with open_trace(watching.trace) as trace:
-            try:
-                show_reply(session, reply, reporter, watching, trace, answer=not as_json)
-                if as_json:
-                    print_json(reply_record(session, reply, load_seconds))
-            except DeviceLost:
-                if as_json and reply.token_ids:
-                    print_json(reply_record(session, reply, load_seconds))
-                raise
-            finally:
-                if conversation.file and reply.text:  # an answer that was stopped stays as far as it got
-                    conversation.add(text, reply.text, options.system)
-            (print_warnings if as_json else print_summary)(session, reply, piped_lines)
-        if reply.misfit:
-            raise reply.misfit
+    """Answer one prompt.
+
+    \b
+    specdec run -m llama3.1:8b --draft llama3.2:1b "Why is the sky blue?"
+    git diff | specdec run "Write a commit message"
+
+    The target is the model that answers. The draft is a small model that guesses its next tokens, which are
+    words or pieces of words. The target keeps only the guesses that it would have written anyway.
+    """
+    check_outputs(watching.trace, [session, prompt_cache], [*(files or ()), *generation.files])
+    if raw and session:
+        raise typer.BadParameter("a raw prompt has no roles, so it cannot join a --session")
+    # Ollama takes the model as its first argument, so people type it here too.
+    if words and len(words) > 1 and action.is_a_model(words[0]):
+        raise typer.BadParameter(f"{words[0]} is a model; put -m before it, or quote the whole prompt")
+    if as_json and watching.view:
+        warn("--view is not used, as --json prints the answer as data.")
+    request = generation.request(raw, prompt_cache)
+    conversation = Conversation(session)
+    gathered = action.gather_prompt(options.typed_prompt(words, prompt), files or [], no_stdin, raw)
+    if show_prompt:
+        action.show_prompt(target, action.with_prompt(request, gathered.text, conversation), machine, as_json)
+    else:
+        action.run(request, gathered, conversation, (target, draft), plain, watching, machine, as_json)

@@ -1,44 +1,41 @@
 """`specdec serve`."""
 
-import signal
-import sys
+from typing import Annotated
 
-from ...api.request import Request
-from ...api.session import open_session
-from ...models.discovery import name_of
-from ...server.guard import Access
-from ...server.log import Log
-from ...server.patterns import allowed_hosts, allowed_origins
-from ...server.running import run_server
-from ..arguments.flags import as_flag
-from ..arguments.options import Listening, Machine
-from ..terminal.console import reporting
+from ...base.limits import LIMITS
+from ..arguments import options
+from ..arguments.generation import Generation
+from ..arguments.kinds import number
+from ..arguments.listening import Listening
+lazy from ..actions import serve as action
+
+_CacheRam = Annotated[
+    int | None,
+    number(
+        LIMITS["cache_ram"],
+        "Keep recent conversations in this many MiB, so that they need not be read again. "
+        "Default: 2048, if memory allows.",
+    ),
+]
 
 
 def serve(
-    models: tuple[str | None, str | None],
-    plain: bool,
+    *,
+    target: options.Target = None,
+    draft: options.Draft = None,
+    plain: options.Plain = False,
     listening: Listening,
-    parallel: int | None,
-    cache_mib: int | None,
-    defaults: Request,
-    machine: Machine,
+    parallel: options.Parallel = None,
+    cache_ram: _CacheRam = None,
+    generation: Generation,
+    machine: options.Machine,
 ) -> None:
-    access = Access(
-        listening.host,
-        (listening.api_key or "").strip(),
-        allowed_hosts(listening.allow_host or ()),
-        allowed_origins(listening.allow_origin or ()),
-    )
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while loading; the server has its own handler
-    with (
-        access.listen(listening.port) as listener,
-        reporting(machine.verbose) as reporter,
-        open_session(*models, plain=plain, reporter=reporter, **machine.setup()) as session,
-    ):
-        file = session.target.file
-        defaults = defaults.with_options_of(file.modelfile)
-        name = name_of(file)
-        if name == str(file.path):  # No client should learn a path.
-            name = file.path.name
-        run_server(session, name, listener, access, defaults, parallel, cache_mib, Log(reporter, as_flag))
+    """Keep a model loaded, and answer OpenAI's API.
+
+    \b
+    specdec serve -m llama3.1:8b
+
+    Then point a client at http://127.0.0.1:8080/v1. Options such as --temp apply to each request that does
+    not set its own.
+    """
+    action.serve((target, draft), plain, listening, parallel, cache_ram, generation.request(), machine)

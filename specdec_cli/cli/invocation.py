@@ -5,19 +5,19 @@ from typing import Any
 
 import typer
 
-from ...base.errors import SpecdecError
-from .flags import as_flag
-from .parsing import ParsingCommand, overruled_values, takes_text
-lazy from ..terminal import console
-lazy from .settings import Setting, read_settings
+from ..base.errors import SpecdecError
+from .arguments.parsing import ParsingCommand, overruled_values, takes_text
+from .error_wording import as_flag
+lazy from .arguments.settings import Setting, read_settings
+lazy from .terminal import console
 
 
-class Command(ParsingCommand):
+class CommandWithSettings(ParsingCommand):
     def invoke(self, ctx: Any) -> Any:
         options = {option.name: option for option in self.params}
         found, warnings = read_settings(self.name or "", options)
         for warning in warnings:
-            console.say(warning, "yellow")
+            console.warn(warning)
         settings = {name: setting for name, setting in found.items() if _takes_a_setting(ctx, name)}
         for name, setting in settings.items():
             ctx.params[name] = _parsed(ctx, options[name], setting)
@@ -27,27 +27,38 @@ class Command(ParsingCommand):
         try:
             return super().invoke(ctx)
         except SpecdecError as error:
-            for model in filter(None, map(settings.get, ("target", "draft"))):
-                if str(error).startswith(str(model.value).partition(":")[0]):
-                    raise SpecdecError(f"{model.origin}: {error.worded(as_flag)}") from None
+            origin = _origin_of_model(error, settings)
+            if origin:
+                raise SpecdecError(f"{origin}: {error.worded(as_flag)}") from None
             raise
 
 
+def _origin_of_model(error: SpecdecError, settings: dict[str, Setting]) -> str | None:
+    """If the error is about a model that the user did not type, return where that model was set."""
+    for name in ("target", "draft"):
+        if name in settings:
+            without_tag = str(settings[name].value).partition(":")[0]
+            if str(error).startswith(without_tag):
+                return settings[name].origin
+    return None
+
+
 def _takes_a_setting(ctx: Any, name: str) -> bool:
-    """Not if the option was typed, or if something typed stands against it."""
+    """A setting counts unless its option was typed, or something typed stands against it."""
     given = ctx.params.get
-    going_on = given("session") and Path(given("session")).exists()  # with its own system message
+    # A conversation that goes on has its own system message.
+    going_on = given("session") and Path(given("session")).exists()
     overruled = {
         "system": given("raw") or going_on,
         "chat_template": given("raw"),
         "no_think": given("think") or given("raw"),
-        "view": given("explain"),
+        "view": given("explain") or given("as_json"),
     }
     return ctx.get_parameter_source(name).name == "DEFAULT" and not overruled.get(name)
 
 
 def _parsed(ctx: Any, option: Any, setting: Setting) -> Any:
-    """As if it had been typed."""
+    """Convert and check a setting as if it had been typed."""
     values = setting.value if option.multiple and isinstance(setting.value, list) else [setting.value]
     try:
         texts = [_as_typed(option, value) for value in values]
