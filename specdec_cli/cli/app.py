@@ -7,7 +7,7 @@ import sys
 
 from .interrupt import INTERRUPTED, exit_at_once
 lazy from .status import exit_status
-lazy from .terminal.streams import prepare_streams
+lazy from .streams import prepare_streams
 
 
 def main() -> None:

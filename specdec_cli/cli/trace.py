@@ -13,7 +13,7 @@ from ..base.errors import SpecdecError
 from ..base.json_text import to_json
 from ..base.lines import is_regular_file, write_line
 from ..base.locks import try_lock
-from .terminal.streams import is_same_file
+from .streams import is_same_file
 lazy from ..engine.rounds import Round
 lazy from ..llama.binding.tokenizer import Tokenizer
 
