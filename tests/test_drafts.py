@@ -8,7 +8,7 @@ from tiny_models import CYCLE, write_model
 from specdec_cli import open_session
 from specdec_cli.base.errors import CheckKilled, SpecdecError
 from specdec_cli.llama.first_use.profile import Profile
-from specdec_cli.loading import pair as loading
+from specdec_cli.loading import preparing
 from specdec_cli.models import choice
 from specdec_cli.models.file import read_model_file
 
@@ -111,7 +111,7 @@ def test_a_chosen_draft_that_does_not_run_costs_only_a_notice(specdec, folder, e
 
 
 def run_while_the_siblings_check_fails(specdec, folder, monkeypatch, error):
-    load_profile = loading.load_profile
+    load_profile = preparing.load_profile
 
     def failing(probe, *arguments):
         if probe.shards[0].endswith("sibling.gguf"):
@@ -119,7 +119,7 @@ def run_while_the_siblings_check_fails(specdec, folder, monkeypatch, error):
         return load_profile(probe, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(loading, "load_profile", failing)
+        patch.setattr(preparing, "load_profile", failing)
         result = specdec("run", "-m", folder / "target.gguf", "Go")
     assert result.out == COUNT + "\n"
     return result

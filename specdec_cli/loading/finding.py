@@ -1,4 +1,4 @@
-"""From what a user named, or left out, to the files of a target and its draft."""
+"""Finding the files of a target and its draft, from what a user named or left out."""
 
 import os
 import shlex
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..base.errors import SpecdecError
 from ..base.reporting import Reporter
+from ..base.wording import Option
 from ..models.choice import choose_draft, forgive_drafts, is_worth_a_draft
 from ..models.discovery import name_of
 from ..models.file import ModelFile
@@ -21,19 +22,21 @@ NO_DRAFT = "none"
 
 class Draft(NamedTuple):
     file: ModelFile
-    chosen: bool = False  # by us, so that its failure is no error
+    chosen: bool = False  # Whether we chose it unasked. If so, its failure is only a notice.
 
 
 def find_files(
     target: Reference | None, drafts: Sequence[Reference], reporter: Reporter, speculate: bool = True
 ) -> tuple[ModelFile, list[ModelFile]]:
-    """With no target, the default pair."""
+    """The files that were named, downloaded if need be. If no target is named, it is the default pair."""
     for reference in (target, *drafts):
         if not isinstance(reference, str | os.PathLike | None):
             raise SpecdecError(f"a model is named by a path or a Hub repo, not by {reference!r:.40}")
     named = [str(draft) for draft in drafts if draft != NO_DRAFT]
     if target is None:
-        target, named = DEFAULT_TARGET, named if drafts else [DEFAULT_DRAFT] * speculate
+        target = DEFAULT_TARGET
+        if speculate and not drafts:
+            named = [DEFAULT_DRAFT]
         confirm_downloads([target, *named], reporter)
     target_file = resolve(str(target), reporter)
     check_target(target_file)
@@ -49,19 +52,20 @@ def find_drafts(
     speculate: bool = True,
     remeasure: bool = False,
 ) -> tuple[ModelFile, list[Draft]]:
-    """With none named, and no head of the target's own, the likeliest draft on this machine."""
+    """Like `find_files`, but choose a draft on this machine if none is named and the target has no head."""
     target_file, files = find_files(target, drafts, reporter, speculate)
     if remeasure:
         forgive_drafts(target_file)
     if files or drafts or not speculate or target_file.has_head:
         return target_file, [Draft(file) for file in files]
     if file := choose_draft(target_file):
-        reporter.remark(f"Drafting with {name_of(file.path)}; --draft none does without.")
+        no_draft = Option("draft", NO_DRAFT)
+        reporter.remark(reporter.worded(t"Drafting with {name_of(file.path)}; {no_draft} does without."))
         return target_file, [Draft(file, chosen=True)]
     if is_worth_a_draft(target_file):
-        reporter.remark(
-            f"No draft model is on this machine. For more speed, fetch one with --draft {DEFAULT_DRAFT}"
-        )
+        default_draft = Option("draft", DEFAULT_DRAFT)
+        words = t"No draft model is on this machine. For more speed, fetch one with {default_draft}"
+        reporter.remark(reporter.worded(words))
     return target_file, []
 
 
@@ -72,9 +76,8 @@ def find_pair(
     speculate: bool = True,
     remeasure: bool = False,
 ) -> tuple[ModelFile, Draft | None]:
-    target_file, drafts = find_drafts(
-        target, [] if draft is None else [draft], reporter, speculate, remeasure
-    )
+    named = [] if draft is None else [draft]
+    target_file, drafts = find_drafts(target, named, reporter, speculate, remeasure)
     return target_file, drafts[0] if drafts else None
 
 

@@ -18,7 +18,7 @@ _ROLES = {"system", "user", "assistant", "tool"}
 
 
 def unused_parts(file: ModelFile) -> Iterator[str]:
-    """A sentence for each."""
+    """Yield a sentence for each part of the model's Modelfile that has no effect."""
     modelfile = file.modelfile
     if parameters := modelfile.unused_parameters:
         yield f"These parameters of {modelfile.name} are not used: {', '.join(parameters)}."
@@ -29,9 +29,9 @@ def unused_parts(file: ModelFile) -> Iterator[str]:
 
 
 def _template_difference(file: ModelFile) -> str | None:
-    """None if, as far as its words tell, the Modelfile's template only restates the GGUF's."""
+    """How a chat differs without the Modelfile's template, or None if that only restates the GGUF's."""
     modelfile = file.modelfile
-    if modelfile.template is None or not file.chat_template:  # With none, a chat is refused.
+    if modelfile.template is None or not file.chat_template:  # With no template, a chat is refused.
         return None
     words = _written_words(modelfile.template) - _ROLES
     has_own_words = not words or any(word not in file.chat_template for word in words)
@@ -44,11 +44,11 @@ def _template_difference(file: ModelFile) -> str | None:
 
 
 def _written_words(go_template: str) -> set[str]:
-    """The words that it can put into a plain chat."""
+    """The words that a Go template can write into a chat without tools, thinking or a suffix."""
     written = []
-    in_feature: list[bool] = []  # for each open block, whether this branch serves only a feature
+    in_feature: list[bool] = []  # For each open block, whether its branch serves only such a feature.
     for index, part in enumerate(_ACTION.split(go_template)):
-        if index % 2 == 0:
+        if index % 2 == 0:  # Literal text and actions alternate.
             text = part
         elif part.startswith(("if", "range", "with", "else", "end")):
             if part.startswith(("else", "end")):
@@ -65,7 +65,7 @@ def _written_words(go_template: str) -> set[str]:
 
 
 def _default_system_words(jinja_template: str) -> set[str]:
-    """The words that it writes only into a conversation without a system message."""
+    """The words that a Jinja template writes only into a conversation without a system message."""
     question = {"role": "user", "content": "?"}
     with contextlib.suppress(SpecdecError):  # A request will meet the same error, and report it.
         template = ChatTemplate(jinja_template, "", "")

@@ -1,34 +1,31 @@
-"""Loading a target and its draft, each where it fits and with its profile."""
+"""Loading the weights of a target and its draft, and sharing out the memory between them."""
 
 import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from ..base.errors import CheckKilled, Fatal, OutOfMemory, ServerLost, SpecdecError
-from ..base.machine import readable_size
 from ..base.reporting import SILENT, Reporter
-from ..drafters.draft_text import DraftText
 from ..llama.binding import hooking
 from ..llama.binding.model import Model, Placement
 from ..llama.cache.sizing import Sizing
-from ..llama.first_use.child import HEAD_STAGE, KERNELS_STAGE
-from ..llama.first_use.profile import Profile, load_profile
-from ..models.choice import never_choose
+from ..llama.first_use.profile import Profile
 from ..models.file import ModelFile
 from .finding import Draft, check_draft
-from .fitting import Fit, Room, Setup, check_memory, fits, least_tokens, planned_tokens
+from .fitting import Fit, Room, Setup
+from .preparing import Prepared, prepare, prepare_draft, prepare_target
 
 
 @dataclass
 class Loaded:
+    """A model whose weights are loaded, with what is known about running it on this machine."""
+
     fit: Fit
     model: Model
     profile: Profile
-    limit: int  # tokens of context
-    affordable: int  # tokens of cache that memory holds
-    head: Model | None = None  # the weights of its multi-token head, which may be `model` itself
+    limit: int  # The most tokens in one sequence.
+    affordable: int  # How many tokens of cache the memory holds.
+    head: Model | None = None  # The weights of its head, which may be `model` itself.
 
     @property
     def file(self) -> ModelFile:
@@ -44,168 +41,89 @@ class Loaded:
         return self.sizing_for(1)
 
     def sizing_for(self, slots: int, least_cells: int = 0) -> Sizing:
-        footprint = self.fit.footprint  # several slots keep all the cells of sliding-window layers
-        share = min(footprint.cell_bytes(long=True) / footprint.cell_bytes(long=False), 1) if slots > 1 else 1
+        share = 1.0
+        if slots > 1:  # Several slots keep all the cells of sliding-window layers, so fewer tokens fit.
+            footprint = self.fit.footprint
+            share = min(footprint.cell_bytes(long=True) / footprint.cell_bytes(long=False), 1)
         # LongRoPE rotates tokens differently in a context of another size.
         portable = "rope_factors_long.weight" not in self.file.tensor_bytes
         return Sizing(self.limit, int(self.affordable * share), portable, slots, least_cells)
-
-
-class _Plan(NamedTuple):
-    """How a model will run. Child processes settle that before any weights are loaded in this one."""
-
-    fit: Fit
-    setup: Setup
-    profile: Profile
-    head: ModelFile | None
 
 
 @contextlib.contextmanager
 def load_pair(
     target: ModelFile, draft: Draft | None, setup: Setup, reporter: Reporter, speculate: bool = True
 ) -> Iterator[tuple[Loaded, Loaded | None]]:
+    """Yield the target and its draft. The draft is None if there is none, or if it was left out."""
     setup = setup.with_defaults(target)
     if draft:
         check_draft(draft.file, target)
-    head, room = target if speculate and target.has_head else None, Room.now(setup)
-    draft, chosen = draft if speculate else None, bool(draft and draft.chosen)
-    if draft and draft.file.is_head_only:
-        head, draft = draft.file, None
-    plan = _plan(target, setup, room, reporter, head, checked=True)
-    if reason := plan.profile.failed.get(KERNELS_STAGE):
-        reporter.notice(f"Running on llama.cpp's kernels instead of ours: {reason}.")
-    if reason := plan.profile.failed.get(HEAD_STAGE):
-        reporter.notice(f"The draft head is not used: {reason}.")
-        if head and head is not target and chosen:
-            never_choose(head)
-    draft_plan = _plan_draft(draft, plan, room, reporter) if draft else None
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
-        drafter = None
-        if draft_plan:
-            drafts_room = _room_left(room, plan).less(_copy_bytes(plan, room))
-            drafter = pool.submit(stack.enter_context, _load(draft_plan, drafts_room, SILENT))
-            room = _room_left(room, draft_plan).less(_copy_bytes(draft_plan, drafts_room))
-            plan = plan._replace(head=None)
-        yield stack.enter_context(_load(plan, room, reporter)), drafter.result() if drafter else None
+    head = Draft(target) if target.has_head else None
+    if not speculate:
+        head = None
+        draft = None
+    elif draft and draft.file.is_head_only:
+        head = draft
+        draft = None
+    room = Room.now(setup)
+    prepared_target = prepare_target(target, head, setup, room, reporter)
+    prepared_draft = prepare_draft(draft, prepared_target, room, reporter) if draft else None
+    if prepared_draft:
+        with _load_both(prepared_target, prepared_draft, room, reporter) as pair:
+            yield pair
+    else:
+        with _load(prepared_target, room, reporter) as loaded:
+            yield loaded, None
 
 
 def load(file: ModelFile, setup: Setup, reporter: Reporter) -> contextlib.AbstractContextManager[Loaded]:
+    """Load one model on its own, without a head."""
     setup = setup.with_defaults(file)
     room = Room.now(setup)
-    return _load(_plan(file, setup, room, reporter), room, reporter)
-
-
-def draft_setup(draft: ModelFile, setup: Setup) -> Setup:
-    """A draft sees only a window of the text, and is too small to be worth a trip over the network."""
-    return replace(
-        setup,
-        ctx=min(setup.ctx or DraftText.MOST_CELLS, DraftText.MOST_CELLS, draft.trained_context),
-        rpc=(),
-        gpu_layers=0 if setup.rpc or setup.gpu_layers == 0 else None,
-    )
-
-
-def _plan(
-    file: ModelFile,
-    setup: Setup,
-    room: Room,
-    reporter: Reporter,
-    head: ModelFile | None = None,
-    checked: bool = False,
-) -> _Plan:
-    """llama.cpp does not tell a lack of memory from other failures, so after any, less is offloaded."""
-    failure = None
-    for fit in fits(file, head, setup, room):
-        if failure:
-            reporter.notice(f"Trying less on the GPU, after this: {failure}.")
-        elif checked:
-            check_memory(fit, setup, room, reporter)
-        try:
-            profile = load_profile(
-                fit.probe, fit.devices, file.layers + 1, reporter.progress, setup.remeasure
-            )
-        except ServerLost:
-            raise
-        except SpecdecError as error:
-            failure = error
-        else:
-            return _Plan(fit, setup, profile, head if profile.head_seconds else None)
-    raise failure or AssertionError("there is always a fit")
-
-
-def _copy_bytes(plan: _Plan, room: Room) -> int:
-    """Of repacked weights. They cannot be paged as their file can, so they need memory to spare."""
-    spare, weights = (
-        room.after(plan.fit, planned_tokens(plan.fit.file, plan.setup)).ram,
-        plan.fit.footprint.weights[-1],
-    )
-    return weights if plan.profile.repack_saving and spare >= 2 * weights else 0
-
-
-def _room_left(room: Room, plan: _Plan) -> Room:
-    tokens = planned_tokens if plan.fit.devices else least_tokens
-    return room.after(plan.fit, tokens(plan.fit.file, plan.setup))
-
-
-def _plan_draft(draft: Draft, target: _Plan, room: Room, reporter: Reporter) -> _Plan | None:
-    setup, left = draft_setup(draft.file, target.setup), _room_left(room, target)
-    left = replace(left, devices=[]) if setup.gpu_layers == 0 else left
-    try:
-        fit = next(fits(draft.file, None, setup, left))
-        short = (
-            target.fit.footprint.weights[-1]
-            + fit.footprint.weights[-1]
-            - left.after(fit, least_tokens(draft.file, setup)).ram
-        )
-        if short > 0:
-            reporter.notice(
-                f"Dropping the draft: the pair needs {readable_size(short)} more memory than is free."
-            )
-            return None
-        plan = _plan(draft.file, setup, left, reporter)
-    except SpecdecError as error:
-        if not draft.chosen:
-            raise
-        if isinstance(error, CheckKilled | OutOfMemory | Fatal):  # These say nothing about the draft.
-            reporter.notice(f"The draft is left out this time: {error}.")
-        else:
-            never_choose(draft.file)
-            reporter.notice(
-                "The draft is left out, and will not be chosen again "
-                f"until `specdec inspect --remeasure`: {error}."
-            )
-        return None
-    if not plan.profile.is_too_slow_for(target.profile):
-        return plan
-    reporter.notice(
-        "The draft did not help when measured, being about as slow as the target; it is left out."
-    )
-    return None
+    return _load(prepare(file, setup, room, reporter), room, reporter)
 
 
 @contextlib.contextmanager
-def _load(plan: _Plan, room: Room, reporter: Reporter) -> Iterator[Loaded]:
-    fit, setup, profile, head = plan
+def _load_both(
+    target: Prepared, draft: Prepared, room: Room, reporter: Reporter
+) -> Iterator[tuple[Loaded, Loaded]]:
+    """Load the two at the same time, each in the room that the other and its repacked copy leave."""
+    target = target._replace(head=None)  # The draft takes the head's place.
+    drafts_room = target.room_left(room).less(target.repacked_bytes(room))
+    targets_room = draft.room_left(room).less(draft.repacked_bytes(drafts_room))
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+        loading_draft = pool.submit(stack.enter_context, _load(draft, drafts_room, SILENT))
+        loaded = stack.enter_context(_load(target, targets_room, reporter))
+        yield loaded, loading_draft.result()
+
+
+@contextlib.contextmanager
+def _load(prepared: Prepared, room: Room, reporter: Reporter) -> Iterator[Loaded]:
+    fit, setup, profile, head = prepared
     file = fit.file
     placement = replace(fit.probe.placement, kernels=profile.kernels, schedule=profile.schedule)
     with contextlib.ExitStack() as stack:
-        model = stack.enter_context(_weights(file, placement, head is file, reporter))
-        head_model = model if head else None
-        if head and head is not file:
-            head_model = stack.enter_context(_weights(head, placement, True, reporter))
-        if copy_bytes := _copy_bytes(plan, room):
+        model = stack.enter_context(_load_weights(file, placement, reporter, with_head=head is file))
+        head_model = None
+        if head is file:
+            head_model = model
+        elif head:
+            head_model = stack.enter_context(_load_weights(head, placement, reporter, with_head=True))
+        repacked_bytes = prepared.repacked_bytes(room)
+        if repacked_bytes:
             hooking.start_repacking(model, profile.repack_saving)
-        affordable = room.less(copy_bytes).affordable_tokens(fit)
+        affordable = room.less(repacked_bytes).affordable_tokens(fit)
         limit = setup.ctx or max(min(file.trained_context, affordable), 2)
         yield Loaded(fit, model, profile, limit, affordable, head_model)
 
 
-def _weights(
-    file: ModelFile, placement: Placement, head: bool, reporter: Reporter
+def _load_weights(
+    file: ModelFile, placement: Placement, reporter: Reporter, with_head: bool
 ) -> contextlib.closing[Model]:
     activity = f"Loading {file.path.name}"
+
+    def report(share_done: float) -> None:
+        reporter.progress(activity, share_done, 1)
+
     reporter.progress(activity)
-    model = Model(
-        file.shards, placement, head, lambda done: reporter.progress(activity, done, 1), header=file.header
-    )
-    return contextlib.closing(model)
+    return contextlib.closing(Model(file.shards, placement, with_head, report, header=file.header))

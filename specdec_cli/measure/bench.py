@@ -12,7 +12,8 @@ from ..base.reporting import Reporter
 from ..llama.binding.model import STOCK
 from ..loading.finding import Draft, check_draft, run_command
 from ..loading.fitting import Setup
-from ..loading.pair import draft_setup, load, load_pair
+from ..loading.pair import load, load_pair
+from ..loading.preparing import draft_setup
 from ..models.discovery import name_of
 from ..models.file import ModelFile
 from .bench_report import BenchReport, Contender, Models, Relaxed, Results, Settings, fastest_first, figures
@@ -114,7 +115,7 @@ class Benchmark:
                 projected = (perf_counter() - started) * (index + 1) / max(index, 1)
                 if timed and index >= len(groups) and projected > _SUITE_SECONDS:
                     break
-                self.reporter.progress(f"Timing {case.group}", index, len(cases))
+                self.reporter.long_progress(f"Timing {case.group}", index, len(cases))
                 rivals = [unfused] * (case.characters > _LONG_PROMPT)
                 runs = race([*results.ways, *rivals], case.prompt, self.request, first=index)
                 runs[baseline] = max(map(runs.pop, [baseline, *rivals]), key=lambda run: run.speed)

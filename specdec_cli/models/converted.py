@@ -49,7 +49,7 @@ def create(remote: hub.Remote, names: list[str], reporter: Reporter) -> Path:
     small_files = hub.download(remote, [name for name in names if name not in weights], reporter)
     conversion = Conversion(repo, small_files[0].parent)
     sources = hub.download(remote, weights, reporter)
-    reporter.progress(f"Converting {repo} to {quant}")
+    reporter.long_progress(f"Converting {repo} to {quant}")
     try:
         with FileLock(storage.make_section("models") / "conversion.lock"):
             if not _is_intact(path):

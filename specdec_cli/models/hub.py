@@ -105,7 +105,7 @@ def download(remote: Remote, names: Iterable[str], reporter: Reporter) -> list[P
             super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
 
         def display(self, *_: Any, **__: Any) -> None:
-            reporter.progress(f"Downloading {repo}", self.n, self.total or 0)
+            reporter.long_progress(f"Downloading {repo}", self.n, self.total or 0)
 
     with _explained(repo):
         return [

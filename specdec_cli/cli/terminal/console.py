@@ -11,14 +11,15 @@ lazy from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColu
 
 from ...base.json_text import to_json
 from ...base.reporting import Reporter
+from ...base.wording import Option
 from .safe import one_line, printable
+from .spelling import as_typed
 lazy from ...llama.binding.library import log
 
 # No markup or highlighting: names and text from users and models stay as they are.
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
-_ANNOUNCED_IN_LOGS = ("Downloading", "Converting", "Compiling", "Timing")
 _quiet = False
 
 
@@ -37,12 +38,13 @@ def is_live(console: Console) -> bool:
 
 
 def say(message: str, style: str = "dim") -> None:
-    """An error, a warning, or something that was asked for."""
-    err.print(wrapped(message, err.width) if is_live(err) else one_line(message), style=style, soft_wrap=True)
+    """Print an error, a warning or something that was asked for, even with --quiet."""
+    text = wrapped(message, err.width) if is_live(err) else one_line(message)
+    err.print(text, style=style, soft_wrap=True)
 
 
 def wrapped(text: str, width: int) -> str:
-    """Between words. A long name stays in one piece, so that it can be copied."""
+    """Break the text between words. A long name stays in one piece, so that it can be copied."""
     indent = text[: len(text) - len(text.lstrip(" "))]
     return textwrap.fill(
         one_line(text), width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
@@ -50,7 +52,7 @@ def wrapped(text: str, width: int) -> str:
 
 
 def remark(message: str, style: str = "dim") -> None:
-    """What --quiet leaves out."""
+    """Print a message, unless --quiet was given."""
     if not _quiet:
         say(message, style)
 
@@ -60,22 +62,20 @@ def warn(text: str) -> None:
 
 
 def print_json(record: object) -> None:
-    """Dataclasses become objects."""
+    """Print one line of JSON to stdout. Dataclasses become objects."""
     print(to_json(record), flush=True)
 
 
 class ConsoleReporter(Reporter):
-    """A bar on a terminal. In a log, one line for each activity that takes long."""
+    """Shows progress as a bar on a terminal. In a log, it writes one line for each long activity."""
 
     def __init__(self) -> None:
         self._bar: Progress | None = None
         self._activity = ""
 
     def progress(self, activity: str, done: float = 0, total: float = 0) -> None:
-        changed, self._activity = activity != self._activity, activity
+        self._activity = activity
         if _quiet or not is_live(err):
-            if changed and activity.startswith(_ANNOUNCED_IN_LOGS):
-                remark(activity)
             return
         if not self._bar:
             self._bar = _new_bar()
@@ -83,12 +83,17 @@ class ConsoleReporter(Reporter):
         if not self._bar.task_ids:
             self._bar.add_task("", total=None)
         [task] = self._bar.tasks
-        task.total = total or None  # `update` cannot go back to a total that is not known
+        task.total = total or None  # `update` cannot go back to a total that is not known.
         self._bar.update(task.id, description=one_line(activity), completed=done)
+
+    def long_progress(self, activity: str, done: float = 0, total: float = 0) -> None:
+        if activity != self._activity and not is_live(err):
+            remark(activity)
+        self.progress(activity, done, total)
 
     def notice(self, message: str) -> None:
         self.clear()
-        say(message, "yellow")
+        warn(message)
 
     def remark(self, message: str) -> None:
         self.clear()
@@ -101,6 +106,9 @@ class ConsoleReporter(Reporter):
         answer = sys.stdin.readline()
         return bool(answer) and answer.strip().lower() in ("", "y", "yes")
 
+    def spell_option(self, option: Option) -> str:
+        return as_typed(option)
+
     def clear(self) -> None:
         if self._bar:
             self._bar.stop()
@@ -109,7 +117,7 @@ class ConsoleReporter(Reporter):
 
 @contextlib.contextmanager
 def reporting(verbose: bool = False) -> Iterator[ConsoleReporter]:
-    """The part of a command that works. Ctrl-C raises in here, so that the terminal is put back in order."""
+    """Yield a reporter for a command's work. In here Ctrl-C raises, so that the terminal is put in order."""
     if verbose:
         log.listener = lambda line: print(printable(line), end="", file=sys.stderr)
     reporter = ConsoleReporter()

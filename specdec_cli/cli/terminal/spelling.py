@@ -14,4 +14,7 @@ def flag_words(option: Option) -> list[str]:
 
 
 def as_typed(option: Option) -> str:
+    """The option as a message shows it."""
+    if option.name == "remeasure":  # Only one command has it, and every command may mention it.
+        return "`specdec inspect --remeasure`"
     return " ".join(flag_words(option))
