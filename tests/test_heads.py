@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import tiny_heads
-from test_serve import serving
+from serving import serving
 from tiny_heads import dflash, eagle, eagle_with_few_tokens, mirrored, two_heads
 from tiny_models import CYCLE
 
