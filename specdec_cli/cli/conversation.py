@@ -11,22 +11,24 @@ from ..text.messages import Message
 class Conversation:
     def __init__(self, path: Path | None) -> None:
         self.file = SessionFile(path) if path else None
-        self._messages: list[Message] = []  # with a file, only those that it could not take yet
-        self._latest: list[Message] = []  # the last exchange of this command
-        self._withdrawn: list[Message] = []  # an exchange in the file that was since answered anew
+        self._messages: list[Message] = []  # With a file, these are only the ones not saved yet.
+        self._latest: list[Message] = []  # The last exchange of this command.
+        self._withdrawn: list[Message] = []  # An exchange in the file that has since been answered anew.
 
     @property
     def unsaved(self) -> bool:
         return bool(self.file and self._messages)
 
     def messages(self, system: str | None, again: bool = False) -> list[Message]:
-        """For answering `again`, they end before the latest exchange."""
+        """The messages so far. For answering `again`, they end before the latest exchange."""
         stored = without_ending(self.file.read(), self._withdrawn) if self.file else []
         messages = [*stored, *self._messages]
-        return with_system(without_ending(messages, self._latest) if again else messages, system)
+        if again:
+            messages = without_ending(messages, self._latest)
+        return with_system(messages, system)
 
     def request(self, options: Request, text: str, again: bool = False) -> Request:
-        """The next turn. Its number gives it other noise than the turns before it had."""
+        """The request for the next turn. It is numbered, so that one seed samples each turn differently."""
         messages = self.messages(options.system, again)
         answers = [message for message in messages if message["role"] == "assistant"]
         number = max(len(answers), options.reply_number)
@@ -35,7 +37,7 @@ class Conversation:
         return replace(options, prompt=prompt, system=system, reply_number=number)
 
     def add(self, text: str, answer: str, system: str | None, again: bool = False) -> None:
-        """If the file cannot be written, the exchange is tried again with the next one."""
+        """Add an exchange and save it. If the file cannot be written, it is saved with the next one."""
         if again and self._messages:
             self._messages = without_ending(self._messages, self._latest)
         elif again:
@@ -49,6 +51,7 @@ class Conversation:
 
     @staticmethod
     def of(messages: list[Message]) -> Conversation:
+        """A conversation that starts with these messages and has no file."""
         conversation = Conversation(None)
         conversation._messages = messages
         return conversation

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class _Expendable(io.FileIO):
-    """Losing stderr must not cost the answer."""
+    """A file that ignores failed writes, so that losing stderr does not cost the answer."""
 
     def write(self, data: Any) -> int:
         try:
@@ -22,9 +22,8 @@ def prepare_streams() -> None:
         pass
     os.close(descriptor)
     if not (sys.stderr and sys.stderr.isatty()):
-        sys.stderr = io.TextIOWrapper(
-            io.BufferedWriter(_Expendable(2, "w", closefd=False)), line_buffering=True
-        )
+        buffered = io.BufferedWriter(_Expendable(2, "w", closefd=False))
+        sys.stderr = io.TextIOWrapper(buffered, line_buffering=True)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
@@ -33,5 +32,5 @@ def prepare_streams() -> None:
 def is_same_file(stream: Any, status: os.stat_result) -> bool:
     try:
         return stream is not None and os.path.samestat(os.fstat(stream.fileno()), status)
-    except OSError:  # it has no descriptor
+    except OSError:  # It has no descriptor.
         return False

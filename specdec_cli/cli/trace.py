@@ -15,6 +15,7 @@ from ..base.lines import is_regular_file, write_line
 from ..base.locks import try_lock
 from .streams import is_same_file
 lazy from ..engine.rounds import Round
+lazy from ..engine.tree import Node
 lazy from ..llama.binding.tokenizer import Tokenizer
 
 _LINE_START = b'{"round": '
@@ -26,29 +27,28 @@ _LOCK_PAUSE = 0.01  # seconds
 
 def check_outputs(trace: Path | None, others: list[Path | None], inputs: Iterable[Path | None]) -> None:
     """Before any work, refuse files that would be written over each other."""
-    written = [each.resolve() for each in (trace, *others) if each]
+    written = [path.resolve() for path in (trace, *others) if path]
     if len(set(written)) < len(written):
         raise typer.BadParameter("--session, --prompt-cache and --trace each need a file of their own")
     _check_trace_path(trace, inputs)
 
 
 def _check_trace_path(path: Path | None, inputs: Iterable[Path | None] = ()) -> None:
-    """A trace replaces only an earlier trace, and not even that if it is being read."""
+    """Refuse to write over anything but an earlier trace, or over any file that the command reads."""
     if not path or not path.is_file() or _standard_stream(path):
         return
-    if is_same_file(sys.stdin, path.stat()) or any(
-        each and each.exists() and path.samefile(each) for each in inputs
-    ):
+    is_named_input = any(source and source.exists() and path.samefile(source) for source in inputs)
+    if is_named_input or is_same_file(sys.stdin, path.stat()):
         raise typer.BadParameter(f"--trace would overwrite the input {path}; name another file")
     with path.open("rb") as file:
-        if not all(line.startswith(_LINE_START) for line in iter(lambda: file.readline(_LONGEST_LINE), b"")):
-            raise typer.BadParameter(
-                f"--trace would overwrite {path}, which is not a trace; name another file"
-            )
+        while line := file.readline(_LONGEST_LINE):
+            if not line.startswith(_LINE_START):
+                cause = f"--trace would overwrite {path}, which is not a trace"
+                raise typer.BadParameter(f"{cause}; name another file")
 
 
 class Trace:
-    """If it cannot be written, the answer goes on, and the failure is raised at the end."""
+    """An open trace. If it cannot be written, the answer goes on, and the failure is raised at the end."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -57,7 +57,9 @@ class Trace:
     def write(self, round_: Round, number: int, tokenizer: Tokenizer, reply: int | None = None) -> None:
         if self.failure:
             return
-        record = _record(round_, number, tokenizer) | ({"reply": reply} if reply else {})
+        record = _record(round_, number, tokenizer)
+        if reply:
+            record["reply"] = reply
         try:
             write_line(self._descriptor, to_json(record))
         except OSError as error:
@@ -69,12 +71,13 @@ def open_trace(path: Path | None) -> Iterator[Trace | None]:
     if not path:
         yield None
         return
-    _check_trace_path(path)  # again, since it may name a model that was fetched in the meantime
-    shared = _standard_stream(path)  # opening /dev/stderr anew would empty the log that it goes to
+    _check_trace_path(path)  # Check again, since it may name a model that was fetched in the meantime.
+    shared = _standard_stream(path)  # Opening /dev/stderr anew would empty the log that it goes to.
     with os.fdopen(os.dup(shared), "wb") if shared else open(path, "ab", opener=_open_private) as file:
         if not shared and is_regular_file(file.fileno()):
             _start_anew(path, file.fileno())
-        yield (trace := Trace(file.fileno()))
+        trace = Trace(file.fileno())
+        yield trace
     if trace.failure:
         raise SpecdecError(f"the answer is whole, but the trace {path} is not: {trace.failure.strerror}")
 
@@ -101,14 +104,25 @@ def _start_anew(path: Path, descriptor: int) -> None:
 
 
 def _standard_stream(path: Path) -> int | None:
-    streams = (sys.stdout, sys.stderr) if path.exists() else ()
-    return next((stream.fileno() for stream in streams if is_same_file(stream, path.stat())), None)
+    """The descriptor of stdout or stderr, if the path leads to one of them."""
+    if not path.exists():
+        return None
+    for stream in (sys.stdout, sys.stderr):
+        if is_same_file(stream, path.stat()):
+            return stream.fileno()
+    return None
 
 
 def _record(round_: Round, number: int, tokenizer: Tokenizer) -> dict[str, object]:
     indices = {guess: index for index, guess in enumerate(round_.guesses)}
     accepted = {pick.guess for pick in round_.picks}
-    reached = {guess for guess in round_.guesses if guess.depth == 1 or guess.parent in accepted}
+
+    def verdict(guess: Node) -> str:
+        if guess in accepted:
+            return "accepted"
+        was_reached = guess.depth == 1 or guess.parent in accepted
+        return "rejected" if was_reached else "unreached"
+
     guesses = [
         {
             "token": guess.token,
@@ -116,7 +130,7 @@ def _record(round_: Round, number: int, tokenizer: Tokenizer) -> dict[str, objec
             "parent": indices.get(guess.parent) if guess.parent else None,
             "source": guess.source,
             "probability": round(guess.path_probability, 4),
-            "verdict": "accepted" if guess in accepted else "rejected" if guess in reached else "unreached",
+            "verdict": verdict(guess),
         }
         for guess in round_.guesses
     ]

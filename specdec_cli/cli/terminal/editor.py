@@ -14,6 +14,7 @@ from . import stdin
 
 
 def lines(commands: list[str]) -> Iterator[str]:
+    """The user's messages, one by one. The editor completes the names of `commands`."""
     if sys.stdin is None:
         raise SpecdecError("stdin is closed, so there are no messages to read")
     if stdin.is_piped():

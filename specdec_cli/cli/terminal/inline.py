@@ -5,32 +5,34 @@ from functools import cache
 
 lazy from markdown_it import MarkdownIt
 
-Spans = list[tuple[str, str]]  # text and its style
+type Spans = list[tuple[str, str]]  # Pieces of text, each with its style.
+
 _STYLES = {"strong": "bold", "em": "italic", "s": "strike", "link": "underline"}
 _MARKUP = re.compile(r"[*_`\[]|~~")
 _OPENER = re.compile(r"`|\[[^\]]*($|\]\()|(?<![\w*])(\*+|_+|~~)[^\s*_]")
 
 
 def inline_spans(text: str) -> tuple[Spans, bool]:
-    """Also whether it has markup that later words may yet close."""
+    """The styled pieces of the text, and whether it has markup that later words may yet close."""
     if not _MARKUP.search(text):
         return [(text, "")], False
-    spans, is_open = Spans(), False
-    opened: list[tuple[str, str]] = []  # each style, and the text that goes after its end
+    spans: Spans = []
+    is_open = False
+    opened: list[tuple[str, str]] = []  # Each open style, and the text that goes after its end.
     for token in _parser().parseInline(text)[0].children or ():
         kind, _, edge = token.type.rpartition("_")
-        style = " ".join(each for each, _ in opened if each)
+        style = " ".join(name for name, _ in opened if name)
         if edge == "open":
             # In 2*3*4 and __init__, the marks are part of what is said.
-            literal = kind != "link" and (
-                token.markup == "__" or any(each[-1:].isalnum() for each, _ in spans[-1:])
-            )
+            previous_text = spans[-1][0] if spans else ""
+            literal = kind != "link" and (token.markup == "__" or previous_text[-1:].isalnum())
             marks = token.markup if literal else ""
             spans.append((marks, style))
             after = f" ({token.attrs['href']})" if kind == "link" else marks
             opened.append(("" if literal else _STYLES[kind], after))
         elif edge == "close":
-            spans.append((opened.pop()[1], ""))
+            _, after = opened.pop()
+            spans.append((after, ""))
         elif token.type == "code_inline":
             spans.append((token.content, f"{style} cyan".strip()))
         elif token.content:

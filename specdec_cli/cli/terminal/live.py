@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from itertools import zip_longest
+from typing import NamedTuple
 
 from ...api.reply import Reply, ReplyRound
 from ...api.session import Session
@@ -16,7 +17,11 @@ from .markdown import MarkdownView
 from .screen import REJECTED, Screen
 from .views import ColouredView, PlainView, WrappedView
 
-_THINKING = "Thinking:\n"
+
+class _Piece(NamedTuple):
+    text: str
+    style: str
+    is_thinking: bool
 
 
 def show_reply(
@@ -27,74 +32,107 @@ def show_reply(
     trace: Trace | None,
     answer: bool = True,
 ) -> None:
-    """The answer goes to stdout, if it is wanted; thinking and explanations go to stderr."""
-    on_screen, explain = answer and sys.stdout.isatty(), watching.explain
-    aside = _view(Screen(err, with_status=False), Watching(), constrained=False)
-    screen = Screen(out, with_status=sys.stderr.isatty() and not is_quiet())
-    main = _view(screen, watching, reply.constrained) if on_screen else aside
-    was_thinking = False
+    """Generate the reply. Its answer goes to stdout, if it is wanted, and all else to stderr."""
+    display = _Display(reply, watching, answer)
     try:
         for step in reply.rounds():
             reporter.clear()
             if trace:
                 trace.write(step.round, reply.statistics.rounds, session.tokenizer)
-            for text, style, thinking in _pieces(step, session.tokenizer, explain, not reply.has_text):
-                if thinking:
-                    if not is_quiet() and (was_thinking or text.strip()):
-                        aside.write(_THINKING * (not was_thinking), "dim bold")
-                        aside.write(text if was_thinking else text.lstrip(), style)
-                        was_thinking = True
-                    continue
-                if was_thinking:
-                    aside.finish()
-                    aside.write("\n" * on_screen)
-                    was_thinking = False
-                if on_screen or explain:
-                    main.write(text, style)
-                if answer and not on_screen and style != REJECTED:
-                    sys.stdout.write(text)
-            aside.screen.flush()
-            if not on_screen:
-                sys.stdout.flush()
-            elif reply.has_text:
-                screen.flush(_status(reply))
+            for piece in _pieces(step, session.tokenizer, watching.explain, not reply.has_text):
+                if piece.is_thinking:
+                    display.write_thinking(piece.text, piece.style)
+                else:
+                    display.write_answer(piece.text, piece.style)
+            display.flush()
     finally:
         reporter.clear()
-        for view in (aside, main):
+        display.finish()
+
+
+class _Display:
+    """Sends each piece of one reply where it belongs, whether stdout is a terminal or a pipe."""
+
+    def __init__(self, reply: Reply, watching: Watching, wants_answer: bool) -> None:
+        self._reply = reply
+        self._explain = watching.explain
+        self._on_terminal = wants_answer and sys.stdout.isatty()
+        self._piped = wants_answer and not self._on_terminal
+        self._was_thinking = False
+        self._aside = _view(Screen(err, with_status=False), View.GUESSES, constrained=False)
+        self._main = self._aside  # A pipe gets the bare answer, so rejected guesses are shown on stderr.
+        if self._on_terminal:
+            screen = Screen(out, with_status=sys.stderr.isatty() and not is_quiet())
+            kind = View.GUESSES if watching.explain or not watching.view else watching.view
+            self._main = _view(screen, kind, reply.constrained)
+
+    def write_thinking(self, text: str, style: str) -> None:
+        if is_quiet():
+            return
+        if self._was_thinking:
+            self._aside.write(text, style)
+        elif text.strip():
+            self._aside.write("Thinking:\n", "dim bold")
+            self._aside.write(text.lstrip(), style)
+            self._was_thinking = True
+
+    def write_answer(self, text: str, style: str) -> None:
+        if self._was_thinking:
+            self._aside.finish()
+            if self._on_terminal:
+                self._aside.write("\n")
+            self._was_thinking = False
+        if self._on_terminal or self._explain:
+            self._main.write(text, style)
+        if self._piped and style != REJECTED:
+            sys.stdout.write(text)
+
+    def flush(self) -> None:
+        self._aside.screen.flush()
+        if not self._on_terminal:
+            sys.stdout.flush()
+        elif self._reply.has_text:
+            self._main.screen.flush(_status(self._reply))
+
+    def finish(self) -> None:
+        for view in (self._aside, self._main):
             view.finish()
             view.screen.flush()
-        piped = answer and not on_screen and (reply.has_text or reply.finish_reason)
-        if piped and not reply.text.endswith("\n"):
+        reply = self._reply
+        if self._piped and (reply.has_text or reply.finish_reason) and not reply.text.endswith("\n"):
             print(flush=True)
 
 
-def _view(screen: Screen, watching: Watching, constrained: bool) -> PlainView:
-    """An answer to a schema or a grammar is data, which must not be reshaped."""
-    view = View.GUESSES if watching.explain else watching.view or View.GUESSES
-    if view == View.PLAIN or (view == View.MARKDOWN and (constrained or not screen.is_live)):
-        return PlainView(screen)
-    if view == View.MARKDOWN:
+def _view(screen: Screen, kind: View, constrained: bool) -> PlainView:
+    """Choose a view. An answer to a schema or a grammar is data, which must not be reshaped."""
+    may_reshape = screen.is_live and not constrained
+    if kind == View.GUESSES:
+        return WrappedView(screen) if may_reshape else ColouredView(screen)
+    if kind == View.MARKDOWN and may_reshape:
         return MarkdownView(screen)
-    return WrappedView(screen) if screen.is_live and not constrained else ColouredView(screen)
+    return PlainView(screen)
 
 
-def _pieces(
-    step: ReplyRound, tokenizer: Tokenizer, explain: bool, still_thinking: bool
-) -> Iterator[tuple[str, str, bool]]:
-    """Text, its style, and whether it is thinking. A rejected guess stands before the token that beat it."""
+def _pieces(step: ReplyRound, tokenizer: Tokenizer, explain: bool, still_thinking: bool) -> Iterator[_Piece]:
+    """Yield the text of one round. With `explain`, rejected guesses stand before the token that beat them."""
     for pick, spans in zip_longest(step.round.picks, step.spans):
-        if explain and pick and not pick.guess and (tokens := _rejected_line(step.round)):
-            guessed = b"".join(map(tokenizer.piece, tokens)).decode(errors="replace").replace("\n", "↵")
-            yield guessed, REJECTED, still_thinking or any(span.thinking for span in spans)
+        if explain and pick and not pick.guess:
+            tokens = _rejected_tokens(step.round)
+            if tokens:
+                guessed = b"".join(map(tokenizer.piece, tokens)).decode(errors="replace")
+                is_thinking = still_thinking or any(span.thinking for span in spans)
+                yield _Piece(guessed.replace("\n", "↵"), REJECTED, is_thinking)
         for span in spans:
-            yield span.text, "dim" if span.thinking else colour_of(span.source), span.thinking
+            style = "dim" if span.thinking else colour_of(span.source)
+            yield _Piece(span.text, style, span.thinking)
 
 
-def _rejected_line(round_: Round) -> list[int]:
-    """The likeliest guesses from where the target went its own way."""
-    tip, tokens = tuple(pick.token for pick in round_.picks[:-1]), list[int]()
+def _rejected_tokens(round_: Round) -> list[int]:
+    """The likeliest chain of guesses from the place where the target picked something else."""
+    accepted = tuple(pick.token for pick in round_.picks[:-1])
+    tokens: list[int] = []
     for guess in round_.guesses:
-        if guess.path[:-1] == (*tip, *tokens):
+        if guess.path[:-1] == (*accepted, *tokens):
             tokens.append(guess.token)
     return tokens
 
@@ -104,7 +142,7 @@ def _status(reply: Reply) -> str:
 
 
 def pace(reply: Reply) -> Iterator[str]:
-    """Its speed and its share of accepted guesses, once there are any."""
+    """Yield phrases for the reply's speed and its share of accepted guesses, as far as they are known."""
     if reply.decode_seconds:
         yield f"{reply.tokens_per_second:.1f} tokens/s"
     if drafted := reply.statistics.drafted:

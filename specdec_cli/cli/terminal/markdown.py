@@ -17,18 +17,22 @@ _RULE = re.compile(r" {0,3}([-*_])( *\1){2,} *")
 _MARKER = re.compile(
     r"(?P<quote>(?: *> ?)*)(?P<indent>\s*)(?:(?P<heading>#{1,6}) +|(?P<item>[-*+]|\d{1,9}[.)]) +)?"
 )
-_UNDECIDED = re.compile(r"[\s>#\d.)*+_`~-]*|\s*(```|~~~|\|).*")  # the whole line must be seen, or more of it
+# A line that starts like this may yet turn out to be a list item, a rule, a fence or a table.
+_UNDECIDED = re.compile(r"[\s>#\d.)*+_`~-]*|\s*(```|~~~|\|).*")
 _TABLE_RULE = re.compile(r"[\s|:]*-[\s|:-]*")
-_LONGEST_WAIT = 300  # characters, for markup that is never closed
+_COLUMN_GAP = 2
+_LONGEST_WAIT = 300  # After this many characters, markup is taken never to close.
 _WORD_END = re.compile(r".*[\s\u3001\u3002\uff0c]", re.DOTALL)
 
 
 class MarkdownView(PlainView):
     def __init__(self, screen: Screen) -> None:
         super().__init__(screen)
-        self._wrapper, self._held = Wrapper(screen), ""
-        self._style: str | None = None  # of the line of prose that has begun
-        self._fence, self._fence_indent = "", 0
+        self._wrapper = Wrapper(screen)
+        self._held = ""  # The part of the current line that is not shown yet.
+        self._style: str | None = None  # It is set while a line of prose is being written.
+        self._fence = ""  # The marks that opened the current block of code.
+        self._fence_indent = 0
         self._highlighter: Highlighter | None = None
         self._table: list[str] = []
         self._in_list = False
@@ -40,17 +44,25 @@ class MarkdownView(PlainView):
         if self._style is None and not (_UNDECIDED.fullmatch(self._held) or self._is_code(self._held)):
             self._held = self._begin_prose(self._held)
         if self._style is not None:
-            words = _WORD_END.match(self._held)
-            ready = self._held if len(self._held) > _LONGEST_WAIT else words[0] if words else ""
-            spans, is_open = inline_spans(ready)
-            if not is_open or len(ready) > _LONGEST_WAIT:
-                self._write_prose(spans)
-                self._held = self._held[len(ready) :]
+            self._write_whole_words()
 
     def finish(self) -> None:
         if self._held or self._style is not None:
             self.write("\n")
         self._end_table()
+
+    def _write_whole_words(self) -> None:
+        """Write the finished words of the held prose, unless they wait for their markup to close."""
+        is_overdue = len(self._held) > _LONGEST_WAIT
+        if is_overdue:
+            ready = self._held
+        else:
+            words = _WORD_END.match(self._held)
+            ready = words[0] if words else ""
+        spans, is_open = inline_spans(ready)
+        if is_overdue or not is_open:
+            self._write_prose(spans)
+            self._held = self._held[len(ready) :]
 
     def _is_code(self, line: str) -> bool:
         return bool(self._fence) or (line.startswith(("    ", "\t")) and not self._in_list)
@@ -80,12 +92,15 @@ class MarkdownView(PlainView):
         self._end_table()
         marker = _MARKER.match(line)
         assert marker
-        item = marker["item"] and ("•" if marker["item"] in "-*+" else marker["item"]) + " "
-        bars, start = "│ " * marker["quote"].count(">"), marker["indent"].expandtabs(4) + (item or "")
+        item = marker["item"]
+        bars = "│ " * marker["quote"].count(">")
+        start = marker["indent"].expandtabs(4)
+        if item:
+            start += "• " if item in "-*+" else f"{item} "
         self.screen.write(bars, "dim")
         self.screen.write(start)
         self._wrapper.indent = bars + " " * min(len(start), self.screen.width // 2)
-        self._style = ("bold underline" if marker["heading"] == "#" else "bold") if marker["heading"] else ""
+        self._style = _heading_style(marker["heading"])
         if line.strip():
             self._in_list = bool(item or (self._in_list and marker["indent"]))
         return line[marker.end() :]
@@ -95,46 +110,69 @@ class MarkdownView(PlainView):
             self._wrapper.write(text, f"{self._style} {style}".strip())
 
     def _end_prose(self, rest: str) -> None:
-        self._write_prose(inline_spans(rest.rstrip())[0])
+        spans, _ = inline_spans(rest.rstrip())
+        self._write_prose(spans)
         self._wrapper.write("\n")
         self._style = None
 
     def _begin_code(self, opening: re.Match[str]) -> None:
-        self._fence, self._fence_indent = opening["marks"], opening.start("marks")
+        self._fence = opening["marks"]
+        self._fence_indent = opening.start("marks")
         self._highlighter = Highlighter(opening["language"])
 
     def _write_code(self, line: str) -> None:
-        """With no frame, margin or break, so that it copies as it was written."""
+        """Write a line of code with no frame, margin or break, so that it copies as it was written."""
         assert self._highlighter
         line = line[: self._fence_indent].lstrip(" ") + line[self._fence_indent :]
         for span in self._highlighter.spans(line + "\n"):
             self.screen.write(*span)
 
     def _end_table(self) -> None:
-        lines, self._table = self._table, []
-        for spans in _aligned(lines, self.screen.width) or [[(line, "")] for line in lines]:
-            for span in (*spans, ("\n", "")):
-                self.screen.write(*span)
+        rows = _aligned(self._table, self.screen.width)
+        if not rows:
+            rows = [[(line, "")] for line in self._table]
+        self._table = []
+        for spans in rows:
+            for text, style in spans:
+                self.screen.write(text, style)
+            self.screen.write("\n")
 
 
-def _aligned(lines: list[str], most_cells: int) -> list[Spans]:
-    """A table's rows in columns, or nothing if it is no table or too wide for that."""
+def _heading_style(marks: str | None) -> str:
+    if not marks:
+        return ""
+    return "bold underline" if marks == "#" else "bold"
+
+
+def _aligned(lines: list[str], screen_width: int) -> list[Spans]:
+    """A table's rows with their columns lined up, or nothing if it is no table or too wide for that."""
     if len(lines) < 2 or not _TABLE_RULE.fullmatch(lines[1]):
         return []
-    texts = (line.strip().removeprefix("|").removesuffix("|").split("|") for line in (lines[0], *lines[2:]))
-    rows = [[inline_spans(cell.strip())[0] for cell in row] for row in texts]
-    sizes = [[sum(cell_len(text) for text, _ in cell) for cell in row] for row in rows]
-    widths = [max(column) + 2 for column in zip(*sizes)]
-    if len(set(map(len, rows))) > 1 or sum(widths) > most_cells:
+    rows = [_entries(line) for line in (lines[0], *lines[2:])]
+    if any(len(row) != len(rows[0]) for row in rows):
         return []
-    head, *body = (
-        [span for cell, size, width in zip(row, own, widths) for span in (*cell, (" " * (width - size), ""))][
-            :-1
-        ]
-        for row, own in zip(rows, sizes)
-    )
-    return [
-        [(text, f"bold {style}".strip()) for text, style in head],
-        [("─" * (sum(widths) - 2), "dim")],
-        *body,
-    ]
+    widths = [max(map(_width, column)) + _COLUMN_GAP for column in zip(*rows)]
+    if sum(widths) > screen_width:
+        return []
+    header, *body = (_padded(row, widths) for row in rows)
+    bold_header = [(text, f"bold {style}".strip()) for text, style in header]
+    rule = [("─" * (sum(widths) - _COLUMN_GAP), "dim")]
+    return [bold_header, rule, *body]
+
+
+def _entries(line: str) -> list[Spans]:
+    """The entries of one row of a table."""
+    texts = line.strip().removeprefix("|").removesuffix("|").split("|")
+    return [inline_spans(text.strip())[0] for text in texts]
+
+
+def _width(entry: Spans) -> int:
+    return sum(cell_len(text) for text, _ in entry)
+
+
+def _padded(row: list[Spans], widths: list[int]) -> Spans:
+    spans: Spans = []
+    for entry, width in zip(row, widths):
+        spans += entry
+        spans.append((" " * (width - _width(entry)), ""))
+    return spans[:-1]  # The last entry needs no padding.

@@ -1,4 +1,4 @@
-"""Piped input, which a user may not know that there is."""
+"""Reading piped input, and saying so if it keeps the user waiting."""
 
 import contextlib
 import io
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from .console import remark
 
-_PATIENCE = 1.0  # seconds
+_SECONDS_BEFORE_ANNOUNCING = 1.0
 
 
 def is_piped() -> bool:
@@ -17,13 +17,13 @@ def is_piped() -> bool:
 
 
 def detached() -> io.BufferedReader:
-    """Stdin for a background thread. Python would abort at exit if that were waiting inside `sys.stdin`."""
+    """A copy of stdin for a background thread. Python aborts at exit if a thread waits inside `sys.stdin`."""
     return os.fdopen(os.dup(sys.stdin.fileno()), "rb")
 
 
 @contextlib.contextmanager
 def announcing_a_wait(message: str) -> Iterator[None]:
-    timer = threading.Timer(_PATIENCE, remark, [message])
+    timer = threading.Timer(_SECONDS_BEFORE_ANNOUNCING, remark, [message])
     timer.daemon = True
     timer.start()
     try:

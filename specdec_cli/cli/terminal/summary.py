@@ -10,11 +10,11 @@ from ...base.wording import worded
 from ...drafters.model import ModelDrafter
 from ...engine.rounds import TARGET
 from .colours import colour_of
-from .console import err, is_quiet, remark, say
+from .console import err, is_quiet, remark, warn
 from .live import pace
 from .spelling import as_typed
 
-_ENOUGH_TO_JUDGE = 8  # tokens
+_TOKENS_TO_JUDGE_A_DRAFT = 8
 
 
 @dataclass
@@ -44,7 +44,7 @@ class ReplyRecord:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def print_summary(session: Session, reply: Reply, piped_lines: int = 0) -> None:
@@ -54,7 +54,8 @@ def print_summary(session: Session, reply: Reply, piped_lines: int = 0) -> None:
 
 
 def summary_line(reply: Reply) -> Text:
-    statistics, tokens = reply.statistics, len(reply.token_ids)
+    statistics = reply.statistics
+    tokens = len(reply.token_ids)
     line = Text(plural(tokens, "token"), style="dim")
     if statistics.accepted:
         counts = {**statistics.accepted_by_source, TARGET: tokens - statistics.accepted}
@@ -69,10 +70,7 @@ def print_warnings(session: Session, reply: Reply, piped_lines: int = 0) -> None
         lines = plural(piped_lines, "line")
         remark(f"The prompt includes {lines} piped to stdin; --no-stdin leaves stdin alone.")
     if reply.rule.relaxed is not None:
-        say(
-            f"Lossy: {reply.statistics.changed} tokens are not those that plain decoding would have picked.",
-            "yellow",
-        )
+        warn(f"Lossy: {reply.statistics.changed} tokens are not those that plain decoding would have picked.")
     elif reply.statistics.drafted and not session.target.profile.width_invariant:
         remark(
             "This back end rounds differently by batch width, "
@@ -82,22 +80,19 @@ def print_warnings(session: Session, reply: Reply, piped_lines: int = 0) -> None
         remark("The draft did not help here; `specdec bench` compares it with no draft.", "yellow")
     if reply.ended_in_thought:
         cause = worded(t"{reply.cut_by or 'the model'}", as_typed)
-        say(
-            f"No answer: {cause} ended the reply during its thinking. Allow more tokens, or pass --no-think.",
-            "yellow",
+        warn(
+            f"No answer: {cause} ended the reply during its thinking. Allow more tokens, or pass --no-think."
         )
     elif reply.finish_reason == "length" and not reply.problem:
         remark(f"The answer was cut at the limit of --max-tokens {len(reply.token_ids):,}.")
     if reply.finish_reason == "context":
         length = reply.prompt_tokens + len(reply.token_ids)
-        say(
-            f"The context is full at {length:,} tokens, so the reply ends there.",
-            "yellow",
-        )
+        warn(f"The context is full at {length:,} tokens, so the reply ends there.")
 
 
 def reply_record(session: Session, reply: Reply, load_seconds: float) -> ReplyRecord:
-    statistics, profile = reply.statistics, session.target.profile
+    statistics = reply.statistics
+    profile = session.target.profile
     return ReplyRecord(
         text=reply.text,
         thinking=reply.thinking,
@@ -124,7 +119,7 @@ def reply_record(session: Session, reply: Reply, load_seconds: float) -> ReplyRe
 
 def _draft_helped(session: Session, reply: Reply) -> bool | None:
     """Whether its accepted guesses saved more passes than drafting cost; None if that cannot be told."""
-    if not session.draft or reply.decoded_tokens < _ENOUGH_TO_JUDGE:
+    if not session.draft or reply.decoded_tokens < _TOKENS_TO_JUDGE_A_DRAFT:
         return None
     saved = reply.statistics.accepted_by_source[ModelDrafter.source] * session.target.profile.token_seconds
     return saved > reply.statistics.seconds.draft

@@ -13,7 +13,8 @@ from ...measure.environment import Environment
 from .console import out, wrapped
 from .safe import one_line
 
-_BAR_CELLS = 16
+_LONGEST_BAR = 16  # characters
+_EIGHTHS = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"]
 _COLUMNS = 80
 
 
@@ -24,18 +25,21 @@ class Table(NamedTuple):
 
 
 def bar(value: float, largest: float) -> str:
-    whole, eighths = divmod(round(8 * _BAR_CELLS * value / largest), 8)
-    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+    """A bar whose length shows `value`, to an eighth of a character."""
+    whole, eighths = divmod(round(8 * _LONGEST_BAR * value / largest), 8)
+    return "█" * whole + _EIGHTHS[eighths]
 
 
 def cost_table(curves: Mapping[str, Mapping[str, float]]) -> Table:
+    """The cost of a pass at each width that all the curves have."""
     first, *others = curves.values()
-    *widths, _extrapolated = (width for width in first if all(width in curve for curve in others))
+    shared_widths = [width for width in first if all(width in curve for curve in others)]
+    widths = shared_widths[:-1]  # The widest is extrapolated, not measured.
     largest = max(curve[width] for curve in curves.values() for width in widths)
-    rows = [
-        [width, *(f"{curve[width]:6.1f} {bar(curve[width], largest)}" for curve in curves.values())]
-        for width in widths
-    ]
+    rows = []
+    for width in widths:
+        costs = [f"{curve[width]:6.1f} {bar(curve[width], largest)}" for curve in curves.values()]
+        rows.append([width, *costs])
     return Table("Milliseconds for one pass", ["width", *curves], rows)
 
 
@@ -52,15 +56,17 @@ def print_line(text: str, style: str = "") -> None:
 
 
 def print_command(command: str) -> None:
-    """A long one is continued as a POSIX shell would take it, an option and its value at a time."""
-    parts = [""]
+    """Print a command to copy. A long one is continued before a flag, as a POSIX shell would take it."""
+    parts = [""]  # The command's name comes first, and then each flag with its value.
     for word in shlex.split(command):
-        parts += [""] * word.startswith("--")
+        if word.startswith("--"):
+            parts.append("")
         parts[-1] += " " + shlex.quote(word)
     lines = [" "]
     for part in parts:
         if len(lines[-1] + part) > _width() - 2 and os.name == "posix":
-            lines[-1:] = lines[-1] + " \\", "   "
+            lines[-1] += " \\"
+            lines.append("   ")
         lines[-1] += part
     out.print("\n".join(map(one_line, lines)), style="bold", soft_wrap=True)
 
@@ -91,9 +97,9 @@ def markdown_text(text: str) -> str:
 
 
 def markdown_table(table: Table) -> str:
-    rows = [
-        map(markdown_text, table.columns),
-        ["---"] * len(table.columns),
-        *(map(markdown_text, row) for row in table.rows),
-    ]
-    return f"**{table.title}**\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    lines = [f"**{table.title}**", ""]
+    rule = ["---"] * len(table.columns)
+    for row in (table.columns, rule, *table.rows):
+        entries = " | ".join(map(markdown_text, row))
+        lines.append(f"| {entries} |")
+    return "\n".join(lines)

@@ -7,7 +7,7 @@ from .wrapping import Wrapper
 
 FENCE = re.compile(r"\s*(?P<marks>`{3,}|~{3,})\s*(?P<language>[^`\s]*)[^`]*")
 _LIKE_CODE = re.compile(r"^(\t| {4}(?! *([-*+]|\d+\.) )|\s*[{\[<|$]|\s*(def|class|import|SELECT) )|[{}=\\]")
-_JUDGED = 200  # characters at the start of a line that decide whether it is code
+_JUDGED = 200  # This many characters at the start of a line decide whether it is code.
 
 
 def closes(line: str, marks: str) -> bool:
@@ -16,7 +16,7 @@ def closes(line: str, marks: str) -> bool:
 
 
 class PlainView:
-    """The text as it is."""
+    """Shows the text as it is, without styles."""
 
     def __init__(self, screen: Screen) -> None:
         self.screen = screen
@@ -29,16 +29,20 @@ class PlainView:
 
 
 class ColouredView(PlainView):
+    """Shows the text in its styles, and leaves long lines to the terminal."""
+
     def write(self, text: str, style: str = "") -> None:
         self.screen.write(text, style)
 
 
 class WrappedView(PlainView):
-    """In colours, with prose broken between words. What looks like code is left whole."""
+    """Shows the text in its styles, with prose broken between words. What looks like code is left whole."""
 
     def __init__(self, screen: Screen) -> None:
         super().__init__(screen)
-        self._wrapper, self._line, self._fence = Wrapper(screen), "", ""
+        self._wrapper = Wrapper(screen)
+        self._line = ""
+        self._fence = ""  # The marks that opened the current block of code.
 
     def write(self, text: str, style: str = "") -> None:
         for part in re.findall(r"[^\n]*\n|[^\n]+", text):
@@ -56,8 +60,10 @@ class WrappedView(PlainView):
         self.screen.end_line()
 
     def _end_line(self) -> None:
-        line, self._line = self._line, ""
+        line = self._line
+        self._line = ""
         if self._fence:
-            self._fence = "" if closes(line, self._fence) else self._fence
+            if closes(line, self._fence):
+                self._fence = ""
         elif opening := FENCE.fullmatch(line):
             self._fence = opening["marks"]

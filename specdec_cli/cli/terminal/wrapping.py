@@ -13,14 +13,15 @@ _PARTS = re.compile(rf"\n|[ \t]+|[^\s{_SCRIPTS}]+|.")
 
 
 class Wrapper:
-    """It holds each word back until its length is known. One longer than a row is left to the terminal."""
+    """Holds each word back until its length is known. A word longer than a row is left to the terminal."""
 
     def __init__(self, screen: Screen) -> None:
         self.screen = screen
-        self.indent = ""  # of the rows that a line goes on in
+        self.indent = ""  # It starts each further row of the current line.
         self._blanks: list[tuple[str, str]] = []
         self._word: list[tuple[str, str]] = []
-        self._cells, self._overlong = 0, False
+        self._word_width = 0
+        self._overlong = False  # Whether the current word is written as it comes.
 
     def write(self, text: str, style: str = "") -> None:
         for part in _PARTS.findall(text):
@@ -34,8 +35,8 @@ class Wrapper:
                 self._blanks.append((part, style))
             else:
                 self._word.append((part, style))
-                self._cells += cell_len(part)
-                if self._overlong or self._cells >= self.screen.width or _UNSPACED.match(part):
+                self._word_width += cell_len(part)
+                if self._overlong or self._word_width >= self.screen.width or _UNSPACED.match(part):
                     self.flush()
                     self._overlong = True
 
@@ -43,9 +44,12 @@ class Wrapper:
         """Write the word that is held, and if asked, blanks that no word follows."""
         if not (self._word or blanks):
             return
-        screen, needed = self.screen, sum(len(text) for text, _ in self._blanks) + self._cells
+        screen = self.screen
+        needed = sum(len(text) for text, _ in self._blanks) + self._word_width
         if self._blanks and screen.column + needed > screen.width and not screen.at_line_start:
             self._blanks = [("\n" + self.indent, "dim")] if self._word else []
         for span in (*self._blanks, *self._word):
             screen.write(*span)
-        self._blanks, self._word, self._cells = [], [], 0
+        self._blanks = []
+        self._word = []
+        self._word_width = 0
