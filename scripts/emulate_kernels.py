@@ -24,7 +24,8 @@ from specdec_cli.kernels.isa import INSTRUCTION_SETS
 from specdec_cli.kernels.workspace import CURSOR_BYTES, Layout
 
 TESTS = Path(__file__).parents[1] / "tests"
-CODE, DATA = 0x200000, 0x240000
+CODE = 0x200000  # The addresses at which a program's code and its data are loaded.
+DATA = 0x240000
 
 # It enters 64-bit mode, enables AVX-512, reads the program from disk, calls it, and prints the result.
 # DATA starts with the node's address, the workspace's, the result's, and the result's size.
@@ -84,6 +85,7 @@ def machine_code(kernel, isa):
 
 
 def memory_image(kernel, isa, node):
+    """The program's data: four words that the start-up code reads, then the workspace and the tensors."""
     image = bytearray(32)
 
     def place(content):
@@ -92,9 +94,11 @@ def memory_image(kernel, isa, node):
         return DATA + len(image) - len(content)
 
     def copy(tensor):
-        (array, sources), twin = tensor.alive, Tensor.from_buffer_copy(tensor)
+        """Place a tensor and its sources. Return the addresses of the tensor and of its data."""
+        array, sources = tensor.alive
+        twin = Tensor.from_buffer_copy(tensor)
         twin.data = place(ctypes.string_at(array.ctypes.data, array.nbytes))
-        twin.src[: len(sources)] = [copy(each)[0] if each else None for each in sources]
+        twin.src[: len(sources)] = [copy(source)[0] if source else None for source in sources]
         return place(bytes(twin)), twin.data
 
     need = kernel.scratch(isa, node)
@@ -136,6 +140,7 @@ if __name__ == "__main__":
     sys.path.insert(0, str(TESTS))
     import ggml_nodes
 
-    ggml_nodes.run, ggml_nodes.EXAMPLES = run_emulated, 2
+    ggml_nodes.run = run_emulated
+    ggml_nodes.EXAMPLES = 2
     compiler.runnable_instruction_sets = lambda: [INSTRUCTION_SETS[sys.argv[1]]]
     sys.exit(pytest.main([str(TESTS / "test_kernels.py"), "--noconftest", *sys.argv[2:]]))

@@ -25,42 +25,39 @@ from specdec_cli.engine.tuning import TUNING
 from specdec_cli.measure.prompts import read_cases
 
 WIDTHS = (1, 2, 4, 8, 16, 32)
-CURVES = {  # SmolLM2-1.7B and 135M on two cores
-    "flat": {"target": (58, 58, 58, 59, 72, 110), "draft": (5.4, 5.7, 5.7, 6.5, 8.1, 11)},  # Q8_0, AVX-512
-    "middle": {
-        "target": (36, 36, 37, 42, 63, 105),
-        "draft": (5.4, 5.7, 5.7, 6.5, 8.1, 11),
-    },  # Q4_K_M, AVX-512
-    "steep": {"target": (32, 38, 55, 91, 160, 298), "draft": (4.5, 5.4, 7.4, 11.5, 20, 37)},  # Q4_K_M, AVX2
+CURVES = {  # The milliseconds of a pass at each width, for SmolLM2-1.7B and 135M on two cores.
+    # Q8_0 with AVX-512
+    "flat": {"target": (58, 58, 58, 59, 72, 110), "draft": (5.4, 5.7, 5.7, 6.5, 8.1, 11)},
+    # Q4_K_M with AVX-512
+    "middle": {"target": (36, 36, 37, 42, 63, 105), "draft": (5.4, 5.7, 5.7, 6.5, 8.1, 11)},
+    # Q4_K_M with AVX2
+    "steep": {"target": (32, 38, 55, 91, 160, 298), "draft": (4.5, 5.4, 7.4, 11.5, 20, 37)},
 }
-SHARES = ("after_same_token", "at_same_place", "among_common")  # recycled probabilities must stay below 1
-LEAST_GAIN = 1.001  # a smaller one is noise
+LEAST_GAIN = 1.001  # A smaller gain is noise.
 recordings: list[Recording] = []
 
 
 def curves_named(name: str) -> Curves:
     given = CURVES.get(name) or json.loads(Path(name).read_text(encoding="utf-8"))
-    target, draft = (
-        {width: ms / 1e3 for width, ms in zip(WIDTHS, given[each])} for each in ("target", "draft")
-    )
+    target = {width: ms / 1e3 for width, ms in zip(WIDTHS, given["target"])}
+    draft = {width: ms / 1e3 for width, ms in zip(WIDTHS, given["draft"])}
     return Curves(target, draft, rebuild=0.5e-3, overhead=0.5e-3)
 
 
 def gains(held_out: bool, name: str, with_draft: bool, tuning: dict[str, float]) -> dict[str, float]:
-    """Over plain decoding, for each group. Every other prompt of a group is held out."""
+    """The speedup over plain decoding for each group. Every other prompt of a group is held out."""
     vars(TUNING).update(tuning)
-    curves, groups = curves_named(name), defaultdict(list)
-    for each in recordings:
-        groups[each.group].append(each)
-    plain = curves.target[1] + curves.overhead - curves.rebuild
-    runs = {
-        group: [replay(each, curves, with_draft) for each in all_[held_out::2]]
-        for group, all_ in groups.items()
-    }
-    return {
-        group: plain * sum(run[0] for run in each) / sum(run[1] for run in each)
-        for group, each in runs.items()
-    }
+    curves = curves_named(name)
+    groups = defaultdict(list)
+    for recording in recordings:
+        groups[recording.group].append(recording)
+    plain_token_seconds = curves.target[1] + curves.overhead - curves.rebuild
+    speedups = {}
+    for group, members in groups.items():
+        chosen = members[1::2] if held_out else members[::2]
+        tokens, seconds = zip(*(replay(recording, curves, with_draft) for recording in chosen))
+        speedups[group] = plain_token_seconds * sum(tokens) / sum(seconds)
+    return speedups
 
 
 def load(path: Path) -> None:
@@ -80,8 +77,13 @@ def overall(results: dict) -> float:
     return geometric_mean(gain for groups in results.values() for gain in groups.values())
 
 
+def is_valid(tuning: dict[str, float]) -> bool:
+    """Whether the probabilities of recycled guesses stay below 1."""
+    return tuning["at_same_place"] + max(tuning["after_same_token"], tuning["among_common"]) < 1
+
+
 def fit(pool: ProcessPoolExecutor, names: list[str], steps: list[float]) -> dict[str, float]:
-    """One constant at a time, up or down by a factor for as long as that gains."""
+    """Move one constant at a time up or down by a factor, for as long as the score rises."""
     tuning = asdict(TUNING)
     best = overall(evaluate(pool, names, False, tuning))
     for step in steps:
@@ -90,13 +92,13 @@ def fit(pool: ProcessPoolExecutor, names: list[str], steps: list[float]) -> dict
             for factor in (step, 1 / step):
                 while True:
                     tried = tuning | {constant: float(f"{tuning[constant] * factor:.2g}")}
-                    valid = tried[SHARES[1]] + max(tried[SHARES[0]], tried[SHARES[2]]) < 1
-                    if (
-                        not valid
-                        or (score := overall(evaluate(pool, names, False, tried))) < best * LEAST_GAIN
-                    ):
+                    if not is_valid(tried):
                         break
-                    tuning, best = tried, score
+                    score = overall(evaluate(pool, names, False, tried))
+                    if score < best * LEAST_GAIN:
+                        break
+                    tuning = tried
+                    best = score
                     print(f"{constant} = {tuning[constant]:g}: {best:.3f}", flush=True)
                 if tuning[constant] != start:
                     break
@@ -126,9 +128,8 @@ def main() -> None:
         with open_session(options.target, options.draft) as session:
             for temp in (0.0, 0.8):
                 for case in read_cases(options.prompts):
-                    recordings.append(
-                        record(session, case.group, Request(case.prompt, temp=temp, seed=1, max_tokens=96))
-                    )
+                    request = Request(case.prompt, temp=temp, seed=1, max_tokens=96)
+                    recordings.append(record(session, case.group, request))
         options.recording.write_bytes(pickle.dumps(recordings))
         return
     with ProcessPoolExecutor(initializer=load, initargs=(options.recording,)) as pool:

@@ -15,22 +15,26 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from servers import serving
+lazy from llama_cpp import Llama
+lazy from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from specdec_cli import open_session
 from specdec_cli.api.request import Request
 from specdec_cli.api.session import Session
+from specdec_cli.loading.pair import Loaded
 from specdec_cli.measure.environment import describe_machine
 from specdec_cli.measure.prompts import SUITE, read_cases
 
 DRAFTING = "-md DRAFT --spec-type draft-simple"
 SERVER_SETTINGS = {
     "plain": "",
-    "plain-no-flash": "-fa off",  # on a CPU, faster than the default once the context is long
+    "plain-no-flash": "-fa off",  # On a CPU, this is faster than the default once the context is long.
     "draft": DRAFTING,
     "draft-tuned": f"{DRAFTING} --spec-draft-n-max 7 --spec-draft-p-min 0.75 -fa off",
     "ngram-mod": "--spec-default",
@@ -48,12 +52,12 @@ OURS = ("specdec-plain", "specdec-no-draft", "specdec")
 
 class Timing(NamedTuple):
     text: str
-    decoded: int  # tokens after the first
+    decoded: int  # The tokens after the first.
     decode_seconds: float
     prompt_seconds: float
 
 
-Contender = Callable[[str, list[int]], Timing]
+type Contender = Callable[[str, list[int]], Timing]  # It takes a prompt both as text and as tokens.
 
 
 def server(
@@ -65,9 +69,9 @@ def server(
 
     def run(_: object, prompt: list[int]) -> Timing:
         body = {"prompt": prompt, "n_predict": options.max_tokens, "temperature": options.temp, "seed": 1}
-        body |= {"cache_prompt": False} | (
-            {"json_schema": json.loads(options.schema)} if options.schema else {}
-        )
+        body["cache_prompt"] = False
+        if options.schema:
+            body["json_schema"] = json.loads(options.schema)
         answer = complete(body)
         times = answer["timings"]
         return Timing(
@@ -78,24 +82,22 @@ def server(
 
 
 def prompt_lookup(options: argparse.Namespace, threads: int) -> Contender:
-    from llama_cpp import Llama
-    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
-
-    drafter = LlamaPromptLookupDecoding(num_pred_tokens=2)  # its own advice for CPUs
+    drafter = LlamaPromptLookupDecoding(num_pred_tokens=2)  # This is its own advice for CPUs.
     model = Llama(
         options.target,
         n_ctx=options.ctx,
         n_threads=threads,
         n_threads_batch=threads,
         draft_model=drafter,
-        logits_all=True,  # it sizes its buffer by this, and overruns it on a long prompt otherwise
+        logits_all=True,  # It sizes its buffer by this, and otherwise overruns it on a long prompt.
         flash_attn=True,
         verbose=False,
     )
 
     def run(_: str, prompt: list[int]) -> Timing:
         model.reset()
-        tokens, times = [], [time.perf_counter()]
+        tokens = []
+        times = [time.perf_counter()]
         for token in model.generate(prompt, temp=options.temp):
             tokens.append(token)
             times.append(time.perf_counter())
@@ -111,9 +113,9 @@ def prompt_lookup(options: argparse.Namespace, threads: int) -> Contender:
     return run
 
 
-def specdec(options: argparse.Namespace, *session: Any) -> Contender:
+def specdec(options: argparse.Namespace, target: Loaded, draft: Loaded | None, plain: bool) -> Contender:
     def run(prompt: str, _: list[int]) -> Timing:
-        with contextlib.closing(Session(*session)) as fresh:
+        with contextlib.closing(Session(target, draft, plain)) as fresh:
             reply = fresh.generate(
                 prompt, max_tokens=options.max_tokens, temp=options.temp, seed=1, schema=options.schema
             ).wait()
@@ -124,12 +126,13 @@ def specdec(options: argparse.Namespace, *session: Any) -> Contender:
     return run
 
 
+def decode_speed(runs: list[Timing]) -> float:
+    return sum(run.decoded for run in runs) / sum(run.decode_seconds for run in runs)
+
+
 def print_table(timings: dict[str, dict[str, list[Timing]]], peers: list[str], prompt_tokens: int) -> None:
     speeds = {
-        name: {
-            group: sum(each.decoded for each in runs) / sum(each.decode_seconds for each in runs)
-            for group, runs in groups.items()
-        }
+        name: {group: decode_speed(runs) for group, runs in groups.items()}
         for name, groups in timings.items()
     }
     best = {group: max(speeds[name][group] for name in peers) for group in speeds[peers[0]]}
@@ -137,19 +140,20 @@ def print_table(timings: dict[str, dict[str, list[Timing]]], peers: list[str], p
     columns = [
         "tokens/s",
         *best,
-        "mean less edit",
+        "mean without edits",
         "to best peer",
         "prompt tokens/s",
         "seconds",
         "same as the first",
     ]
     rows = [columns, ["---"] * len(columns)]
-    runs = {name: [run for each in groups.values() for run in each] for name, groups in timings.items()}
+    runs = {name: list(chain.from_iterable(groups.values())) for name, groups in timings.items()}
     for name, speed in speeds.items():
+        # A peer's texts are compared with the first peer's, and ours with the first of ours.
         first = next(other for other in timings if (other in peers) == (name in peers))
-        same = sum(run.text == other.text for run, other in zip(runs[name], runs[first]))
+        same = sum(1 for run, other in zip(runs[name], runs[first]) if run.text == other.text)
         mean = geometric_mean(speed[group] for group in mix)
-        cells = [f"{each:.1f}" for each in (*speed.values(), mean)]
+        cells = [f"{value:.1f}" for value in (*speed.values(), mean)]
         cells.append(f"{mean / geometric_mean(best[group] for group in mix):.2f}x")
         cells.append(f"{prompt_tokens / sum(run.prompt_seconds for run in runs[name]):.0f}")
         cells.append(f"{sum(run.prompt_seconds + run.decode_seconds for run in runs[name]):.0f}")
@@ -187,21 +191,24 @@ def main() -> None:
         if PROMPT_LOOKUP in options.only and not options.schema:
             contenders[PROMPT_LOOKUP] = prompt_lookup(options, threads)
         peers = list(contenders) or [OURS[0]]
-        for name, way in zip(OURS, [(None, True), (None,), (session.draft,)]):
+        for name in OURS:
             if name in options.only or name in peers:
-                contenders[name] = specdec(options, session.target, *way)
+                draft = session.draft if name == "specdec" else None
+                contenders[name] = specdec(options, session.target, draft, plain=name == "specdec-plain")
         timings: dict[str, dict[str, list[Timing]]] = {name: defaultdict(list) for name in contenders}
         prompt_tokens = 0
         for run in contenders.values():
             run("Count to twenty.", session.encode(Request("Count to twenty.")).tokens)
-        for loaded in (session.target, session.draft):  # the peers repack while they load, which is not timed
+        # The peers repack while they load, which is not timed.
+        for loaded in (session.target, session.draft):
             if loaded and loaded.model.repacker:
                 loaded.model.repacker.finish()
         for index, case in enumerate(read_cases(options.prompts)):
             print(case.place, file=sys.stderr)
             tokens = session.encode(Request(case.prompt)).tokens
             prompt_tokens += len(tokens)
-            for name in list(contenders)[:: -1 if index % 2 else 1]:
+            order = reversed(contenders) if index % 2 else contenders
+            for name in order:
                 timings[name][case.group].append(contenders[name](case.prompt, tokens))
         print(
             describe_machine(session.target),

@@ -9,26 +9,31 @@ All decode greedily. The batch's time includes starting and loading, and a serve
 import argparse
 import json
 import subprocess
-import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from time import perf_counter
 
-from servers import SPECDEC_SERVE, listening, post, serving
+from servers import SPECDEC, SPECDEC_SERVE, listening, post, serving
 
 from specdec_cli import open_session
 from specdec_cli.api.request import Request
 from specdec_cli.base.cores import usable_cores
 from specdec_cli.measure.prompts import read_cases
 
-SLOTS, SLOT_TOKENS = 8, 1024
+SLOTS = 8
+SLOT_TOKENS = 1024
+
+
+def tokens_picked(count: int, reached_the_end: bool) -> int:
+    """The peers count the token that ends a reply, so it is added to our counts too."""
+    return count + 1 if reached_the_end else count
 
 
 def server_speed(command: list[str], options: argparse.Namespace, prompts: list[list[int]]) -> float:
     common = ("-m", options.target, "-np", SLOTS, "-c", SLOTS * SLOT_TOKENS, "-t", usable_cores())
-    bodies = [{"prompt": each, "n_predict": options.max_tokens, "temperature": 0} for each in prompts]
+    bodies = [{"prompt": prompt, "n_predict": options.max_tokens, "temperature": 0} for prompt in prompts]
     with serving(*command, *common) as complete, ThreadPoolExecutor(SLOTS) as clients:
         started = perf_counter()
         tokens = sum(answer["timings"]["predicted_n"] for answer in clients.map(complete, bodies))
@@ -44,31 +49,24 @@ def serve_speed(options: argparse.Namespace) -> float:
         listening(*SPECDEC_SERVE, "-m", options.target, "-md", options.draft) as (port, _),
         ThreadPoolExecutor(SLOTS) as clients,
     ):
-        started, answers = perf_counter(), clients.map(partial(post, port, "/v1/chat/completions"), bodies)
-        tokens = sum(
-            each["usage"]["completion_tokens"] + (each["choices"][0]["finish_reason"] == "stop")
-            for each in answers
-        )
+        started = perf_counter()
+        tokens = 0
+        for answer in clients.map(partial(post, port, "/v1/chat/completions"), bodies):
+            reached_the_end = answer["choices"][0]["finish_reason"] == "stop"
+            tokens += tokens_picked(answer["usage"]["completion_tokens"], reached_the_end)
         return tokens / (perf_counter() - started)
 
 
-def specdec_speed(arguments: list[str], options: argparse.Namespace) -> float:
-    command = [
-        sys.executable,
-        "-m",
-        "specdec_cli",
-        "batch",
-        "-m",
-        options.target,
-        "--prompts",
-        options.prompts,
-    ]
+def batch_speed(options: argparse.Namespace) -> float:
+    command = [*SPECDEC, "batch", "-m", options.target, "-md", options.draft, "--prompts", options.prompts]
+    command += ["--temp", "0", "-n", str(options.max_tokens)]
     started = perf_counter()
-    done = subprocess.run(
-        [*command, "--temp", "0", "-n", str(options.max_tokens), *arguments], capture_output=True, check=True
-    )
-    seconds, records = perf_counter() - started, map(json.loads, done.stdout.splitlines())
-    return sum(len(each["token_ids"]) + (each["finish_reason"] == "eos") for each in records) / seconds
+    done = subprocess.run(command, capture_output=True, check=True)
+    seconds = perf_counter() - started
+    tokens = 0
+    for record in map(json.loads, done.stdout.splitlines()):
+        tokens += tokens_picked(len(record["token_ids"]), record["finish_reason"] == "eos")
+    return tokens / seconds
 
 
 def main() -> None:
@@ -80,7 +78,7 @@ def main() -> None:
     parser.add_argument("-n", "--max-tokens", type=int, default=96)
     parser.add_argument("--turns", type=int, default=2)
     options = parser.parse_args()
-    with open_session(options.target, options.draft) as session:  # this also does the first-use checks
+    with open_session(options.target, options.draft) as session:  # This also runs the first-use checks.
         prompts = [session.encode(Request(case.prompt)).tokens for case in read_cases(Path(options.prompts))]
     servers = {
         "llama-server": [options.server],
@@ -92,12 +90,13 @@ def main() -> None:
     for _ in range(options.turns):
         for name, command in servers.items():
             speeds[name].append(server_speed(command, options, prompts))
-        speeds["specdec batch"].append(specdec_speed(["-md", options.draft], options))
+        speeds["specdec batch"].append(batch_speed(options))
         speeds["specdec serve"].append(serve_speed(options))
     best_peer = max(max(speeds[name]) for name in servers)
     print(f"| {len(prompts)} prompts | tokens/s, by turn | best, to the best peer's |\n|---|---|---|")
-    for name, each in speeds.items():
-        print(f"| {name} | {', '.join(f'{speed:.1f}' for speed in each)} | {max(each) / best_peer:.2f}x |")
+    for name, turns in speeds.items():
+        listed = ", ".join(f"{speed:.1f}" for speed in turns)
+        print(f"| {name} | {listed} | {max(turns) / best_peer:.2f}x |")
 
 
 if __name__ == "__main__":

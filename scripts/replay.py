@@ -24,17 +24,18 @@ from specdec_cli.engine.rule import TokenRule
 from specdec_cli.engine.sampling import Sampling, top_tokens
 from specdec_cli.engine.tree import Node, chain
 
-Rows = dict[
-    tuple[int, ...], tuple[Any, Any]
-]  # after these tokens of a reply: the best tokens, and their logits
-_KEPT = 40
+# For the tokens of a reply so far, the likeliest next tokens and their logits.
+type Rows = dict[tuple[int, ...], tuple[Any, Any]]
+
+_KEPT_LOGITS = 40
+_ACCEPTANCE_RATE = 0.62  # What the engine first expects of the draft.
 
 
 @dataclass
 class Recording:
     group: str
     prompt: list[int]
-    answer: list[int]  # the end of generation included
+    answer: list[int]  # It includes the token that ends the generation.
     sampling: Sampling
     vocabulary_size: int
     target: Rows = field(default_factory=dict)
@@ -52,46 +53,48 @@ class Curves:
 
 
 def record(session: Session, group: str, request: Request) -> Recording:
-    """Wide trees are forced, so that the target's view of many wrong guesses is there too."""
+    """Record one reply. Wide trees are forced, so that the target's logits after wrong guesses are kept."""
     target: Rows = {}
-    cache, prompt = session.engines.cache, session.encode(request).tokens
+    cache = session.engines.cache
+    prompt = session.encode(request).tokens
     evaluate = cache.evaluate
 
     def noting(feeds: Sequence[Feed]) -> list[Logits]:
-        outputs, so_far = evaluate(feeds), reply.sequence.tokens[len(prompt) :]
-        target.update(((*so_far, *node.path), _best(row)) for node, row in zip(feeds[0].nodes, outputs[0]))
+        outputs = evaluate(feeds)
+        so_far = reply.sequence.tokens[len(prompt) :]
+        for node, row in zip(feeds[0].nodes, outputs[0]):
+            target[*so_far, *node.path] = _best(row)
         return outputs
 
     with mock.patch.object(cache, "evaluate", noting):
-        reply = session.submit(request, tester=RecycledDrafter)  # with a tester, width costs next to nothing
+        reply = session.submit(request, tester=RecycledDrafter)  # A tester makes width count as nearly free.
         answer = reply.wait().sequence.tokens[len(prompt) :]
     recording = Recording(group, prompt, answer, reply.rule.sampling, session.tokenizer.size, target)
     assert session.draft
     with contextlib.closing(Session(session.draft, None, plain=True)) as draft:
         for start in range(0, len(answer), MAX_WIDTH):
             text = prompt + answer[:start]
-            rows = logits_of(
-                draft.engines.cache, text, chain(text[-1], answer[start : start + MAX_WIDTH - 1])
-            )
-            recording.draft.update(
-                (tuple(answer[: start + index]), _best(row)) for index, row in enumerate(rows)
-            )
+            nodes = chain(text[-1], answer[start : start + MAX_WIDTH - 1])
+            for index, row in enumerate(logits_of(draft.engines.cache, text, nodes)):
+                recording.draft[tuple(answer[: start + index])] = _best(row)
     return recording
 
 
 def replay(recording: Recording, curves: Curves, with_draft: bool) -> tuple[int, float]:
-    """The tokens after the first, and the seconds that they would take."""
+    """Replay a reply. Return how many tokens follow the first, and the seconds that they would take."""
     target = _RecordedCache(recording, recording.target, curves.target, curves, fill_in=False)
     draft = _RecordedCache(recording, recording.draft, curves.draft, curves, fill_in=True)
     vocabulary = SameVocabulary(recording.vocabulary_size)
-    drafter = ModelDrafter(draft, draft.costs, 0.62, vocabulary) if with_draft else None
+    drafter = ModelDrafter(draft, draft.costs, _ACCEPTANCE_RATE, vocabulary) if with_draft else None
     engine = Engine(target, Policy(target, target.costs, free_drafters, drafter))
     rule = TokenRule(recording.sampling, 1, 0, len(recording.prompt))
     length = len(recording.prompt) + len(recording.answer)
-    engine.add(sequence := sequences.Sequence([*recording.prompt], rule, lambda _: False, length))
+    sequence = sequences.Sequence([*recording.prompt], rule, lambda _: False, length)
+    engine.add(sequence)
     while not sequence.started:
         engine.step()
-    target.seconds = draft.seconds = 0.0
+    target.seconds = 0.0
+    draft.seconds = 0.0
     while not sequence.finished:
         engine.step()
     assert sequence.tokens[len(recording.prompt) :] == recording.answer
@@ -99,24 +102,36 @@ def replay(recording: Recording, curves: Curves, with_draft: bool) -> tuple[int,
 
 
 def _best(row: Logits) -> tuple[Any, Any]:
-    tokens = top_tokens(row, _KEPT)
+    tokens = top_tokens(row, _KEPT_LOGITS)
     return tokens, row[tokens]
 
 
 class _RecordedCache:
-    """One slot that keeps every accepted branch, and adds up what its passes would cost."""
+    """A cache of one slot that answers from a recording, and adds up what its passes would cost."""
 
-    slots, limit, batch_rows, batch_nodes, takes_trees, stepwise = 1, 1 << 20, 1 << 20, MAX_WIDTH, True, False
+    slots = 1
+    limit = 1 << 20
+    batch_rows = 1 << 20
+    batch_nodes = MAX_WIDTH
+    takes_trees = True
+    stepwise = False
 
     def __init__(
         self, recording: Recording, rows: Rows, curve: dict[int, float], curves: Curves, fill_in: bool
     ) -> None:
-        """To `fill_in` is to answer a wrong guess as the right one was. Only a draft's odds count there."""
-        self._recording, self._rows, self._curves, self._fill_in = recording, rows, curves, fill_in
-        self.costs = Costs(
-            {width: each + curves.overhead for width, each in curve.items()}, rebuild=curves.rebuild
-        )
-        self.seconds, self._length, self._width, self._guesses = 0.0, 0, 0, list[Node]()
+        """With `fill_in`, a wrong guess gets the logits that the right one got.
+
+        That will do for a draft, since below a wrong guess only its confidence matters.
+        """
+        pass_seconds = {width: seconds + curves.overhead for width, seconds in curve.items()}
+        self.costs = Costs(pass_seconds, rebuild=curves.rebuild)
+        self.seconds = 0.0
+        self._recording = recording
+        self._rows = rows
+        self._fill_in = fill_in
+        self._length = 0
+        self._last_width = 0
+        self._guesses: list[Node] = []
         self._logits = np.full((MAX_WIDTH, recording.vocabulary_size), -np.inf, np.float32)
         self._written: list[Any] = []
 
@@ -145,16 +160,20 @@ class _RecordedCache:
         return True
 
     def evaluate(self, feeds: Sequence[Feed]) -> list[Logits]:
-        [(_, text, nodes)], answer = feeds, self._recording.answer
-        width, self._length = (
-            len(text) + len(nodes),
-            self._length + len(text) + sum(not each.parent for each in nodes),
-        )
-        self.seconds += self.costs.seconds(width) - self._curves.rebuild * (width == self._width)
-        self._width, self._guesses = width, self._guesses + [node for node in nodes if node.parent]
+        [(_, text, nodes)] = feeds
+        roots = [node for node in nodes if not node.parent]
+        self._length += len(text) + len(roots)
+        self._guesses += [node for node in nodes if node.parent]
+        width = len(text) + len(nodes)
+        self.seconds += self.costs.seconds(width)
+        if width == self._last_width:
+            self.seconds -= self.costs.rebuild
+        self._last_width = width
         for row, tokens in enumerate(self._written):
             self._logits[row, tokens] = -np.inf
-        self._written, done = [], self._length - len(self._recording.prompt)
+        self._written = []
+        answer = self._recording.answer
+        done = self._length - len(self._recording.prompt)
         for row, node in enumerate(nodes):
             stand_in = self._rows.get(tuple(answer[: done + node.depth])) if self._fill_in else None
             tokens, logits = self._rows.get((*answer[:done], *node.path)) or stand_in or ([], [])
@@ -163,7 +182,8 @@ class _RecordedCache:
         return [self._logits[: len(nodes)]]
 
     def commit(self, slot: int, accepted: list[int]) -> None:
-        self._length += sum(node.path == tuple(accepted[: node.depth]) for node in self._guesses)
+        kept = [node for node in self._guesses if node.path == tuple(accepted[: node.depth])]
+        self._length += len(kept)
         self._guesses = []
 
     def release(self, slot: int) -> None:

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-SPECDEC_SERVE = (sys.executable, "-m", "specdec_cli", "serve")
+SPECDEC = (sys.executable, "-m", "specdec_cli")
+SPECDEC_SERVE = (*SPECDEC, "serve")
 Complete = Callable[[dict[str, Any]], dict[str, Any]]
 _LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -20,7 +21,7 @@ _LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def listening(
     *command: object, stdout: Any = subprocess.DEVNULL, stderr: Any = subprocess.DEVNULL
 ) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
-    """Yield its port and its process, once it is ready."""
+    """Start a server on a free port. Once it is ready, yield the port and the process."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]

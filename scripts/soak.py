@@ -32,14 +32,19 @@ ALLOWED_GROWTH = 20e6
 
 
 def with_costs(loaded: Loaded, one: float, widest: float) -> Loaded:
-    # Marked as width-dependent, its curve is taken as it is and not corrected by timing.
-    return replace(
-        loaded, profile=replace(loaded.profile, seconds=[(1, one), (32, widest)], width_invariant=False)
-    )
+    """The model with made-up seconds for its narrowest and widest pass.
+
+    It is marked as width-dependent, so that timing does not correct those costs.
+    """
+    profile = replace(loaded.profile, seconds=[(1, one), (32, widest)], width_invariant=False)
+    return replace(loaded, profile=profile)
 
 
 def compare(options: argparse.Namespace) -> int:
-    compared = different = runs = 0
+    """Return how many tokens differed from plain decoding's."""
+    compared = 0
+    different = 0
+    runs = 0
     with contextlib.ExitStack() as stack:
 
         def loaded(path: str, threads: int) -> Loaded:
@@ -49,19 +54,21 @@ def compare(options: argparse.Namespace) -> int:
         drafts = [loaded(path, options.threads[0]) for path in options.drafts]
         for seed in itertools.count():
             chance = random.Random(seed)
-            copies, prompts = targets[seed % len(targets)], chance.sample(PROMPTS, 8)
+            copies = targets[seed % len(targets)]
+            prompts = chance.sample(PROMPTS, 8)
             request = {"seed": seed, "max_tokens": chance.choice([100, 200, 500]), **chance.choice(SAMPLERS)}
             with contextlib.closing(Session(copies[0], None, plain=True)) as session:
                 alone = {prompt: session.generate(prompt, **request).wait().token_ids for prompt in prompts}
             for parallel in chance.sample(PARALLEL, 4):
                 target = with_costs(chance.choice(copies), 1.0, chance.choice([1.5, 4, 9]))
-                draft, batch = chance.choice([None, *drafts]), chance.choices(prompts, k=2 * parallel + 1)
+                draft = chance.choice([None, *drafts])
+                batch = chance.choices(prompts, k=2 * parallel + 1)
                 with contextlib.closing(Session(target, draft and with_costs(draft, 0.12, 0.3))) as session:
                     for prompt, reply in zip(batch, session.batch(batch, parallel=parallel, **request)):
-                        different += sum(
-                            a != b for a, b in itertools.zip_longest(reply.token_ids, alone[prompt])
-                        )
-                        compared, runs = compared + len(reply.token_ids), runs + 1
+                        pairs = itertools.zip_longest(reply.token_ids, alone[prompt])
+                        different += sum(1 for token, expected in pairs if token != expected)
+                        compared += len(reply.token_ids)
+                        runs += 1
             print(f"{compared:,} tokens in {runs} answers, {different} different", flush=True)
             if compared >= options.tokens:
                 break
@@ -69,19 +76,21 @@ def compare(options: argparse.Namespace) -> int:
 
 
 def chat_growth(options: argparse.Namespace) -> float:
-    """Bytes gained from the first quarter's peak to the last's. The chat is cleared when it is full."""
-    resident, messages = [], list[dict[str, str]]()
+    """How many bytes higher memory peaks in a chat's last quarter than in its first."""
+    resident = []
+    messages: list[dict[str, str]] = []
     with open_session(options.targets[0], options.drafts[0], ctx=2048) as session:
         for turn in range(options.turns):
             messages.append({"role": "user", "content": PROMPTS[turn % len(PROMPTS)]})
             try:
                 session.encode(Request(messages))
             except SpecdecError:
-                del messages[:-1]
+                del messages[:-1]  # The context is full, so the chat starts again.
             reply = session.generate(messages, seed=1, reply_number=turn, max_tokens=16).wait()
             messages.append({"role": "assistant", "content": reply.text})
             resident.append(psutil.Process().memory_info().rss)
-    early, late = max(resident[: options.turns // 4]), max(resident[-options.turns // 4 :])
+    early = max(resident[: options.turns // 4])
+    late = max(resident[-options.turns // 4 :])
     print(
         f"{options.turns} turns: {early / 1e6:.0f} MB resident "
         f"in the first quarter, {late / 1e6:.0f} MB in the last"
@@ -100,4 +109,5 @@ if __name__ == "__main__":
     parser.add_argument("--turns", type=int, default=200)
     arguments = parser.parse_args()
     growth = chat_growth(arguments)
-    sys.exit(bool(compare(arguments)) or growth > ALLOWED_GROWTH)
+    differing_tokens = compare(arguments)
+    sys.exit(1 if differing_tokens or growth > ALLOWED_GROWTH else 0)

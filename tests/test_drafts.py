@@ -48,13 +48,13 @@ def test_nonsense_between_tokenizers_changes_no_token(tiny, eager, kind, swapped
     pair = [tiny(kind), tiny(kind, words=("ab", "the", "<|x|>"), sentencepiece=True, shift=7)][
         :: -1 if swapped else 1
     ]
-    prompts, options = ["é🙂 Hi", "the <|im_end|>"], {"seed": 1, "temp": 2, "max_tokens": 150}
+    prompts = ["é🙂 Hi", "the <|im_end|>"]
+    options = {"seed": 1, "temp": 2, "max_tokens": 150}
     with open_session(pair[0], plain=True) as plain, open_session(*pair) as session:
         expected = [plain.generate(prompt, **options).wait().token_ids for prompt in prompts]
         replies = list(session.batch(prompts, **options))
-    assert [each.token_ids for each in replies] == expected and replies[0].statistics.drafted_by_source[
-        "draft"
-    ]
+    assert [reply.token_ids for reply in replies] == expected
+    assert replies[0].statistics.drafted_by_source["draft"]
 
 
 def test_a_draft_still_guesses_after_a_text_longer_than_it_looks_at(tiny, eager):

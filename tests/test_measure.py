@@ -27,7 +27,8 @@ def prompts(tmp_path):
 @pytest.fixture
 def virtual_clock(monkeypatch):
     """Passes cost what their width says, so that a benchmark's arithmetic can be checked exactly."""
-    now, decode = [0.0], Context.decode
+    now = [0.0]
+    decode = Context.decode
 
     def ticking(self, rows, *arguments):
         now[0] += (1 + 0.01 * len(rows)) * (0.01 if self._model.placement.kernels != "stock" else 0.02)
@@ -47,7 +48,7 @@ def test_drafts_are_ranked_with_no_draft_among_them(specdec, tiny, counter, prom
     result = specdec(
         "bench", "-m", counter, "-md", tiny(seed=1), "--prompts", prompts, "--relaxed", 0.5, "--json"
     )
-    names = [each["name"] for each in result.json["ranking"]]
+    names = [contender["name"] for contender in result.json["ranking"]]
     assert names[0] == "no draft" and len(names) == 2 and result.json["relaxed"]["changed_share"] == 0
     assert result.json["command"] == f"specdec run --target {counter} --draft none"
 
@@ -57,24 +58,15 @@ def test_nothing_carries_over_between_runs_of_one_prompt(specdec, tiny, tmp_path
         "".join(f'{{"group": {n}, "prompt": "Hi"}}\n' for n in range(3))
     )
     groups = specdec("bench", "-m", tiny(), "--prompts", path, "--json").json["groups"].values()
-    assert (
-        len(
-            {
-                (each["mean_accepted_length"], round(each["first_token_seconds"]["speculative"], 9))
-                for each in groups
-            }
-        )
-        == 1
-    )
+    assert len({group["mean_accepted_length"] for group in groups}) == 1
+    assert len({round(group["first_token_seconds"]["speculative"], 9) for group in groups}) == 1
 
 
 def test_reports_keep_names_as_text(specdec, tiny, prompts):
     arguments = ("bench", "-m", tiny(), "--prompts", prompts, "-n", 8)
-    assert (
-        "[a|b]" in (text := specdec(*arguments).out)
-        and "█" in text
-        and text.splitlines()[1].startswith("  specdec run")
-    )
+    text = specdec(*arguments).out
+    assert "[a|b]" in text and "█" in text
+    assert text.splitlines()[1].startswith("  specdec run")
     assert r"| \[a\|b\] |" in specdec(*arguments, "--markdown").out
 
 
@@ -82,7 +74,8 @@ def test_reports_keep_names_as_text(specdec, tiny, prompts):
     ("command", "module", "name", "calls"), [("bench", bench, "race", 3), ("verify", verify, "compare", 1)]
 )
 def test_ctrl_c_prints_the_results_so_far(specdec, tiny, prompts, monkeypatch, command, module, name, calls):
-    function, allowed = getattr(module, name), iter(range(calls))
+    function = getattr(module, name)
+    allowed = iter(range(calls))
 
     def interrupted(*arguments, **options):
         if next(allowed, None) is None:
@@ -99,11 +92,13 @@ def test_ctrl_c_prints_the_results_so_far(specdec, tiny, prompts, monkeypatch, c
 
 
 def test_an_interval_holds_the_true_ratio_95_times_in_100():
-    random, held = np.random.default_rng(0), 0
+    random = np.random.default_rng(0)
+    held = 0
     for _ in range(1000):
         fast, slow = ([(10, base * random.lognormal(0, 0.1)) for _ in range(4)] for base in (1, 2))
         low, high = speed_ratio(fast, slow).interval
-        held += low <= 2 <= high
+        if low <= 2 <= high:
+            held += 1
     assert 930 < held < 970
 
 
@@ -163,7 +158,7 @@ def test_verify_catches_a_broken_rollback(verified, monkeypatch, kernels):
 
     monkeypatch.setattr(Branches, "path", keeping_any_guess)
     result = verified("--json", "--kernels", kernels)
-    assert result.status == 1 and {each["kind"] for each in result.json["divergences"]} == {"fault"}
+    assert result.status == 1 and {found["kind"] for found in result.json["divergences"]} == {"fault"}
 
 
 def test_verify_catches_a_biased_sampler(verified, monkeypatch):
@@ -194,7 +189,7 @@ def test_verify_calls_a_near_tie_on_stock_kernels_rounding(specdec, real, prompt
     result = specdec(*arguments, *flat, "--seeds", 2)
     if result.json["width_invariant"]:
         pytest.skip("llama.cpp's kernels for this CPU round alike at every width")
-    assert result.status == 0 and {each["kind"] for each in result.json["divergences"]} == {"rounding"}
+    assert result.status == 0 and {found["kind"] for found in result.json["divergences"]} == {"rounding"}
 
 
 def test_verify_forces_guesses_where_none_would_pay(specdec, tiny, prompts, monkeypatch):
@@ -211,6 +206,11 @@ def test_verify_fails_if_no_guess_could_be_made(specdec, tiny, prompts):
     assert result.status == 1 and "Identical" not in result.out and "nothing was verified" in result.err
 
 
+def test_bench_fails_if_there_is_no_decoding_to_time(specdec, tiny, prompts):
+    result = specdec("bench", "-m", tiny(), "--prompts", prompts, "-n", 1)
+    assert result.status == 1 and "no decoding to time; raise --max-tokens" in result.err
+
+
 def test_every_list_of_prompts_is_used(specdec, tiny, prompts):
     arguments = ("--prompts", prompts, "--prompts", prompts, "--seeds", 0, "-n", 8, "--json")
     assert specdec("verify", "-m", tiny(), *arguments).json["runs"] == 4
@@ -219,7 +219,7 @@ def test_every_list_of_prompts_is_used(specdec, tiny, prompts):
 def test_verify_prices_relaxed_acceptance(verified):
     report = verified("--relaxed", 0.01, "--json").json
     logs = report["relaxed"]["log_probability"]
-    assert report["promise_kept"] and {each["kind"] for each in report["divergences"]} == {"relaxed"}
+    assert report["promise_kept"] and {found["kind"] for found in report["divergences"]} == {"relaxed"}
     assert report["relaxed"]["changed_share"] > 0 and logs["speculative"] < logs["plain"]
 
 
@@ -239,15 +239,11 @@ def test_inspect_describes_a_pair(specdec, tiny):
     ],
 )
 def test_a_report_opens_with_its_verdict_and_fits_80_columns(specdec, tiny, prompts, eager, command, verdict):
-    arguments = (
-        command,
-        "-m",
-        tiny(),
-        "-md",
-        tiny(blur=0.1),
-        *("--prompts", prompts) * (command != "inspect"),
-    )
-    brief, detailed = specdec(*arguments).out, specdec(*arguments, "--details").out
+    arguments = [command, "-m", tiny(), "-md", tiny(blur=0.1)]
+    if command != "inspect":
+        arguments += ["--prompts", prompts]
+    brief = specdec(*arguments).out
+    detailed = specdec(*arguments, "--details").out
     assert brief.startswith(verdict) and len(brief) < len(detailed)
     assert [line for line in (brief + detailed).splitlines() if len(line) > 80 and "tiny-" not in line] == []
     if command == "verify":

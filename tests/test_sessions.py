@@ -50,7 +50,7 @@ def as_written(text):
 
 
 def contents(path):
-    return [each["content"] for each in json.loads(path.read_text(encoding="utf-8"))]
+    return [message["content"] for message in json.loads(path.read_text(encoding="utf-8"))]
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_a_saved_conversation_goes_on_whole(specdec, counter, file, encoding, mo
     monkeypatch.setenv("SPECDEC_SYSTEM", "A default, which the file's own overrules.")
     arguments = ("-m", counter, "-n", 2, "--session", file)
     prompt = specdec("run", *arguments, "--show-prompt", "Next").out
-    assert all(each in prompt for each in ("Sei kurz.", "Grüße,\n東京", "Hallo", "Next"))
+    assert all(text in prompt for text in ("Sei kurz.", "Grüße,\n東京", "Hallo", "Next"))
     specdec("run", *arguments, "Next")
     specdec("chat", *arguments, stdin=b"Last\n")
     assert contents(file) == ["Sei kurz.", "Grüße,\n東京", "Hallo", "Next", '!"', "Last", '!"']
@@ -123,14 +123,15 @@ def test_regen_replaces_and_clear_spares_the_file(specdec, tiny, file):
 
 def test_commands_side_by_side_lose_nothing(counter, file):
     commands = [start("run", "-m", counter, "-n", 1, "--session", file, f"Turn {n}") for n in range(4)]
-    assert [finish(each).status for each in commands] == [0] * 4
+    assert [finish(command).status for command in commands] == [0] * 4
     assert (
         sorted(contents(file)[3::2]) == [f"Turn {n}" for n in range(4)] and contents(file)[4::2] == ["!"] * 4
     )
 
 
 def test_regen_spares_what_another_command_added(file):
-    ours, theirs = Conversation(file), Conversation(file)
+    ours = Conversation(file)
+    theirs = Conversation(file)
     ours.add("a", "1", None)
     theirs.add("b", "2", None)
     ours.add("a", "3", None, again=True)

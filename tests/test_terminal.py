@@ -15,7 +15,8 @@ COUNT = CYCLE.decode()
 
 class Terminal:
     def __init__(self, *arguments, rows=30, columns=120, **environment):
-        self.screen, self.raw = pyte.HistoryScreen(columns, rows, history=10_000), b""
+        self.screen = pyte.HistoryScreen(columns, rows, history=10_000)
+        self.raw = b""
         self._stream = pyte.ByteStream(self.screen)
         inherited = {
             name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "COLUMNS", "LINES")
@@ -117,7 +118,8 @@ def test_output_cannot_drive_the_terminal(tiny):
 
 
 def test_chat_commands(tiny, tmp_path):
-    terminal, saved = Terminal("chat", "-m", tiny(), "-n", 30, "--seed", 1), tmp_path / "my chat.json"
+    terminal = Terminal("chat", "-m", tiny(), "-n", 30, "--seed", 1)
+    saved = tmp_path / "my chat.json"
 
     def conversation():
         saved.unlink(missing_ok=True)
@@ -163,7 +165,8 @@ def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(tiny, tmp_path):
     terminal.type("Again", "2 tokens")
     terminal.type(f"/save {tmp_path / 'chat.json'}", "Saved")
     messages = json.loads((tmp_path / "chat.json").read_text())
-    assert [each["role"] for each in messages] == ["user", "assistant"] * 2 and messages[1]["content"]
+    assert [message["role"] for message in messages] == ["user", "assistant"] * 2
+    assert messages[1]["content"]
 
 
 def test_a_full_context_is_said_and_nothing_is_dropped(specdec, counter, tmp_path):
@@ -171,7 +174,5 @@ def test_a_full_context_is_said_and_nothing_is_dropped(specdec, counter, tmp_pat
         "chat", "-m", counter, "-c", 40, stdin=f"Go\nMore\n/save {tmp_path / 'chat.json'}\n".encode()
     )
     assert "context is full" in result.err and "Not sent" in result.err
-    assert [each["content"] for each in json.loads((tmp_path / "chat.json").read_text())] == [
-        "Go",
-        COUNT[:19],
-    ]
+    messages = json.loads((tmp_path / "chat.json").read_text())
+    assert [message["content"] for message in messages] == ["Go", COUNT[:19]]

@@ -95,7 +95,8 @@ def test_markdown_shows_words_before_their_line_ends():
 
 @given(size=st.integers(1, 40), columns=st.integers(20, 130))
 def test_how_the_text_arrives_changes_nothing(size, columns):
-    pieces, whole = (shown(MarkdownView, each, columns)[1] for each in (in_pieces(ANSWER, size), [ANSWER]))
+    _, pieces = shown(MarkdownView, in_pieces(ANSWER, size), columns)
+    _, whole = shown(MarkdownView, [ANSWER], columns)
     assert rows(pieces) == rows(whole)
 
 

@@ -1,4 +1,4 @@
-"""One reply, plain against speculative, token by token and logit by logit."""
+"""Comparing the tokens and logits of one reply, decoded plainly and with speculation."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -13,20 +13,26 @@ from ..api.session import Session
 from ..drafters.scripted import ScriptedDrafter
 from ..engine.protocols import Logits
 from ..engine.rounds import Pick
+from ..engine.rule import TokenRule
 from ..engine.sampling import Tokens, log_probabilities, top_tokens
 from ..llama.first_use.profile import Profile
 
-ROUNDING, FAULT, RELAXED = "rounding", "fault", "relaxed"
+# The kinds of divergence.
+ROUNDING = "rounding"
+FAULT = "fault"
+RELAXED = "relaxed"
+
 _KEPT_LOGITS = 32
-_ROUNDING_ALLOWANCE = 5  # times what the first-use check saw on its dozen tokens
+_TOKENS_SHOWN_BEFORE = 8
+_ROUNDING_ALLOWANCE = 5  # Logits may move this many times as far as in the short first-use check.
 
 
-class _Record(NamedTuple):
-    """A pick of plain decoding."""
+class _PlainPick(NamedTuple):
+    """A token that plain decoding picked, with the likeliest tokens at its place and their logits."""
 
     token: int
     top: Tokens
-    logits: Logits  # of `top`
+    logits: Logits
 
 
 @dataclass
@@ -37,9 +43,11 @@ class Token:
 
 @dataclass
 class Divergence:
+    """The first place where a speculative reply differs from the plain one."""
+
     kind: str
     cause: str
-    prompt: str  # its file and line
+    prompt: str  # The prompt's file and line.
     temp: float
     seed: int
     index: int
@@ -63,31 +71,33 @@ class Comparison:
 
 
 def compare(plain: Session, speculative: Session, request: Request, place: str, force: bool) -> Comparison:
-    """With `force`, right and wrong guesses are made even where the policy would make none."""
-    result, records, tokenizer = Comparison(), [], plain.tokenizer
-    reply = plain.submit(replace(request, relaxed=None))
-    for _, pick in _picks(reply, result.log_probabilities["plain"]):
-        top = np.union1d(top_tokens(pick.logits, _KEPT_LOGITS), [pick.token])
-        records.append(_Record(pick.token, top, pick.logits[top]))
+    """Decode the request both ways, and find the first difference.
 
-    tester = partial(ScriptedDrafter, reply.token_ids, tokenizer.size) if force else None
+    With `force`, right and wrong guesses are made even where the policy would make none.
+    """
+    result = Comparison()
+    tokenizer = plain.tokenizer
+    plain_reply = plain.submit(replace(request, relaxed=None))
+    plain_picks = []
+    for _, pick in _picks(plain_reply, result.log_probabilities["plain"]):
+        top = np.union1d(top_tokens(pick.logits, _KEPT_LOGITS), [pick.token])
+        plain_picks.append(_PlainPick(pick.token, top, pick.logits[top]))
+
+    tester = partial(ScriptedDrafter, plain_reply.token_ids, tokenizer.size) if force else None
     reply = speculative.submit(request, tester)
     for index, (position, pick) in enumerate(_picks(reply, result.log_probabilities["speculative"])):
-        if result.divergence or index >= len(records):
+        if result.divergence or index >= len(plain_picks):
             continue
         result.compared += 1
-        record = records[index]
-        moved = pick.logits[record.top] - record.logits
-        # Near the end of a grammar's short list, rounding decides which tokens are on it.
-        drift = float(np.abs(moved[moved != -np.inf]).max(initial=0.0))
-        lawful = reply.rule.pick(pick.logits, position) == pick.token
+        expected = plain_picks[index]
+        drift = _drift(expected, pick)
+        follows_rule = reply.rule.pick(pick.logits, position) == pick.token
         changed = pick.changed and request.relaxed is not None
-        if not (verdict := _judge(record, pick.token, lawful, changed, drift, plain.target.profile)):
+        verdict = _judge(expected, pick.token, follows_rule, changed, drift, plain.target.profile)
+        if not verdict:
             continue
-        before = b"".join(tokenizer.piece(each.token) for each in records[max(index - 8, 0) : index])
-        pair, known = np.array([record.token, pick.token]), dict(zip(record.top.tolist(), record.logits))
-        logits = np.array([known.get(token, record.logits.min()) for token in pair.tolist()])
-        scores = logits + reply.rule.noise(position, pair)
+        earlier_picks = plain_picks[max(index - _TOKENS_SHOWN_BEFORE, 0) : index]
+        before = b"".join(tokenizer.piece(earlier.token) for earlier in earlier_picks)
         result.divergence = Divergence(
             *verdict,
             prompt=place,
@@ -95,28 +105,45 @@ def compare(plain: Session, speculative: Session, request: Request, place: str, 
             seed=reply.seed,
             index=index,
             before=before.decode(errors="replace"),
-            plain=Token(record.token, tokenizer.spelling(record.token)),
+            plain=Token(expected.token, tokenizer.spelling(expected.token)),
             speculative=Token(pick.token, tokenizer.spelling(pick.token)),
-            margin=float(np.nan_to_num(scores[0] - scores[1])),
+            margin=_margin(expected, pick.token, reply.rule, position),
             logit_difference=float(np.nan_to_num(drift)),
         )
     statistics = reply.statistics
-    result.accepted, result.rejected = statistics.accepted, statistics.drafted - statistics.accepted
+    result.accepted = statistics.accepted
+    result.rejected = statistics.drafted - statistics.accepted
     result.changed = statistics.changed
     return result
 
 
+def _drift(plain: _PlainPick, pick: Pick) -> float:
+    """The largest change in the logit of a likely token."""
+    moved = pick.logits[plain.top] - plain.logits
+    # Near the end of a grammar's short list, rounding decides which tokens are on it.
+    return float(np.abs(moved[moved != -np.inf]).max(initial=0.0))
+
+
+def _margin(plain: _PlainPick, other_token: int, rule: TokenRule, position: int) -> float:
+    """By how much plain decoding's token beat the other, with the sampling noise included."""
+    known = dict(zip(plain.top.tolist(), plain.logits))
+    logits = np.array([known[plain.token], known.get(other_token, plain.logits.min())])
+    scores = logits + rule.noise(position, np.array([plain.token, other_token]))
+    return float(np.nan_to_num(scores[0] - scores[1]))
+
+
 def _judge(
-    plain: _Record, token: int, lawful: bool, changed: bool, drift: float, profile: Profile
+    plain: _PlainPick, token: int, follows_rule: bool, changed: bool, drift: float, profile: Profile
 ) -> tuple[str, str] | None:
     """The kind and the cause of what went differently, if anything did.
 
-    A token is `lawful` if the token rule gives it for the logits that it was picked from.
+    `follows_rule` says whether the token rule gives this token for the logits that it was picked from.
     """
     rounding = max(profile.rounding, 0.02 * float(np.ptp(plain.logits)))
-    if not drift <= (0.0 if profile.width_invariant else _ROUNDING_ALLOWANCE * rounding):
+    allowed_drift = 0.0 if profile.width_invariant else _ROUNDING_ALLOWANCE * rounding
+    if not drift <= allowed_drift:  # Written this way, it catches NaN too.
         return FAULT, "the target's logits differ, so its cache or kernels are at fault"
-    if not (lawful or changed):
+    if not (follows_rule or changed):
         return FAULT, "a token was accepted that the target did not pick"
     if token == plain.token:
         return None
@@ -128,7 +155,7 @@ def _judge(
 
 
 def _picks(reply: Reply, log_probability: list[float]) -> Iterator[tuple[int, Pick]]:
-    """Each pick with its position in the text, noting the target's log-probability of it."""
+    """Yield each pick with its position in the text, and append its log-probability to the list."""
     for step in reply.rounds():
         for pick in step.round.picks:
             yield reply.prompt_tokens + len(log_probability), pick

@@ -8,7 +8,7 @@ from ..base import machine
 from ..llama.binding import library
 from ..loading.pair import Loaded
 
-type Curve = dict[str, float]  # milliseconds of a pass, by width
+type Curve = dict[str, float]  # The milliseconds of a pass, by its width.
 
 
 @dataclass
@@ -24,7 +24,10 @@ class Environment:
 
 def backend_name(loaded: Loaded) -> str:
     layers = loaded.model.placement.gpu_layers
-    return f"{', '.join(each.name for each in loaded.fit.devices)} ({layers} layers)" if layers else "CPU"
+    if not layers:
+        return "CPU"
+    devices = ", ".join(device.name for device in loaded.fit.devices)
+    return f"{devices} ({layers} layers)"
 
 
 def describe_machine(target: Loaded) -> Environment:

@@ -1,4 +1,4 @@
-"""`specdec inspect`: will this pair work here?"""
+"""`specdec inspect`: whether a pair works on this machine, and how fast it should be."""
 
 import math
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ from ..models.file import ModelFile
 from ..models.pairing import same_tokenizer, unfit_as_draft
 from .environment import Curve, backend_name, cost_ms
 
-_OVERHEAD = 1.15  # of a round, over its passes with an empty cache
-_FREE_TOKENS = 0.17  # that lookup and recycling add to a round, for each doubling of their guesses
+_OVERHEAD = 1.15  # A round takes this many times as long as its passes do with an empty cache.
+_FREE_TOKENS = 0.17  # What lookup and recycling add to a round each time that their guesses double.
 
 
 @dataclass
@@ -76,28 +76,20 @@ class Inspection:
 def inspect_pair(target: ModelFile, draft: Draft | None, setup: Setup, reporter: Reporter) -> Inspection:
     setup = setup.with_defaults(target)
     problem = unfit_as_draft(draft.file, target) if draft else None
-    usable, free = None if problem else draft, machine.available_memory()
-    with load_pair(target, usable, setup, reporter) as (loaded, drafter):
-        profile, fit = loaded.profile, loaded.fit
+    usable = None if problem else draft
+    options = ["--draft", name_of(usable.file.path)] if usable else []
+    free = machine.available_memory()
+    with load_pair(target, usable, setup, reporter) as (loaded, loaded_draft):
+        profile = loaded.profile
         return Inspection(
             compatible=not problem,
             problem=problem,
             same_tokenizer=same_tokenizer(draft.file, target) if draft else None,
             target=FileFacts.of(target),
             draft=FileFacts.of(draft.file) if draft else None,
-            memory_needed_bytes=WORKING_BYTES
-            + sum(
-                each.fit.bytes_at(min(least_tokens(each.file, setup), each.limit))[-1]
-                for each in (loaded, drafter)
-                if each
-            ),
-            device_memory=[
-                DeviceMemory(device.name, layers, need, device.free_bytes)
-                for device, layers, need in zip(
-                    fit.devices, fit.probe.offload.layers, fit.bytes_at(planned_tokens(target, setup))
-                )
-            ],
-            cpu_expert_layers=len(fit.probe.offload.cpu_experts),
+            memory_needed_bytes=_memory_needed(loaded, loaded_draft, setup),
+            device_memory=_device_memory(loaded, setup),
+            cpu_expert_layers=len(loaded.fit.probe.offload.cpu_experts),
             memory_free_bytes=free,
             context=loaded.limit,
             backend=backend_name(loaded),
@@ -110,37 +102,63 @@ def inspect_pair(target: ModelFile, draft: Draft | None, setup: Setup, reporter:
             shares_passes=loaded.shares_passes,
             rounding=profile.rounding,
             cost_ms=cost_ms(loaded),
-            draft_cost_ms=cost_ms(drafter) if drafter else None,
-            draft_rollback=drafter.profile.rollback.name if drafter else None,
-            draft_agreement=profile.agreement(drafter.profile) if drafter else None,
+            draft_cost_ms=cost_ms(loaded_draft) if loaded_draft else None,
+            draft_rollback=loaded_draft.profile.rollback.name if loaded_draft else None,
+            draft_agreement=profile.agreement(loaded_draft.profile) if loaded_draft else None,
             plain_tokens_per_second=1 / profile.token_seconds,
-            expected_tokens_per_second=_expected_speed(loaded, drafter),
-            command=run_command(
-                target, *(("--draft", name_of(usable.file.path)) if usable else ()), setup=setup
-            ),
+            expected_tokens_per_second=_expected_speed(loaded, loaded_draft),
+            command=run_command(target, *options, setup=setup),
         )
+
+
+def _memory_needed(target: Loaded, draft: Loaded | None, setup: Setup) -> int:
+    """The bytes of RAM that the pair needs for a short text."""
+    needed = WORKING_BYTES
+    for loaded in (target, draft):
+        if loaded:
+            tokens = min(least_tokens(loaded.file, setup), loaded.limit)
+            needed += loaded.fit.bytes_at(tokens)[-1]
+    return needed
+
+
+def _device_memory(target: Loaded, setup: Setup) -> list[DeviceMemory]:
+    fit = target.fit
+    needs = fit.bytes_at(planned_tokens(target.file, setup))
+    return [
+        DeviceMemory(device.name, layers, needed, device.free_bytes)
+        for device, layers, needed in zip(fit.devices, fit.probe.offload.layers, needs)
+    ]
 
 
 def _expected_speed(target: Loaded, draft: Loaded | None) -> float:
-    """For ordinary prose: that of the best tree of a regular shape, by the measured cost of a pass."""
+    """Estimate the tokens a second on ordinary prose, from the measured cost of a pass.
+
+    It is the speed of the best tree that has equally many guesses at each depth.
+    """
     profile = target.profile
-    costs, steps, rate = profile.costs(profile.rollback, adaptive=False), None, HEAD_ACCEPTANCE_RATE
+    pass_costs = profile.costs(profile.rollback, adaptive=False)
+    draft_costs = None
+    acceptance_rate = HEAD_ACCEPTANCE_RATE
     if draft:
-        steps, rate = Costs(dict(draft.profile.seconds)), profile.agreement(draft.profile)
+        draft_costs = Costs(dict(draft.profile.seconds))
+        acceptance_rate = profile.agreement(draft.profile)
     elif target.head:
-        steps = Costs(dict(profile.head_seconds))
+        draft_costs = Costs(dict(profile.head_seconds))
 
     def speed(guesses: int, depth: int) -> float:
         breadth = guesses / depth if depth and profile.rollback.takes_trees else 1
-        hit = 1 - (1 - rate) / math.sqrt(breadth)
-        tokens = sum(hit**level for level in range(depth + 1)) + _FREE_TOKENS * math.log2(1 + guesses - depth)
-        return (
-            tokens
-            / (costs.seconds(1 + guesses) + (depth * steps.seconds(2) if steps else 0.0))
-            / (_OVERHEAD if guesses else 1)
-        )
+        hit_rate = 1 - (1 - acceptance_rate) / math.sqrt(breadth)  # How often a level has the right guess.
+        tokens = sum(hit_rate**level for level in range(depth + 1))
+        tokens += _FREE_TOKENS * math.log2(1 + guesses - depth)
+        seconds = pass_costs.seconds(1 + guesses)
+        if draft_costs:
+            seconds += depth * draft_costs.seconds(2)
+        if guesses:
+            seconds *= _OVERHEAD
+        return tokens / seconds
 
-    most = profile.rollback.most_guesses
-    return max(
-        speed(guesses, depth) for guesses in range(most + 1) for depth in range(guesses + 1 if steps else 1)
-    )
+    speeds = []
+    for guesses in range(profile.rollback.most_guesses + 1):
+        deepest = guesses if draft_costs else 0
+        speeds += [speed(guesses, depth) for depth in range(deepest + 1)]
+    return max(speeds)

@@ -22,7 +22,7 @@ _UNGROUPED = "prompts"
 class Case(NamedTuple):
     group: str
     prompt: str | Sequence[Message]
-    place: str  # its file and line
+    place: str  # The prompt's file and line.
 
     @property
     def characters(self) -> int:
@@ -30,7 +30,7 @@ class Case(NamedTuple):
 
 
 def read_cases(*paths: Path, notice: Callable[[str], None] = SILENT.notice) -> list[Case]:
-    """`notice` is told of whatever the files hold that is not used."""
+    """Read lists of prompts. `notice` is told of whatever the files hold that is not used."""
     return [case for path in paths for case in _read(path, notice)]
 
 
@@ -46,7 +46,7 @@ def check_cases(cases: list[Case], session: Session, request: Request) -> None:
 def _read(path: Path, notice: Callable[[str], None]) -> list[Case]:
     cases = []
     size = 0
-    unused = set[str]()
+    unused: set[str] = set()
     with path.open("rb") as file:
         for entry in read_entries(file, str(path), notice):
             place = f"{path}, {entry.place}"

@@ -1,4 +1,4 @@
-"""`specdec verify`: same tokens as plain decoding, the right distribution, and sound kernels."""
+"""`specdec verify`: checking that speculation changes no token, and that sampling and kernels are sound."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ from .statistics import chi_square_p
 
 DEFAULT_TOKENS = 40
 SUITE_PROMPTS = 4
-SIGNIFICANCE = 1e-5  # a sound rule must practically never be called broken
+SIGNIFICANCE = 1e-5  # It is this low so that a sound rule is practically never called broken.
 _DRAWS = 4000
 _POSITIONS = 3
 
@@ -49,7 +49,7 @@ class KernelDistance:
 class Relaxation:
     ratio: float
     changed_share: float
-    log_probability: dict[str, float]  # of a token, plain and speculative
+    log_probability: dict[str, float]  # The mean for a token, in plain and in speculative decoding.
 
 
 @dataclass
@@ -78,29 +78,37 @@ def verify(
     setup: Setup,
     reporter: Reporter,
 ) -> Verification:
-    """After Ctrl-C, the report covers what was finished, and says `interrupted`."""
-    target, first_seed, relaxed = speculative.target, request.seed or 0, request.relaxed
+    """Compare each prompt greedily and under `seeds` seeds, and then check the sampler and the kernels.
+
+    After Ctrl-C, the report covers what was finished, and says `interrupted`.
+    """
+    target = speculative.target
+    first_seed = request.seed or 0
+    relaxed = request.relaxed
     sampling = speculative.sampling(request)
     variants = [replace(request, temp=0.0, seed=first_seed)]
-    variants += (
-        replace(request, seed=first_seed + offset) for offset in range(seeds if sampling.temp else 0)
-    )
+    if sampling.temp:
+        variants += [replace(request, seed=first_seed + offset) for offset in range(seeds)]
     trials = [(case, variant) for case in cases for variant in variants]
     check_cases(cases, speculative, request)
     comparisons: list[Comparison] = []
-    distribution, distance, interrupted = None, None, False
+    distribution = None
+    distance = None
+    interrupted = False
     try:
         with contextlib.closing(Session(target, None, plain=True)) as plain:
             for case, variant in trials:
                 reporter.progress("Comparing tokens", len(comparisons), len(trials))
-                # Every other run is left to the policy, as in `run`. So are all that price relaxing.
+                # Every other run is left to the policy, as in `run`. So are all relaxed runs, since
+                # forced guesses would misstate how much relaxing changes.
                 force = len(comparisons) % 2 == 0 and not relaxed
                 comparisons.append(
                     compare(plain, speculative, replace(variant, prompt=case.prompt), case.place, force)
                 )
             reporter.progress("Checking the distribution and the kernels")
             greedy = replace(request, prompt=cases[0].prompt, temp=0.0, max_tokens=MAX_WIDTH, relaxed=None)
-            text, answer = plain.encode(greedy).tokens, plain.submit(greedy).wait().token_ids[:-1]
+            text = plain.encode(greedy).tokens
+            answer = plain.submit(greedy).wait().token_ids[:-1]
         logits = _logits_along(target, text, answer)
         never_greedy = replace(sampling, temp=sampling.temp or Sampling().temp)
         distribution = check_distribution(logits, text, answer, never_greedy)
@@ -111,16 +119,17 @@ def verify(
         if not comparisons:
             raise
         interrupted = True
-    divergences = [each.divergence for each in comparisons if each.divergence]
+    divergences = [comparison.divergence for comparison in comparisons if comparison.divergence]
+    has_fault = any(divergence.kind == FAULT for divergence in divergences)
+    is_biased = distribution is not None and not distribution.passed
     return Verification(
         identical=not divergences,
-        promise_kept=all(each.kind != FAULT for each in divergences)
-        and (not distribution or distribution.passed),
+        promise_kept=not (has_fault or is_biased),
         interrupted=interrupted,
         speculates=not speculative.plain,
-        compared=sum(each.compared for each in comparisons),
-        accepted=sum(each.accepted for each in comparisons),
-        rejected=sum(each.rejected for each in comparisons),
+        compared=sum(comparison.compared for comparison in comparisons),
+        accepted=sum(comparison.accepted for comparison in comparisons),
+        rejected=sum(comparison.rejected for comparison in comparisons),
         runs=len(comparisons),
         divergences=divergences,
         distribution=distribution,
@@ -134,7 +143,7 @@ def verify(
 def check_distribution(
     logits: Logits, text: list[int], answer: list[int], sampling: Sampling
 ) -> Distribution:
-    """Draw with our rule under many seeds, where the target is least sure, against llama.cpp's sampler."""
+    """Test our rule's draws against llama.cpp's sampler, at the positions where the target is least sure."""
     p_values = []
     for index in np.argsort([log_probabilities(row).max() for row in logits])[:_POSITIONS]:
         before = text + answer[:index]
@@ -146,28 +155,33 @@ def check_distribution(
 
 
 def _logits_along(model: Loaded, text: list[int], answer: list[int]) -> Logits:
+    """The model's logits after the text, and after each token of the answer."""
     with contextlib.closing(Session(model, None, plain=True)) as session:
         return logits_of(session.engines.cache, text, chain(text[-1], answer))
 
 
 def _distance(ours: Logits, stock: Logits) -> KernelDistance:
-    logs = [(log_probabilities(a), log_probabilities(b)) for a, b in zip(ours, stock)]
     usable = np.isfinite(stock).all(axis=0)
+    kl_divergences = []
+    for our_row, stock_row in zip(ours, stock):
+        our_logs = log_probabilities(our_row)[usable]
+        stock_logs = log_probabilities(stock_row)[usable]
+        kl_divergences.append(float((np.exp(stock_logs) * (stock_logs - our_logs)).sum()))
     return KernelDistance(
         positions=len(ours),
         largest_logit_difference=float(np.abs(ours[:, usable] - stock[:, usable]).max()),
-        mean_kl_divergence=fmean(float((np.exp(b[usable]) * (b[usable] - a[usable])).sum()) for a, b in logs),
+        mean_kl_divergence=fmean(kl_divergences),
         same_top_token=float((ours.argmax(axis=1) == stock.argmax(axis=1)).mean()),
     )
 
 
 def _relaxation(comparisons: list[Comparison], ratio: float) -> Relaxation:
     logs = {
-        name: [value for each in comparisons for value in each.log_probabilities[name]]
+        name: [value for comparison in comparisons for value in comparison.log_probabilities[name]]
         for name in ("plain", "speculative")
     }
     return Relaxation(
         ratio=ratio,
-        changed_share=sum(each.changed for each in comparisons) / len(logs["speculative"]),
+        changed_share=sum(comparison.changed for comparison in comparisons) / len(logs["speculative"]),
         log_probability={name: fmean(values) for name, values in logs.items()},
     )
