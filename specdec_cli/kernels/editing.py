@@ -1,23 +1,26 @@
 """Edits to llama.cpp's graph: a node is switched off, reads other tensors, or runs a kernel of ours.
 
 The hook applies them while llama.cpp shows it the nodes, before any is computed. An editor is asked once for
-each combination of an op and the names of a node and its sources. So its answer must not depend on a shape
-that changes from pass to pass.
+each combination of an op, the names of a node and its sources, and where a source that is a view starts. So
+its answer must not depend on a shape that changes from pass to pass.
 """
 
 import ctypes
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+from .code import I32, I64, POINTER, Code
 from .compiler import Program, entry_address
 from .ggml import Ops, Tensor
 from .isa import InstructionSet
+from .tensor import TensorValue
 from .workspace import Scratch, Workspace
 
 SAME_OP = -1
 NO_OP = 0  # ggml skips such a node.
 EDITED_SOURCES = 6
+NodeCallback = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 
 
 class Edit(ctypes.Structure):
@@ -41,6 +44,24 @@ class Edit(ctypes.Structure):
         return edit
 
 
+class PythonOp(ctypes.Structure):
+    """The argument of `CallPython`."""
+
+    _fields_ = [("callback", NodeCallback)]
+
+
+@dataclass(frozen=True)
+class CallPython:
+    """A custom op that hands its node to Python on the first thread, while the others wait."""
+
+    def emit(self, module: Any, isa: InstructionSet) -> None:
+        code = Code(module, "entry", [POINTER, I32, I32, POINTER])
+        node, thread, _, _ = code.arguments
+        with code.when(thread.equals(0)):
+            code.call_pointer(TensorValue(node).argument.field(PythonOp.callback).load(I64), I64, node)
+        code.finish()
+
+
 @dataclass
 class Editing:
     """What the hook lends to its editors."""
@@ -48,6 +69,19 @@ class Editing:
     isa: InstructionSet
     ops: Ops
     workspace: Workspace
+    error: Exception | None = None  # raised in a callback during this pass
+
+    def callback(self, function: Callable[[Tensor], int | None]) -> Any:
+        """Let generated code call this function with a node. An exception cannot pass through that code."""
+
+        def call(address: int) -> int | None:
+            try:
+                return function(Tensor.from_address(address))
+            except Exception as error:
+                self.error = error
+                return None
+
+        return NodeCallback(call)
 
     def custom(
         self,

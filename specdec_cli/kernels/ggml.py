@@ -62,6 +62,10 @@ class Tensor(ctypes.Structure):
         """View a matrix's data as [row][byte]."""
         return np.asarray((ctypes.c_uint8 * self.nb[1] * self.ne[1]).from_address(self.data))
 
+    def floats(self) -> NDArray[np.float32]:
+        """View the data of a contiguous tensor of floats, with the outermost of its first three axes first."""
+        return np.asarray((c_float * self.ne[0] * self.ne[1] * self.ne[2]).from_address(self.data))
+
     def sources(self) -> list[Tensor | None]:
         return [Tensor.from_address(address) if address else None for address in self.src]
 

@@ -5,15 +5,14 @@ pass, so generated code remembers its answers under a hash of everything that th
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol
 
 from .attention import Attention
 from .code import BOOL, I8, I32, I64, POINTER, Code, Records, Value, Variable
 from .compiler import entry_address
-from .editing import EDITED_SOURCES, SAME_OP, Edit, Editing, Editor
+from .editing import EDITED_SOURCES, SAME_OP, Edit, Editing, Editor, NodeCallback
 from .ggml import ALL_THREADS, Copy, CustomOp, Ops, Tensor
 from .isa import InstructionSet
 from .matmul import Matmul
@@ -23,9 +22,8 @@ from .workspace import Workspace
 
 type Kernel = Matmul | Attention
 
-_REMEMBERED_ANSWERS = 4096
+_REMEMBERED_ANSWERS = 1 << 15  # Two keys that share a place would both be asked about in every pass.
 _MOST_OPS = 256
-_Ask = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
 
 
@@ -34,7 +32,7 @@ class _Answer(ctypes.Structure):
 
 
 class _Question(ctypes.Structure):
-    _fields_ = [("ask", _Ask), ("answers", _Answer * _REMEMBERED_ANSWERS)]
+    _fields_ = [("ask", NodeCallback), ("answers", _Answer * _REMEMBERED_ANSWERS)]
 
 
 class _State(ctypes.Structure):
@@ -132,12 +130,13 @@ def _hash_shapes(code: Code, node: Value) -> Value:
 
 
 def _hash_names(code: Code, node: Value) -> Value:
-    """Mix the op of a node with its name and the names of its sources."""
+    """Mix the op of a node with its name, and with the names and view offsets of its sources."""
     name = range(Tensor.name.offset, Tensor.name.offset + Tensor.name.size)
-    return _hash(code, node, node.field(Tensor.op).load(I32).to(I64), name, name)
+    view_offset = range(Tensor.view_offs.offset, Tensor.data.offset)
+    return _hash(code, node, node.field(Tensor.op).load(I32).to(I64), name, name, view_offset)
 
 
-def _hash(code: Code, node: Value, seed: Value, node_bytes: range, source_bytes: range) -> Value:
+def _hash(code: Code, node: Value, seed: Value, node_bytes: range, *source_bytes: range) -> Value:
     state = Variable(seed)
 
     def mix(tensor: Value, span: range) -> None:
@@ -148,7 +147,8 @@ def _hash(code: Code, node: Value, seed: Value, node_bytes: range, source_bytes:
     with code.loop(Tensor.view_src.offset, Tensor.src.offset, 8) as offset:
         state.set(state.get() + offset)
         with code.when((node + offset).load(I64).differs(0)):
-            mix((node + offset).load(POINTER), source_bytes)
+            for span in source_bytes:
+                mix((node + offset).load(POINTER), span)
     return state.get()
 
 
@@ -186,13 +186,13 @@ class Hook:
         self._repacker = repacker
         self._editors = editors
         self._edits: dict[bytes, Edit] = {}  # Generated code points to these. Equal ones are kept once.
-        self._error: Exception | None = None  # raised inside the callback, where it could not propagate
         self._workspace = Workspace(threads)
         self.editing = Editing(isa, self.ops, self._workspace)
 
-        finders = (self._kernel_address, self._copy_address, self._edit_address)
-        questions = [_Question(_Ask(partial(self._answer, finder))) for finder in finders]
-        self._state = _State(self._workspace.address, *questions)
+        self._state = _State(self._workspace.address)
+        self._state.kernel.ask = self.editing.callback(self._kernel_address)
+        self._state.copy.ask = self.editing.callback(self._copy_address)
+        self._state.edit.ask = self.editing.callback(self._edit_address)
         self._op_names = {ggml.op_named(name): name for editor in editors for name in editor.ops}
         for op in self._op_names:
             self._state.edited_ops[op] = 1
@@ -209,8 +209,8 @@ class Hook:
 
     def take_error(self) -> Exception | None:
         """What went wrong in the last pass, if anything. The next pass then decides about each node anew."""
-        error = self._error
-        self._error = None
+        error = self.editing.error
+        self.editing.error = None
         if error:
             for question in (self._state.kernel, self._state.copy, self._state.edit):
                 ctypes.memset(question.answers, 0, ctypes.sizeof(question.answers))
@@ -223,13 +223,6 @@ class Hook:
     def _prepare(self, kernel: Kernel, node: Tensor) -> int:
         self._workspace.reserve(kernel.scratch(self.isa, node))
         return entry_address(kernel, self.isa)
-
-    def _answer(self, find: Callable[[Tensor], int | None], address: int) -> int | None:
-        try:
-            return find(Tensor.from_address(address))
-        except Exception as error:
-            self._error = error
-            return None
 
     def _kernel_address(self, node: Tensor) -> int | None:
         if not all(node.ne):  # A chunk of a prompt asks for no logits, so its last nodes are empty.

@@ -223,14 +223,60 @@ class DeltaNet(Recurrence):
 
 
 @dataclass(frozen=True)
-class Convolution(Recurrence):
-    """A short causal convolution of each channel. Its state is the last inputs, oldest first.
+class _Window(Recurrence):
+    """A layer whose output for each channel depends on its last few inputs, which are its state.
 
-    The node's first source must hold the batch's rows one after another, as `rows.CopyRows` leaves them.
+    The batch's rows must lie one after another, as `rows.CopyRows` leaves them.
     """
 
-    taps: int
+    length: int  # how many inputs it sees, the newest included
     channels: int
+
+    @property
+    def _part_channels(self) -> int:
+        return math.gcd(self.channels, 512)
+
+    @property
+    def parts(self) -> int:
+        return self.channels // self._part_channels
+
+    @property
+    def part_state_bytes(self) -> int:
+        return (self.length - 1) * self.part_record_bytes
+
+    @property
+    def part_record_bytes(self) -> int:
+        return 4 * self._part_channels
+
+    def _strip_bytes(self, isa: InstructionSet) -> int:
+        return self.part_state_bytes
+
+    def _step(self, code: Code, isa: InstructionSet, operands: _Operands) -> None:
+        part_bytes = self.part_record_bytes
+        first_byte = operands.part * part_bytes
+        place = operands.row * (4 * self.channels) + first_byte
+        newest = operands.recorded(self._rows(operands.node) + place, 0, part_bytes)
+        output = operands.output(operands.node.data + place)
+        floats = vector(F32, _CHANNEL_LANES)
+        with code.loop(part_bytes, step=4 * _CHANNEL_LANES) as offset:
+            older = [operands.source + offset + age * part_bytes for age in range(self.length - 1)]
+            window = [address.load(floats) for address in (*older, newest + offset)]
+            (output + offset).store(self._output(operands.node, first_byte + offset, window))
+            for age, inputs in enumerate(window[1:]):
+                (operands.target + offset + age * part_bytes).store(inputs)
+
+    @abstractmethod
+    def _rows(self, node: TensorValue) -> Value:
+        """The address of the batch's inputs."""
+
+    @abstractmethod
+    def _output(self, node: TensorValue, channel_byte: Value, window: list[Value]) -> Value:
+        """The output of some channels, from their inputs with the oldest first."""
+
+
+@dataclass(frozen=True)
+class Convolution(_Window):
+    """A short causal convolution of each channel."""
 
     @staticmethod
     def serving(node: Tensor) -> Convolution | None:
@@ -246,42 +292,36 @@ class Convolution(Recurrence):
         )
         return Convolution(taps, channels) if understood else None
 
-    @property
-    def _part_channels(self) -> int:
-        return math.gcd(self.channels, 512)
+    def _rows(self, node: TensorValue) -> Value:
+        return node.source(0).data
 
-    @property
-    def parts(self) -> int:
-        return self.channels // self._part_channels
+    def _output(self, node: TensorValue, channel_byte: Value, window: list[Value]) -> Value:
+        taps = self.length
+        weights = (node.source(1).data + channel_byte * taps).load(vector(F32, taps * _CHANNEL_LANES))
+        total = window[0].like(0.0)
+        for tap, inputs in enumerate(window):
+            total = inputs.fma(weights.shuffle(range(tap, weights.lanes, taps)), total)
+        return total
 
-    @property
-    def part_state_bytes(self) -> int:
-        return (self.taps - 1) * self.part_record_bytes
 
-    @property
-    def part_record_bytes(self) -> int:
-        return 4 * self._part_channels
+@dataclass(frozen=True)
+class Delay(_Window):
+    """Each channel's input of some tokens ago. Qwen4 builds a convolution with gaps from several of these."""
 
-    def _strip_bytes(self, isa: InstructionSet) -> int:
-        return self.part_state_bytes
+    tokens: int
 
-    def _step(self, code: Code, isa: InstructionSet, operands: _Operands) -> None:
-        part_bytes = self.part_record_bytes
-        first_byte = operands.part * part_bytes
-        place = operands.row * (4 * self.channels) + first_byte
-        newest = operands.recorded(operands.node.source(0).data + place, 0, part_bytes)
-        output = operands.output(operands.node.data + place)
-        weights = operands.node.source(1).data + first_byte * self.taps  # [channel][tap]
-        floats = vector(F32, _CHANNEL_LANES)
-        with code.loop(part_bytes, step=4 * _CHANNEL_LANES) as offset:
-            window = [
-                (operands.source + offset + age * part_bytes).load(floats) for age in range(self.taps - 1)
-            ]
-            window.append((newest + offset).load(floats))
-            all_taps = (weights + offset * self.taps).load(vector(F32, self.taps * _CHANNEL_LANES))
-            total = code.zeros(F32, _CHANNEL_LANES)
-            for tap, inputs in enumerate(window):
-                total = inputs.fma(all_taps.shuffle(range(tap, all_taps.lanes, self.taps)), total)
-            (output + offset).store(total)
-            for age, inputs in enumerate(window[1:]):
-                (operands.target + offset + age * part_bytes).store(inputs)
+    @staticmethod
+    def serving(node: Tensor) -> Delay | None:
+        """The node copies a view into the old and new inputs, which starts further in for a shorter delay."""
+        view = node.source(0)
+        channels = node.ne[0]
+        tokens = view.owner.source(0).ne[0] - view.view_offs // 4
+        understood = node.type == F32_TYPE and channels % _CHANNEL_LANES == 0 and tokens >= 0
+        # A state is never empty, so even a delay of nothing keeps one input.
+        return Delay(max(tokens, 1) + 1, channels, tokens) if understood else None
+
+    def _rows(self, node: TensorValue) -> Value:
+        return node.source(0).viewed.data
+
+    def _output(self, node: TensorValue, channel_byte: Value, window: list[Value]) -> Value:
+        return window[-1 - self.tokens]

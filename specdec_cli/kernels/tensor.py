@@ -25,6 +25,11 @@ class TensorValue:
         """The address that an edit gave to this custom op."""
         return self._address.field(Tensor.op_params).field(CustomOp.argument).load(POINTER)
 
+    @property
+    def viewed(self) -> TensorValue:
+        """The tensor that this one is a view of."""
+        return TensorValue(self._address.field(Tensor.view_src).load(POINTER))
+
     def size(self, axis: int) -> Value:
         return (self._address + (Tensor.ne.offset + 8 * axis)).load(I64)
 

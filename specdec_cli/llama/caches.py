@@ -9,12 +9,12 @@ from .cache.sizing import Sizing
 lazy from .hybrid.cache import HybridCache
 
 # In these, `hybrid/graph.py` knows every node that depends on a row's place in its sequence.
-_HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "lfm2", "lfm2moe", "lfm3")
+_HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "qwen4exp", "lfm2", "lfm2moe", "lfm3")
 
 
 def can_replay(model: Model) -> bool:
     """Whether the model can run with a memory of our own. The first-use check then tests that it does."""
-    return model.placement.kernels != STOCK and model.metadata("general.architecture") in _HYBRIDS
+    return model.placement.kernels != STOCK and model.architecture in _HYBRIDS
 
 
 def new_cache(

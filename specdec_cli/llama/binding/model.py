@@ -106,6 +106,14 @@ class Model:
         api.llama_model_meta_val_str(self.handle, key.encode(), value, len(value))
         return value.value.decode(errors="replace")
 
+    @property
+    def architecture(self) -> str:
+        return self.metadata("general.architecture")
+
+    def setting(self, name: str) -> Any:
+        """Return one of the architecture's own keys as the file has it, or None if it is absent."""
+        return self.header.metadata.get(f"{self.architecture}.{name}")
+
     def placed(self, **changes: Any) -> Model:
         """Return a model that shares these weights but runs them differently. Only this one is closed."""
         view = copy.copy(self)

@@ -7,13 +7,22 @@ from ..binding.context import Context, ContextSize, Row, batch_rows
 from ..binding.model import Model
 from .graph import HybridGraph
 from .memory import HybridMemory
+from .ngram_embedding import NgramEmbedding
+from .sparse_attention import SparseAttention
 
 
 class HybridContext:
     def __init__(self, model: Model, slots: int, outputs: int) -> None:
         self._graph = HybridGraph(_windowed_layers(model))
+        # These parts of Qwen4 look back along a row's own text.
+        self._lookers_back: list[NgramEmbedding | SparseAttention] = []
+        if model.setting("ple.layers"):
+            self._lookers_back.append(NgramEmbedding(model))
+        if any(model.setting("attention.compress_ratios") or []):
+            self._lookers_back.append(SparseAttention(model, self._graph.sparse_mask))
         # llama.cpp's own memory has to hold one batch, and is emptied before each.
-        self.context = Context(model, ContextSize(batch_rows(model), outputs=outputs), editors=[self._graph])
+        size = ContextSize(batch_rows(model), outputs=outputs)
+        self.context = Context(model, size, editors=[*self._lookers_back, self._graph])
         try:
             self.context.show_graph()
         except BaseException:
@@ -26,6 +35,8 @@ class HybridContext:
         assert self.context.hook, "only our kernels can use our memory"
         inputs, plan = self.memory.begin_pass(rows, is_guess)
         self._graph.set_inputs(inputs, self.memory.cells, self.context.hook.editing)
+        for part in self._lookers_back:
+            part.set_inputs(self.memory, rows, inputs)
         self.context.memory.erase(0)
         as_one_text = [Row(row.token, position, [0]) for position, row in enumerate(rows)]
         logits = self.context.decode(as_one_text, outputs)
@@ -41,10 +52,7 @@ def _windowed_layers(model: Model) -> set[int]:
     """LFM3's file lists them. In LFM2, a window applies to every layer that attends."""
     if not model.window:
         return set()
-    architecture = model.metadata("general.architecture")
-    metadata = model.header.metadata
-    every_layer = [True] * metadata[f"{architecture}.block_count"]
-    pattern = (
-        metadata.get(f"{architecture}.attention.sliding_window_pattern") if architecture == "lfm3" else None
-    )
-    return {layer for layer, is_windowed in enumerate(pattern or every_layer) if is_windowed}
+    pattern = model.setting("attention.sliding_window_pattern")
+    if model.architecture == "lfm3" and pattern:
+        return {layer for layer, is_windowed in enumerate(pattern) if is_windowed}
+    return set(range(model.setting("block_count")))

@@ -16,13 +16,15 @@ from numpy.typing import NDArray
 from ...kernels.attention import Attention
 from ...kernels.editing import Edit, Editing
 from ...kernels.ggml import F16_TYPE, F32_TYPE, I32_TYPE, KernelsUnavailable, Tensor
-from ...kernels.recurrence import Convolution, DeltaNet, Layer, Recurrence, Walks
+from ...kernels.recurrence import Convolution, Delay, DeltaNet, Layer, Recurrence, Walks
 from ...kernels.rows import LANES, CellStore, CopyRows, StoreRows
 
 type Cells = NDArray[np.float16]  # one layer's keys or values, with a row for each cell
 
-_STATE_CACHES = ("cache_r_l", "cache_s_l")  # llama.cpp's names, which end in the layer's number
+_STATE_CACHES = ("cache_r_l", "cache_s_l", "cache_ple_r_l")  # llama.cpp's names, before the layer's number
 _STATE_MOVES = ("FILL", "GET_ROWS", "CPY")
+_RECURRENT_OPS = ("CONCAT", "SSM_CONV", "CONT", "GATED_DELTA_NET")
+_MOST_CELLS_HINT = 4  # the index of an attention's parameter that bounds the cells which a sparse mask shows
 
 
 class PassInputs(NamedTuple):
@@ -45,11 +47,12 @@ class _CellTensor(NamedTuple):
 class HybridGraph:
     """An editor for the hook. Its sizes are known once llama.cpp has shown it a graph."""
 
-    ops = (*_STATE_MOVES, "CONCAT", "SSM_CONV", "GATED_DELTA_NET", "ROPE", "SET_ROWS", "FLASH_ATTN_EXT")
+    ops = (*_STATE_MOVES, *_RECURRENT_OPS, "ROPE", "SET_ROWS", "FLASH_ATTN_EXT")
 
     def __init__(self, windowed_layers: Collection[int]) -> None:
         self.state_bytes = 0
         self.record_bytes = 0
+        self.sparse_mask = Tensor(type=F16_TYPE)  # `sparse_attention.py` fills it for one layer at a time.
         self._windowed_layers = windowed_layers
         self._layers: dict[str, Layer] = {}
         self._cell_tensors: dict[str, _CellTensor] = {}
@@ -99,6 +102,10 @@ class HybridGraph:
             case "SSM_CONV":
                 _require(_is_state(node.source(0).source(0).owner.source(0)), node)
                 return self._recurrence(Convolution.serving(node), node.source(1).label, node, editing)
+            case "CONT" if _is_state(node.source(0).owner.source(0).owner.source(0)):
+                state_cache = node.source(0).owner.source(0).owner.source(0).owner
+                name = f"{state_cache.label} from {node.source(0).view_offs}"
+                return self._recurrence(Delay.serving(node), name, node, editing)
             case "GATED_DELTA_NET":
                 state_cache = node.source(5).owner.source(0).owner
                 return self._recurrence(DeltaNet.serving(node), state_cache.label, node, editing)
@@ -114,14 +121,15 @@ class HybridGraph:
         return self._cell_tensors[cache.label]
 
     def _attention(self, node: Tensor, editing: Editing) -> Edit:
-        kernel = Attention.serving(node)
+        without_hint = Tensor.from_buffer_copy(node)
+        without_hint.op_params[_MOST_CELLS_HINT] = 0
+        kernel = Attention.serving(without_hint)
         if not kernel:
-            raise _unknown(node)
+            raise unknown_node(node)
         kernel = replace(kernel, listed=False)  # The columns of our masks are the cells themselves.
         self._attentions.add(kernel)
         editing.reserve(kernel.scratch_for(self._mask.ne[1], self._mask.ne[0]))
-        layer = int(node.source(1).owner.label.rpartition("_l")[2])
-        sources = {3: self._window_mask if layer in self._windowed_layers else self._mask}
+        sources = {3: self._mask_for(node)}
         for index in (1, 2):
             original = node.source(index)
             _require(original.view_offs == 0, node)
@@ -131,9 +139,15 @@ class HybridGraph:
             view.nb = original.nb
         return editing.custom(kernel, sources=sources)
 
+    def _mask_for(self, attention: Tensor) -> Tensor:
+        if attention.source(3).label.startswith("kq_mask_qsa"):
+            return self.sparse_mask
+        layer = int(attention.source(1).owner.label.rpartition("_l")[2])
+        return self._window_mask if layer in self._windowed_layers else self._mask
+
     def _recurrence(self, kernel: Recurrence | None, name: str, node: Tensor, editing: Editing) -> Edit:
         if not kernel:
-            raise _unknown(node)
+            raise unknown_node(node)
         if name not in self._layers:
             self._layers[name] = Layer(ctypes.addressof(self._walks), self.state_bytes, self.record_bytes)
             self.state_bytes += kernel.parts * kernel.part_state_bytes
@@ -149,8 +163,8 @@ def _is_state(tensor: Tensor) -> bool:
 
 def _require(understood: bool, node: Tensor) -> None:
     if not understood:
-        raise _unknown(node)
+        raise unknown_node(node)
 
 
-def _unknown(node: Tensor) -> KernelsUnavailable:
+def unknown_node(node: Tensor) -> KernelsUnavailable:
     return KernelsUnavailable(f"the node {node.label} has a form that they do not know")

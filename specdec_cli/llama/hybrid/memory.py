@@ -29,6 +29,7 @@ class HybridMemory:
         self._wanted_checkpoints: dict[int, set[int]] = {}  # lengths, by sequence
         self._users = np.zeros(0, np.int16)  # for each cell, how many sequences have it
         self._positions = np.zeros(0, np.int32)  # for each cell
+        self.tokens = np.zeros(0, np.int32)  # for each cell
         self.cells: dict[str, Cells] = {
             name: np.empty((0, length), np.float16) for name, length in graph.row_lengths.items()
         }
@@ -42,6 +43,7 @@ class HybridMemory:
             new[:used] = old[:used]
             self.cells[name] = new
         self._positions = np.pad(self._positions, (0, capacity - len(self._positions)))
+        self.tokens = np.pad(self.tokens, (0, capacity - len(self.tokens)))
         self._users = np.pad(self._users, (0, capacity - len(self._users)))
 
     def close(self) -> None:
@@ -96,6 +98,7 @@ class HybridMemory:
         new_cells = self._take_free_cells(len(rows))
         positions = np.array([row.position for row in rows], np.int32)
         self._positions[new_cells] = positions
+        self.tokens[new_cells] = [row.token for row in rows]
         self._users[new_cells] = [len(row.sequences) for row in rows]
         columns = -(-self._used_extent() // CELLS) * CELLS
         mask = np.empty((len(rows), columns), np.float16)
@@ -132,6 +135,12 @@ class HybridMemory:
         steps = np.array(plan.steps, np.int64)
         return PassInputs(positions, new_cells, mask, window_mask, steps, np.array(plan.walk_bounds)), plan
 
+    def paths(self, rows: Sequence[Row]) -> list[NDArray[np.int32]]:
+        """For each row of the pass that has begun, the cells of its text in order, up to its own."""
+        sequences = {row.sequences[0] for row in rows}
+        cells = {sequence: _indices(self._sequences[sequence]) for sequence in sequences}
+        return [cells[row.sequences[0]][: row.position + 1] for row in rows]
+
     def end_pass(self, plan: PassPlan) -> None:
         self._states.finish(plan)
 
@@ -153,6 +162,7 @@ class HybridMemory:
         cells = self._take_free_cells(len(tokens))
         self._users[cells] = 1
         self._positions[cells] = np.arange(len(tokens))
+        self.tokens[cells] = tokens
         self._sequences[sequence].extend(cells.tolist())
         state = self._states.add(int(cells[-1]), len(tokens))
         start = _file_start(tokens)
