@@ -11,6 +11,7 @@ from tiny_models import CYCLE, write_model
 
 from specdec_cli.base.reporting import SILENT
 from specdec_cli.cli.status import exit_status
+from specdec_cli.drafters.assistant import AssistantDrafter
 from specdec_cli.drafters.head import BlockDrafter
 from specdec_cli.drafters.model import ModelDrafter
 from specdec_cli.engine.costs import Costs
@@ -70,8 +71,8 @@ def eager(monkeypatch):
     monkeypatch.setattr(Profile, "costs", lambda *_, **__: Costs({1: 1.0, 32: 1.8}))
     monkeypatch.setattr(Profile, "agreement", lambda *_: 0.8)
     monkeypatch.setattr(Profile, "is_too_slow_for", lambda *_: False)
-    monkeypatch.setattr(ModelDrafter, "step_seconds", lambda *_: 0.01)
-    monkeypatch.setattr(BlockDrafter, "step_seconds", lambda *_: 0.01)
+    for drafter in (ModelDrafter, BlockDrafter, AssistantDrafter):
+        monkeypatch.setattr(drafter, "step_seconds", lambda *_: 0.01)
     monkeypatch.setattr(Costs, "per_token", 0.0)
 
 

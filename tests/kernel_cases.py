@@ -1,6 +1,5 @@
 """Instruction sets and random operands that the tests of the kernels share."""
 
-
 import gguf
 import numpy as np
 import pytest

@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 import tiny_heads
 from serving import serving
-from tiny_heads import dflash, eagle, eagle_with_few_tokens, mirrored, two_heads
+from tiny_heads import assistant, dflash, eagle, eagle_with_few_tokens, mirrored, two_heads
+from tiny_hybrids import qwen4
 from tiny_models import CYCLE
 
 from specdec_cli import open_session
@@ -26,10 +27,11 @@ def pairs(tiny):
         "eagle": lambda: (target(), tiny(says=CYCLE, reshape=eagle)),
         "few tokens": lambda: (target(), tiny(says=CYCLE, reshape=eagle_with_few_tokens)),
         "dflash": lambda: (target(), tiny(says=CYCLE, reshape=dflash)),
+        "assistant": lambda: (tiny("gemma4", says=CYCLE), tiny("gemma4", says=CYCLE, reshape=assistant)),
     }
 
 
-@pytest.fixture(params=["own", "separate", "two heads", "eagle", "few tokens", "dflash"])
+@pytest.fixture(params=["own", "separate", "two heads", "eagle", "few tokens", "dflash", "assistant"])
 def headed(request, pairs, eager):
     return pairs[request.param]()
 
@@ -76,12 +78,21 @@ def test_heads_draft_in_a_batch_and_across_turns(headed):
     assert all(each.text == COUNT and each.statistics.accepted_by_source["head"] > 30 for each in replies)
 
 
-@pytest.mark.parametrize("head", [eagle, dflash])
-def test_a_target_with_a_head_verifies_trees_and_keeps_its_text(tiny, eager, head):
+@pytest.fixture(params=["eagle", "dflash", "assistant", "qwen4"])
+def random_pair(request, tiny):
+    return {
+        "eagle": lambda: (tiny(), tiny(reshape=eagle)),
+        "dflash": lambda: (tiny(), tiny(reshape=dflash)),
+        "assistant": lambda: (tiny("gemma4"), tiny("gemma4", reshape=partial(assistant, designed=False))),
+        "qwen4": lambda: (tiny("qwen35", reshape=partial(qwen4, with_head=True)),),
+    }[request.param]()
+
+
+def test_a_target_with_a_head_verifies_trees_and_keeps_its_text(random_pair, eager):
     options = {"seed": 1, "temp": 5, "max_tokens": None}
     with (
-        open_session(tiny(), tiny(reshape=head), ctx=900) as session,
-        open_session(tiny(), plain=True, ctx=900) as plain,
+        open_session(*random_pair, ctx=900) as session,
+        open_session(random_pair[0], plain=True, ctx=900) as plain,
     ):
         reply = session.generate("Go", **options)
         rounds = [each.round for each in reply.rounds()]
@@ -123,12 +134,14 @@ def dspark(builder):
         (partial(eagle, layers=(0, 1, 7)), {}, "EAGLE-3 head of another model"),
         (eagle, {"eagle3.target_hidden_size": 256}, "EAGLE-3 head of another model"),
         (dflash, {"dflash.embedding_length": 256}, "DFlash head of another model"),
+        (assistant, {}, "assistant head of another model"),
         (dspark, {}, "DSpark draft head, which specdec cannot run"),
     ],
 )
 def test_a_head_that_cannot_work_gets_one_line(specdec, tiny, head, metadata, phrase):
-    assert specdec("run", "-m", tiny(), "-md", tiny(reshape=head, **metadata), "Go").fails_with(phrase)
-    assert specdec("run", "-m", tiny(reshape=head, **metadata), "Go").fails_with("head alone")
+    path = tiny("gemma4" if head is assistant else "llama", reshape=head, **metadata)
+    assert specdec("run", "-m", tiny(), "-md", path, "Go").fails_with(phrase)
+    assert specdec("run", "-m", path, "Go").fails_with("head alone")
 
 
 def test_a_target_whose_layers_are_not_exposed_runs_without_the_head(specdec, tiny):

@@ -95,3 +95,29 @@ def two_heads(builder):
         )
         builder.tensors[f"{block}nextn.eh_proj.weight"] = np.hstack([0 * SAME, 4 * sign * ahead(1)])
         builder.tensors[f"{block}nextn.shared_head_head.weight"] = -builder.tensors["output.weight"]
+
+
+def assistant(builder, designed=True):
+    """Gemma 4's assistant. It is narrower than its target, and has neither keys nor values of its own."""
+    width = WIDTH - 16
+    narrowed = np.eye(width, WIDTH)
+    target_output = builder.tensors["output.weight"]
+    rename(builder, "gemma4-assistant")
+    builder.settings |= {"embedding_length": width, "embedding_length_out": WIDTH, "nextn_predict_layers": 2}
+    builder.tensors = {"rope_freqs.weight": builder.tensors["rope_freqs.weight"]}
+    builder.norms("", "output_norm", size=width)
+    builder.matrix("token_embd.weight", len(builder.tokens), width, scale=3)
+    builder.matrix("nextn.pre_projection.weight", width, 2 * WIDTH, scale=0.1)
+    builder.matrix("nextn.post_projection.weight", WIDTH, width)
+    shapes = {"attn_q": (WIDTH, width), "attn_output": (width, WIDTH), "ffn_down": (width, FFN)}
+    shapes |= {"ffn_gate": (FFN, width), "ffn_up": (FFN, width)}
+    for block in ("blk.0.", "blk.1."):
+        builder.norms(block, "attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm", size=width)
+        builder.norms(block, "attn_q_norm", size=HEAD_SIZE)
+        builder.norms(block, "layer_output_scale", size=1)
+        for name, shape in shapes.items():
+            builder.matrix(f"{block}{name}.weight", *shape)
+    if designed:
+        builder.tensors["nextn.pre_projection.weight"] = np.hstack([0 * narrowed, 40 * narrowed @ ahead(1)])
+        builder.tensors["nextn.post_projection.weight"] = narrowed.T
+        builder.tensors["token_embd.weight"] = target_output @ narrowed.T

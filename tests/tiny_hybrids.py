@@ -57,7 +57,9 @@ def qwen4(builder, with_head=False):
         _mixer(builder, "blk.2.nextn.hc_head", injects=False)
     _with_experts(builder, layers)
     plain_norms = ("attn_norm.weight", "post_attention_norm.weight", "output_norm.weight")
-    builder.tensors = {name: values for name, values in builder.tensors.items() if not name.endswith(plain_norms)}
+    builder.tensors = {
+        name: values for name, values in builder.tensors.items() if not name.endswith(plain_norms)
+    }
     builder.settings |= {"hyper_connection.count": STREAMS, "hyper_connection.low_rank": 32}
     _mixer(builder, "output_hc", injects=False)
     for layer in range(layers):

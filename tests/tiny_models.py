@@ -70,6 +70,16 @@ class Builder:
         self.norms(block, "attn_q_norm", "attn_k_norm", size=HEAD_SIZE)
         self.llama(block, layer)
 
+    def gemma4(self, block, layer):
+        self.gemma3(block, layer)
+        self.settings |= {
+            "attention.sliding_window_pattern": [True, False],
+            "embedding_length_per_layer_input": 0,
+        }
+        self.settings |= {f"attention.{name}_length_swa": HEAD_SIZE for name in ("key", "value")}
+        self.settings |= {f"attention.{name}_length": HEAD_SIZE for name in ("key", "value")}
+        self.tensors["rope_freqs.weight"] = np.ones(HEAD_SIZE // 2)
+
     def olmo2(self, block, layer):
         self.settings |= {"attention.sliding_window": 16, "attention.sliding_window_pattern": [True, False]}
         self.norms(block, "post_attention_norm", "post_ffw_norm", "attn_q_norm")

@@ -10,21 +10,27 @@ from ..engine.prefill import prefill
 from ..engine.protocols import Cache, Logits
 from ..engine.sequence import Sequence
 from ..llama.binding.shortlist import Shortlist
+from ..llama.heads.assistant import Assistant
 from ..llama.heads.block_decoder import BlockDecoder
-from ..llama.heads.head import Head
+from ..llama.heads.kinds import AnyHead
+from .assistant import AssistantDrafter
 from .draft_text import DraftText
 from .model import ModelDrafter
 from .shortlist_keeper import ShortlistKeeper
-from .stepping import paying_questions, proposal_from
+from .stepping import HEAD_ACCEPTANCE_RATE, paying_questions, proposal_from
 from .translation import SameVocabulary
-
-HEAD_ACCEPTANCE_RATE = 0.7  # A head is trained for its target, so it starts out trusted.
 
 
 def head_drafter(
-    head: Head, costs: Costs, vocabulary: SameVocabulary, progress: Callable[[int, int], None] | None
+    head: AnyHead,
+    target: Cache,
+    costs: Costs,
+    vocabulary: SameVocabulary,
+    progress: Callable[[int, int], None] | None,
 ) -> CostlyDrafter:
-    shortlist = head.cache.model.shortlist
+    if isinstance(head, Assistant):
+        return AssistantDrafter(head, target, costs, vocabulary)
+    shortlist = head.model.shortlist
     if isinstance(head.decoder, BlockDecoder):
         return BlockDrafter(head.cache, head.decoder, costs, vocabulary, shortlist)
     return StepHeadDrafter(head.cache, costs, HEAD_ACCEPTANCE_RATE, vocabulary, progress, shortlist)

@@ -12,6 +12,7 @@ from ..engine.sampling import top_tokens
 from ..engine.tree import Probabilities
 from ..engine.tuning import TUNING
 
+HEAD_ACCEPTANCE_RATE = 0.7  # A head is trained for its target, so it starts out trusted.
 _CONSIDERED_TOKENS = 12
 _ENOUGH_ALLOWED = 2  # Under a grammar, finding more allowed tokens than this is not worth a long search.
 

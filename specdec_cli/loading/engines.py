@@ -18,7 +18,7 @@ from ..llama import caches
 from ..llama.binding.shortlist import with_shortlist
 from ..llama.cache.model_cache import ModelCache
 from ..llama.cache.rollback import CHAIN, CHECKPOINT, NO_ROLLBACK, SNAPSHOTS, Rollback, without_guesses
-from ..llama.heads.head import Head
+from ..llama.heads.kinds import AnyHead, new_head
 from ..models.pairing import same_tokenizer
 from .pair import Loaded
 
@@ -38,13 +38,13 @@ class EngineOptions(NamedTuple):
 class _Caches(NamedTuple):
     target: ModelCache
     draft: ModelCache | None = None
-    head: Head | None = None
+    head: AnyHead | None = None
 
     def close(self) -> None:
         if self.draft:
             self.draft.close()
         if self.head:
-            self.head.cache.close()
+            self.head.close()
         self.target.close()
 
 
@@ -108,7 +108,7 @@ class Engines:
         profile = self._target.profile
         if self._caches.head:
             costs = Costs(dict(profile.head_seconds), adaptive=adaptive)
-            return head_drafter(self._caches.head, costs, self._vocabulary, progress)
+            return head_drafter(self._caches.head, self.cache, costs, self._vocabulary, progress)
         if not (self._draft and self._caches.draft):
             return None
         costs = self._draft.profile.costs(self._caches.draft.rollback, adaptive)
@@ -121,7 +121,7 @@ class Engines:
         draft = self._draft
         rollback = target.profile.rollback
 
-        def cache_for(loaded: Loaded, rollback: Rollback, head: Head | None = None) -> ModelCache:
+        def cache_for(loaded: Loaded, rollback: Rollback, head: AnyHead | None = None) -> ModelCache:
             sizing = loaded.sizing_for(slots, kept_cells)
             return caches.new_cache(
                 loaded.model, rollback, sizing, loaded.profile.cell_invariant, follower=head
@@ -130,7 +130,7 @@ class Engines:
         if self._plain:
             return _Caches(cache_for(target, without_guesses(rollback)))
         if target.head and not draft:
-            head = Head(target.head, target.model, rollback, target.sizing_for(slots, kept_cells))
+            head = new_head(target.head, target.model, rollback, target.sizing_for(slots, kept_cells))
             return _Caches(cache_for(target, rollback, head), head=head)
         if (
             not draft

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..base import machine
 from ..base.reporting import Reporter
-from ..drafters.head import HEAD_ACCEPTANCE_RATE
+from ..drafters.stepping import HEAD_ACCEPTANCE_RATE
 from ..engine.costs import Costs
 from ..llama.first_use.child import KERNELS_STAGE
 from ..loading.finding import Draft, run_command

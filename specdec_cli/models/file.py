@@ -25,11 +25,9 @@ _IMPOSTORS = {
     rb"lmgg|fmgg|tjgg": "in the old GGML format; fetch a GGUF of the model",
     rb"\x00*\Z": "empty or all zeros, as a failed download is; download it again",
 }
-_OTHER_ARCHITECTURES = {
-    "clip": "a vision or audio projector",
-    "gemma4-assistant": "a Gemma 4 assistant draft head, which specdec cannot run",
-}
-_TRAINED_HEADS = {"eagle3": "an EAGLE-3", "dflash": "a DFlash"}
+_PROJECTOR = "a vision or audio projector"
+ASSISTANT = "gemma4-assistant"
+_TRAINED_HEADS = {"eagle3": "an EAGLE-3", "dflash": "a DFlash", ASSISTANT: "a Gemma 4 assistant"}
 # Heads that share DFlash's architecture, each with a tensor or a setting that only it has.
 _DFLASH_VARIANTS = {
     "markov_w1.weight": "a DSpark",
@@ -39,7 +37,7 @@ _DFLASH_VARIANTS = {
     "dflash.attention.kv_lora_rank": "a Mistral Large 4",
 }
 _OTHER_TYPES = {
-    "mmproj": _OTHER_ARCHITECTURES["clip"],
+    "mmproj": _PROJECTOR,
     "adapter": "a LoRA adapter",
     "imatrix": "an importance matrix",
 }
@@ -146,8 +144,8 @@ class ModelFile:
 
     def other_kind(self) -> str | None:
         """Say what the file is, unless it is a model or a head that we can generate with."""
-        if self.architecture in _OTHER_ARCHITECTURES:
-            return _OTHER_ARCHITECTURES[self.architecture]
+        if self.architecture == "clip":
+            return _PROJECTOR
         declared = str(self.header.metadata.get("general.type"))
         if declared in _OTHER_TYPES:
             return _OTHER_TYPES[declared]
@@ -165,7 +163,7 @@ class ModelFile:
             for name in (*self.tensor_bytes, *self.header.metadata):
                 if name in _DFLASH_VARIANTS:
                     return f"{_DFLASH_VARIANTS[name]} draft head, which specdec cannot run"
-        if not isinstance(self.setting("target_layers"), list):
+        if self.architecture != ASSISTANT and not isinstance(self.setting("target_layers"), list):
             return f"{self.head_kind} draft head that names no layers to read"
         return None
 

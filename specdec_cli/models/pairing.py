@@ -2,7 +2,7 @@
 
 from ..base.errors import SpecdecError
 from ..base.wording import Option
-from .file import ModelFile
+from .file import ASSISTANT, ModelFile
 
 _SAME_TOKENS = 0.95  # siblings rename or add a few; a mismatch only costs a rejected guess
 
@@ -47,6 +47,9 @@ def unfit_as_draft(draft: ModelFile, target: ModelFile) -> str | None:
 def _is_head_of(head: ModelFile, target: ModelFile) -> bool:
     """Return whether a head's shapes fit the target. One made for a sibling fits too, and guesses badly."""
     width = target.number("embedding_length")
+    if head.architecture == ASSISTANT:
+        fits = head.number("embedding_length_out") == width and _attends_alike(head, target)
+        return fits and same_tokenizer(head, target)
     input_width = head.number("target_hidden_size") or head.number("embedding_length")
     if input_width != width or not same_tokenizer(head, target) or not _finds_its_layers(head, target):
         return False
@@ -55,6 +58,13 @@ def _is_head_of(head: ModelFile, target: ModelFile) -> bool:
     # A head without embeddings or an output matrix of its own takes the target's, which must then fit.
     same_vocabulary_size = head.header.vocabulary_size == target.header.vocabulary_size
     return same_vocabulary_size and head.number("embedding_length") == width
+
+
+def _attends_alike(assistant: ModelFile, target: ModelFile) -> bool:
+    """Return whether an assistant can read the target's keys and values."""
+    settings = ("attention.key_length", "attention.key_length_swa", "attention.head_count_kv")
+    same_shapes = all(assistant.number(name) == target.number(name) for name in settings)
+    return target.architecture == "gemma4" and same_shapes
 
 
 def _finds_its_layers(head: ModelFile, target: ModelFile) -> bool:

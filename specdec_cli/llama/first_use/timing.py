@@ -2,20 +2,23 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from time import perf_counter
 
 import numpy as np
 
 from ...base.errors import SpecdecError
-from ...engine.protocols import MAX_WIDTH, Feed
+from ...engine.protocols import MAX_WIDTH, Feed, Logits
 from ...engine.tree import Node, chain
 from ..binding import hooking
+from ..binding.context import Row
 from ..binding.model import STOCK, Model
 from ..cache.model_cache import ModelCache
 from ..cache.rollback import CHAIN, CHECKPOINT, SNAPSHOTS, Rollback
 from ..caches import new_cache
+from ..heads.assistant import Assistant
 from ..heads.block_decoder import BlockDecoder
-from ..heads.head import Head
+from ..heads.kinds import AnyHead, new_head
 from .trials import SMALL, small_cache
 
 _TIMING_SECONDS = 2.5
@@ -88,25 +91,38 @@ def time_checkpoint(cache: ModelCache) -> float:
 
 def time_head(model: Model, head_model: Model, rollback: Rollback, tokens: list[int]) -> dict[int, float]:
     """The seconds of a step of the head with one row, and with as many as a pass can have."""
-    head = Head(head_model, model, rollback, SMALL)
+    head = new_head(head_model, model, rollback, SMALL)
     target = new_cache(model, rollback, SMALL, follower=head)
+    text = tokens[:2]
+    slot = target.open(text)
+    target.reserve({slot: len(text) + 2 * MAX_WIDTH}, 0)
+    target.evaluate([Feed(slot, text[:1])])
     best = {1: math.inf, MAX_WIDTH: math.inf}
     for width in [*best] * 3:
-        text = tokens[: width + 1]
-        target.forget()
-        slot = target.open(text)
-        target.reserve({slot: len(text)}, 0)
-        target.evaluate([Feed(slot, text[:-1])])
-        head.read(slot, text[:1])
-        head.cache.reserve({slot: len(text) + MAX_WIDTH}, 0)
+        step = _head_step(head, slot, tokens[: width + 1])
         started = perf_counter()
-        if isinstance(head.decoder, BlockDecoder):
-            head.read(slot, text[:-1])
-            [logits] = head.decoder.guess_blocks({slot: text})
-        else:
-            [logits] = head.cache.evaluate([Feed(slot, text[1:-1], [Node(text[-1])])])
+        logits = step()
         best[width] = min(best[width], perf_counter() - started)
         if not np.isfinite(logits.max()):
             raise SpecdecError("its output is not a number, so it is damaged")
-        target.release(slot)
     return best
+
+
+def _head_step(head: AnyHead, slot: int, text: list[int]) -> Callable[[], Logits]:
+    """Return a step over all but the first token. Only that one has a state of the target's, as any will do."""
+    if isinstance(head, Assistant):
+        rows = [Row(token, 1, [slot]) for token in text[1:]]
+        return lambda: head.guess(rows, np.array([head.states.at(slot, 0)] * len(rows)))[0]
+    head.cache.commit(slot, [])
+    head.cache.rewind(slot, 1)
+    head.read(slot, text[:1])
+    head.cache.reserve({slot: len(text) + MAX_WIDTH}, 0)
+    decoder = head.decoder
+    if isinstance(decoder, BlockDecoder):
+
+        def read_and_guess() -> Logits:
+            head.read(slot, text[:-1])
+            return decoder.guess_blocks({slot: text})[0]
+
+        return read_and_guess
+    return lambda: head.cache.evaluate([Feed(slot, text[1:-1], [Node(text[-1])])])[0]

@@ -50,6 +50,9 @@ class TargetStates:
         states = self._of_text[slot].items()
         self._of_text[slot] = {position: state for position, state in states if start <= position < end}
 
+    def keep_last(self, slot: int) -> None:
+        self.keep_only(slot, max(self._of_text[slot], default=0))
+
     def clear(self, slot: int) -> None:
         self._of_text[slot].clear()
 
