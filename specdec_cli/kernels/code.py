@@ -174,7 +174,7 @@ class Value:
 class Records:
     """An array of ctypes structures. Indexing gives the address of one."""
 
-    def __init__(self, address: Value, layout: type[ctypes.Structure]) -> None:
+    def __init__(self, address: Value, layout: type[ctypes.Structure | ctypes.c_int64]) -> None:
         self._address = address
         self._size = ctypes.sizeof(layout)
 

@@ -216,6 +216,12 @@ class Hook:
                 ctypes.memset(question.answers, 0, ctypes.sizeof(question.answers))
         return error
 
+    def take_expert_bytes(self) -> int:
+        """How many bytes of experts have been read since the last call."""
+        count: int = self._workspace.layout.expert_bytes
+        self._workspace.layout.expert_bytes = 0
+        return count
+
     def run_alone(self, kernel: Kernel, node: Tensor) -> None:
         """Compute a node on the calling thread, outside any graph."""
         _Run(self._prepare(kernel, node))(ctypes.addressof(node), 0, 1, self._workspace.address)

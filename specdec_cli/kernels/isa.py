@@ -71,7 +71,8 @@ class Avx2(X86):
     lanes = 8
     panels = 1
     saturates = True
-    features = ("avx2", "fma", "f16c")
+    features: tuple[str, ...] = ("avx2", "fma", "f16c")
+    byte_pair_product = "x86.avx2.pmadd.ub.sw"
 
     def dot(self, total: Value, weights: Words, inputs: Words, largest_weight: int) -> Value:
         return self.scaled_dot(total, weights, inputs, largest_weight, total.like(1))
@@ -80,9 +81,9 @@ class Avx2(X86):
         self, total: Value, weights: Words, inputs: Words, largest_weight: int, multiple: Value
     ) -> Value:
         code = total.code
-        shorts = vector(I16, 16)
+        shorts = vector(I16, 2 * self.lanes)
         pairs = [
-            code.intrinsic("x86.avx2.pmadd.ub.sw", shorts, self.as_bytes(weight), self.as_bytes(value))
+            code.intrinsic(self.byte_pair_product, shorts, self.as_bytes(weight), self.as_bytes(value))
             for weight, value in zip(weights, inputs)
         ]
         # Widening takes the multiplier too, so narrow weights stay in 16 bits for as long as they fit.
@@ -90,6 +91,19 @@ class Avx2(X86):
         for start in range(0, len(pairs), fit):
             total += self.pair_dot(reduce(add, pairs[start : start + fit]), paired(multiple, multiple))
         return total
+
+
+class Avx512(Avx2):
+    """The arithmetic of AVX2 on wider vectors, for CPUs that have AVX-512 but no byte dot product."""
+
+    name = "avx512"
+    lanes = 16
+    panels = 2
+    registers = 32
+    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+    byte_pair_product = "x86.avx512.pmaddubs.w.512"
+    byte_shuffle = "x86.avx512.pshuf.b.512"
+    pair_product = "x86.avx512.pmaddw.d.512"
 
 
 class AvxVnni(X86):
@@ -105,10 +119,10 @@ class Avx512Vnni(X86):
     lanes = 16
     panels = 2
     registers = 32
-    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+    features = (*Avx512.features, "avx512vnni")
     byte_dot = "x86.avx512.vpdpbusd.512"
-    byte_shuffle = "x86.avx512.pshuf.b.512"
-    pair_product = "x86.avx512.pmaddw.d.512"
+    byte_shuffle = Avx512.byte_shuffle
+    pair_product = Avx512.pair_product
 
 
 class ArmDotProduct(InstructionSet):
@@ -146,4 +160,4 @@ def paired(low: Value, high: Value) -> Value:
 
 
 # The best comes first.
-INSTRUCTION_SETS = {isa.name: isa for isa in (Avx512Vnni(), AvxVnni(), Avx2(), ArmDotProduct())}
+INSTRUCTION_SETS = {isa.name: isa for isa in (Avx512Vnni(), AvxVnni(), Avx512(), Avx2(), ArmDotProduct())}

@@ -9,7 +9,9 @@ groups. The threads first convert all inputs, and then share out tasks, each of 
 of a matrix's rows by one group.
 """
 
+import contextlib
 import ctypes
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,7 +45,7 @@ class Matmul:
     """A matmul kernel. Its fields are all that its machine code depends on.
 
     Shared scratch holds the converted inputs, group after group. Each thread's private scratch holds a task's
-    sums, then room for one tile of weights, then the table of products and the table of groups.
+    sums, then room for one tile of weights, then tables of the products, the groups and the matrices.
     """
 
     format: str
@@ -86,12 +88,12 @@ class Matmul:
         return replace(self, repacked=True, folded=folded)
 
     def scratch(self, isa: InstructionSet, node: Tensor) -> Scratch:
-        return self.scratch_for(isa, products=node.ne[1] * node.ne[2])
+        return self.scratch_for(isa, products=node.ne[1] * node.ne[2], matrices=node.source(0).ne[2])
 
-    def scratch_for(self, isa: InstructionSet, products: int) -> Scratch:
+    def scratch_for(self, isa: InstructionSet, products: int, matrices: int = 1) -> Scratch:
         # The node may go over to a copy of its weights, whose tile needs at least as much room.
         tile = self.on_copy._tile(isa)
-        table_bytes = products * (ctypes.sizeof(_Product) + ctypes.sizeof(_ProductGroup))
+        table_bytes = products * (ctypes.sizeof(_Product) + ctypes.sizeof(_ProductGroup)) + 8 * matrices
         return Scratch(shared=products * tile.token_bytes, per_thread=self._tables_offset(tile) + table_bytes)
 
     def emit(self, module: Any, isa: InstructionSet) -> None:
@@ -106,10 +108,8 @@ class Matmul:
         most_products = node.size(1) * node.size(2)
         products = Records(team.private + self._tables_offset(tile), _Product)
         groups = Records(products[most_products], _ProductGroup)
-        product_count, group_count = self._fill_tables(code, node, products, groups)
-        if self.routed:
-            with code.when(team.thread.equals(0)):
-                self._clear_unrouted(code, node)
+        tallies = Records(groups[most_products], ctypes.c_int64)
+        product_count, group_count = self._fill_tables(team, products, groups, tallies)
 
         with team.prepare(product_count) as product:
             group = products[product].field(_Product.group).load(I64)
@@ -143,38 +143,62 @@ class Matmul:
                     scatter(tile, task, results, count * tile.sum_bytes, output)
 
     def _fill_tables(
-        self, code: Code, node: TensorValue, products: Records, groups: Records
+        self, team: Team, products: Records, groups: Records, tallies: Records
     ) -> tuple[Value, Value]:
-        """List the products and their groups, matrix by matrix, and return how many there are of each."""
+        """List the products and their groups, matrix by matrix, and return how many there are of each.
+
+        It is a counting sort. A matrix's tally first counts its products, and then says where the next goes.
+        """
+        code = team.code
+        node = team.node
         weights = node.source(0)
         inputs = node.source(1)
+        with code.loop(weights.size(2)) as matrix:
+            tallies[matrix].store(0)
+        with self._each_product(code, node) as (matrix, _, _):
+            tallies[matrix].store(tallies[matrix].load(I64) + 1)
+
         data = node.repacked_weights if self.repacked else weights.data
         product_count = Variable(code.value(0))
         group_count = Variable(code.value(0))
-        # Groups are of equal size, since a small last one would stream all the weights for little work.
-        # How many products an expert gets is not known in advance, so its groups are simply filled up.
-        equal_size = node.size(1).ceil_div(node.size(1).ceil_div(self.schedule.group_size))
-        group_size = self.schedule.group_size if self.routed else equal_size
-        with code.loop(weights.size(2)) as matrix:
-            filled = Variable(code.value(0))  # products in the latest group
-            with (
-                code.loop(node.size(2)) as outer,
-                code.loop(node.size(1)) as inner,
-                code.when(self._matrix_of(node, inner, outer).equals(matrix)),
-            ):
-                product = product_count.get()
-                place = filled.get() % group_size
-                group = place.equals(0).choose(group_count.get(), group_count.get() - 1)
-                products[product].field(_Product.input).store(inputs.row(inner % inputs.size(1), outer))
-                products[product].field(_Product.output).store(node.row(inner, outer))
-                products[product].field(_Product.group).store(group)
+        used_bytes = Variable(code.value(0))
+        with code.loop(weights.size(2)) as matrix, code.when(tallies[matrix].load(I64) > 0):
+            count = tallies[matrix].load(I64)
+            start = product_count.get()
+            end = start + count
+            # Groups are of equal size, since a small last one would stream all the weights for little work.
+            size = count.ceil_div(count.ceil_div(self.schedule.group_size))
+            with code.loop(end, start, step=size) as first:
+                group = group_count.get()
+                group_end = (first + size).min(end)
                 groups[group].field(_ProductGroup.matrix).store(data + matrix * weights.stride(2))
-                groups[group].field(_ProductGroup.first_product).store(product - place)
-                groups[group].field(_ProductGroup.size).store(place + 1)
-                product_count.set(product + 1)
+                groups[group].field(_ProductGroup.first_product).store(first)
+                groups[group].field(_ProductGroup.size).store(group_end - first)
+                with code.loop(group_end, first) as product:
+                    products[product].field(_Product.group).store(group)
                 group_count.set(group + 1)
-                filled.set(place + 1)
+            tallies[matrix].store(start)
+            product_count.set(end)
+            used_bytes.set(used_bytes.get() + weights.stride(2))
+
+        with self._each_product(code, node) as (matrix, inner, outer):
+            product = tallies[matrix].load(I64)
+            products[product].field(_Product.input).store(inputs.row(inner % inputs.size(1), outer))
+            products[product].field(_Product.output).store(node.row(inner, outer))
+            tallies[matrix].store(product + 1)
+        if self.routed:
+            with code.when(team.thread.equals(0)):
+                team.expert_bytes.store(team.expert_bytes.load(I64) + used_bytes.get())
+                self._clear_unrouted(code, node)
         return product_count.get(), group_count.get()
+
+    @contextlib.contextmanager
+    def _each_product(self, code: Code, node: TensorValue) -> Iterator[tuple[Value, Value, Value]]:
+        """Run the block for each output row that has a matrix, with that matrix and the row's two indices."""
+        with code.loop(node.size(2)) as outer, code.loop(node.size(1)) as inner:
+            matrix = self._matrix_of(node, inner, outer)
+            with code.when(matrix > -1):
+                yield matrix, inner, outer
 
     def _matrix_of(self, node: TensorValue, inner: Value, outer: Value) -> Value:
         """The index of the matrix that gives this output row."""

@@ -16,7 +16,7 @@ class Scratch(NamedTuple):
 
 
 class Layout(ctypes.Structure):
-    """What a kernel's last argument points to. All counters are zero between ops."""
+    """What a kernel's last argument points to. The counters of work are zero between ops."""
 
     _fields_ = [
         ("shared", ctypes.c_void_p),
@@ -26,6 +26,7 @@ class Layout(ctypes.Structure):
         ("claimed", ctypes.c_int64),  # items of `Team.prepare` that a thread has taken
         ("prepared", ctypes.c_int64),  # items of `Team.prepare` that are done
         ("finished", ctypes.c_int64),  # threads that have found no task left
+        ("expert_bytes", ctypes.c_int64),  # of the experts that routed matmuls have read since it was cleared
     ]
 
 
