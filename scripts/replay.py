@@ -115,6 +115,7 @@ class _RecordedCache:
     batch_nodes = MAX_WIDTH
     takes_trees = True
     stepwise = False
+    expert_bytes = 0
 
     def __init__(
         self, recording: Recording, rows: Rows, curve: dict[int, float], curves: Curves, fill_in: bool

@@ -27,6 +27,7 @@ class FakeModel:
     """
 
     stepwise = False
+    expert_bytes = 0
     batch_rows = 100
     batch_nodes = 32
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .expert_costs import ExpertCosts
 from .protocols import MAX_WIDTH
 
 
@@ -38,11 +39,13 @@ class Costs:
         checkpoint: float | None = None,
         rebuild: float = 0.0,
         adaptive: bool = False,
+        experts: ExpertCosts | None = None,
     ) -> None:
         self.checkpoint = checkpoint  # seconds to save and restore, if a rejection means replaying tokens
         self.rebuild = rebuild  # the part of a pass that is saved when its width is the last one's
         widths, seconds = zip(*sorted(measured.items()))
         self._stored: list[float] = np.interp(range(MAX_WIDTH + 1), widths, seconds).tolist()
+        self._experts = experts
         self._corrections = _Corrections(self._stored) if adaptive else None
         self._seconds = self._corrections.optimistic_curve() if self._corrections else self._stored
 
@@ -59,10 +62,20 @@ class Costs:
     def seconds(self, width: int) -> float:
         return self._seconds[width] if width <= MAX_WIDTH else _on_wide_line(self._seconds, width)
 
-    def observe(self, width: int, seconds: float) -> None:
-        if self._corrections and width <= MAX_WIDTH:
-            self._corrections.update(width, seconds)
-            self._seconds = self._corrections.optimistic_curve()
+    def observe(self, width: int, seconds: float, expert_bytes: int = 0) -> None:
+        if not self._corrections or width > MAX_WIDTH:
+            return
+        if self._experts:  # The corrections are left only what the experts do not explain.
+            seconds /= self._factor(width, self._experts.observe(width, expert_bytes))
+        self._corrections.update(width, seconds)
+        self._seconds = self._corrections.optimistic_curve()
+        if self._experts:
+            for other in range(MAX_WIDTH + 1):
+                self._seconds[other] *= self._factor(other, self._experts.expected_change(other))
+
+    def _factor(self, width: int, change: float) -> float:
+        """A change of seconds as a factor on the stored curve, where no pass is cheaper than one row's."""
+        return max(self._stored[width] + change, self._stored[1]) / self._stored[width]
 
 
 class _Corrections:

@@ -65,7 +65,7 @@ class Policy:
 
     def observe(self, plans: list[Plan], outputs: list[Logits], seconds: float) -> None:
         """Learn from the target's pass, before anything is picked."""
-        self._costs.observe(self._width, seconds)
+        self._costs.observe(self._width, seconds, self._target.expert_bytes)
         for plan, logits in zip(plans, outputs):
             if plan.nodes:
                 self._guesser(plan.sequence).observe(plan.nodes, logits)

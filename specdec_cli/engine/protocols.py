@@ -35,6 +35,7 @@ class Cache(Protocol):
     batch_nodes: int  # the most of those rows that may be nodes
     takes_trees: bool  # If this is false, the guesses must form a chain.
     stepwise: bool  # whether a node's parent must be in an earlier batch
+    expert_bytes: int  # the size of the distinct experts that the last batch used, or 0 if that is not known
 
     # These methods change nothing.
 

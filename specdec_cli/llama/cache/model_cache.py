@@ -22,6 +22,7 @@ class ModelCache(ABC):
     """`engine/protocols.py` says what each public method promises. Subclasses bring the memory."""
 
     stepwise = False
+    expert_bytes = 0
     recurrent: bool
     _slots: Sequence[Slot[Any]]
 
@@ -135,6 +136,7 @@ class ModelCache(ABC):
             for slot in slots:
                 slot.rewind(len(slot.tokens), interrupted=True)
             raise
+        self.expert_bytes = self.context.hook.take_expert_bytes() if self.context.hook else 0
         for slot, feed in zip(slots, feeds):
             slot.evaluated(feed.text, feed.nodes)
         bounds = accumulate((len(feed.nodes) for feed in feeds), initial=0)
