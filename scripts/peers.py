@@ -5,14 +5,15 @@
 
 Build llama-server from `vendor/llama.cpp` in llama-cpp-python's source distribution, so that all run the
 same llama.cpp. Every contender gets the same prompt tokens with nothing cached, and they take turns on each
-prompt. The baseline is the fastest peer in each group.
+prompt. The peers stay loaded, while specdec is a fresh command each time. The baseline is the fastest peer in
+each group.
 """
 
 import argparse
 import contextlib
 import json
+import subprocess
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import chain
@@ -20,14 +21,10 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from servers import serving
-lazy from llama_cpp import Llama
-lazy from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+from servers import SPECDEC, serving
 
 from specdec_cli import open_session
 from specdec_cli.api.request import Request
-from specdec_cli.api.session import Session
-from specdec_cli.loading.pair import Loaded
 from specdec_cli.measure.environment import describe_machine
 from specdec_cli.measure.prompts import SUITE, read_cases
 
@@ -37,6 +34,7 @@ SERVER_SETTINGS = {
     "plain-no-flash": "-fa off",  # On a CPU, this is faster than the default once the context is long.
     "draft": DRAFTING,
     "draft-tuned": f"{DRAFTING} --spec-draft-n-max 7 --spec-draft-p-min 0.75 -fa off",
+    "head": "--spec-type draft-mtp --spec-draft-n-max 2",
     "ngram-mod": "--spec-default",
     "ngram-simple": (
         "--spec-type ngram-simple -fa off --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7"
@@ -44,10 +42,13 @@ SERVER_SETTINGS = {
     "ik-plain": "",
     "ik-repacked": "-rtr",
     "ik-draft": "-rtr -md DRAFT --spec-type draft:n_max=3,p_min=0.4",
+    "ik-head-1": "-rtr --spec-type mtp:n_max=1,p_min=0",
+    "ik-head-2": "-rtr --spec-type mtp:n_max=2,p_min=0",
+    "ik-head-sure": "-rtr --spec-type mtp:n_max=2,p_min=0.4",
     "ik-suffix": "-rtr --spec-type suffix:n_max=7,n_min=1,suffix_min_match_len=3",
 }
-PROMPT_LOOKUP = "prompt-lookup"
-OURS = ("specdec-plain", "specdec-no-draft", "specdec")
+OURS = {"specdec-plain": "--plain", "specdec-no-draft": "--draft none", "specdec": ""}
+WARM_UP = "Count to twenty."
 
 
 class Timing(NamedTuple):
@@ -81,47 +82,19 @@ def server(
     return run
 
 
-def prompt_lookup(options: argparse.Namespace, threads: int) -> Contender:
-    drafter = LlamaPromptLookupDecoding(num_pred_tokens=2)  # This is its own advice for CPUs.
-    model = Llama(
-        options.target,
-        n_ctx=options.ctx,
-        n_threads=threads,
-        n_threads_batch=threads,
-        draft_model=drafter,
-        logits_all=True,  # It sizes its buffer by this, and otherwise overruns it on a long prompt.
-        flash_attn=True,
-        verbose=False,
-    )
+def specdec(options: argparse.Namespace, name: str) -> Contender:
+    command = [*SPECDEC, "run", "--json", "--seed", "1", "--temp", str(options.temp)]
+    command += ["-m", options.target, "-n", str(options.max_tokens), *OURS[name].split()]
+    if name == "specdec" and options.draft:
+        command += ["--draft", options.draft]
+    if options.schema:
+        command += ["--schema", options.schema]
 
-    def run(_: str, prompt: list[int]) -> Timing:
-        model.reset()
-        tokens = []
-        times = [time.perf_counter()]
-        for token in model.generate(prompt, temp=options.temp):
-            tokens.append(token)
-            times.append(time.perf_counter())
-            if token == model.token_eos() or len(tokens) == options.max_tokens:
-                break
-        return Timing(
-            model.detokenize(tokens).decode(errors="replace"),
-            len(tokens) - 1,
-            times[-1] - times[1],
-            times[1] - times[0],
-        )
-
-    return run
-
-
-def specdec(options: argparse.Namespace, target: Loaded, draft: Loaded | None, plain: bool) -> Contender:
     def run(prompt: str, _: list[int]) -> Timing:
-        with contextlib.closing(Session(target, draft, plain)) as fresh:
-            reply = fresh.generate(
-                prompt, max_tokens=options.max_tokens, temp=options.temp, seed=1, schema=options.schema
-            ).wait()
-        return Timing(
-            reply.thinking + reply.text, reply.decoded_tokens, reply.decode_seconds, reply.prefill_seconds
-        )
+        record = json.loads(subprocess.run(command, input=prompt.encode(), stdout=subprocess.PIPE).stdout)
+        seconds = record["decode_seconds"]
+        decoded = round(record["tokens_per_second"] * seconds)
+        return Timing(record["thinking"] + record["text"], decoded, seconds, record["prefill_seconds"])
 
     return run
 
@@ -173,50 +146,39 @@ def main() -> None:
     parser.add_argument("-n", "--max-tokens", type=int, default=96)
     parser.add_argument("--temp", type=float, default=0.0)
     parser.add_argument("--schema", type=lambda name: Path(name).read_text(encoding="utf-8"))
-    everyone = [*SERVER_SETTINGS, PROMPT_LOOKUP, *OURS]
+    everyone = [*SERVER_SETTINGS, *OURS]
     parser.add_argument("--only", nargs="+", default=everyone, choices=everyone)
     options = parser.parse_args()
 
-    with contextlib.ExitStack() as stack:
-        session = stack.enter_context(open_session(options.target, options.draft))
+    cases = read_cases(options.prompts)
+    with open_session(options.target, options.draft) as session:  # This also runs the first-use checks.
         threads = session.target.model.placement.threads
-        binaries = {
-            name: options.ik_server if name.startswith("ik-") else options.server for name in SERVER_SETTINGS
-        }
-        contenders = {
-            name: server(stack, options, binaries[name], name, threads)
-            for name, setting in SERVER_SETTINGS.items()
-            if name in options.only and binaries[name] and (options.draft or "DRAFT" not in setting)
-        }
-        if PROMPT_LOOKUP in options.only and not options.schema:
-            contenders[PROMPT_LOOKUP] = prompt_lookup(options, threads)
-        peers = list(contenders) or [OURS[0]]
+        prompts = [session.encode(Request(case.prompt)).tokens for case in cases]
+        warm_up = session.encode(Request(WARM_UP)).tokens
+        has_head = session.target.file.has_head
+        heading = f"{describe_machine(session.target)}, {session.target.file.path.name}"
+
+    with contextlib.ExitStack() as stack:
+        contenders = {}
+        for name, setting in SERVER_SETTINGS.items():
+            binary = options.ik_server if name.startswith("ik-") else options.server
+            lacks_a_model = ("DRAFT" in setting and not options.draft) or ("mtp" in setting and not has_head)
+            if name in options.only and binary and not lacks_a_model:
+                contenders[name] = server(stack, options, binary, name, threads)
+        peers = list(contenders) or ["specdec-plain"]
         for name in OURS:
             if name in options.only or name in peers:
-                draft = session.draft if name == "specdec" else None
-                contenders[name] = specdec(options, session.target, draft, plain=name == "specdec-plain")
-        timings: dict[str, dict[str, list[Timing]]] = {name: defaultdict(list) for name in contenders}
-        prompt_tokens = 0
+                contenders[name] = specdec(options, name)
         for run in contenders.values():
-            run("Count to twenty.", session.encode(Request("Count to twenty.")).tokens)
-        # The peers repack while they load, which is not timed.
-        for loaded in (session.target, session.draft):
-            if loaded and loaded.model.repacker:
-                loaded.model.repacker.finish()
-        for index, case in enumerate(read_cases(options.prompts)):
+            run(WARM_UP, warm_up)
+        timings: dict[str, dict[str, list[Timing]]] = {name: defaultdict(list) for name in contenders}
+        for index, (case, tokens) in enumerate(zip(cases, prompts)):
             print(case.place, file=sys.stderr)
-            tokens = session.encode(Request(case.prompt)).tokens
-            prompt_tokens += len(tokens)
             order = reversed(contenders) if index % 2 else contenders
             for name in order:
                 timings[name][case.group].append(contenders[name](case.prompt, tokens))
-        print(
-            describe_machine(session.target),
-            session.target.file.path.name,
-            session.draft and session.draft.file.path.name,
-            end="\n\n",
-        )
-        print_table(timings, peers, prompt_tokens)
+    print(heading, end="\n\n")
+    print_table(timings, peers, sum(map(len, prompts)))
 
 
 if __name__ == "__main__":

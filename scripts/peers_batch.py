@@ -31,6 +31,10 @@ def tokens_picked(count: int, reached_the_end: bool) -> int:
     return count + 1 if reached_the_end else count
 
 
+def model_options(options: argparse.Namespace) -> list[str]:
+    return ["-m", options.target, "-md", options.draft] if options.draft else ["-m", options.target]
+
+
 def server_speed(command: list[str], options: argparse.Namespace, prompts: list[list[int]]) -> float:
     common = ("-m", options.target, "-np", SLOTS, "-c", SLOTS * SLOT_TOKENS, "-t", usable_cores())
     bodies = [{"prompt": prompt, "n_predict": options.max_tokens, "temperature": 0} for prompt in prompts]
@@ -46,7 +50,7 @@ def serve_speed(options: argparse.Namespace) -> float:
         {"messages": Request(case.prompt).messages} | limits for case in read_cases(Path(options.prompts))
     ]
     with (
-        listening(*SPECDEC_SERVE, "-m", options.target, "-md", options.draft) as (port, _),
+        listening(*SPECDEC_SERVE, *model_options(options)) as (port, _),
         ThreadPoolExecutor(SLOTS) as clients,
     ):
         started = perf_counter()
@@ -58,7 +62,7 @@ def serve_speed(options: argparse.Namespace) -> float:
 
 
 def batch_speed(options: argparse.Namespace) -> float:
-    command = [*SPECDEC, "batch", "-m", options.target, "-md", options.draft, "--prompts", options.prompts]
+    command = [*SPECDEC, "batch", *model_options(options), "--prompts", options.prompts]
     command += ["--temp", "0", "-n", str(options.max_tokens)]
     started = perf_counter()
     done = subprocess.run(command, capture_output=True, check=True)
@@ -74,18 +78,28 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     for name in ("--server", "--ik-server", "--target", "--draft", "--prompts"):
-        parser.add_argument(name, required=True)
+        parser.add_argument(name, required=name in ("--target", "--prompts"))
     parser.add_argument("-n", "--max-tokens", type=int, default=96)
     parser.add_argument("--turns", type=int, default=2)
     options = parser.parse_args()
     with open_session(options.target, options.draft) as session:  # This also runs the first-use checks.
         prompts = [session.encode(Request(case.prompt)).tokens for case in read_cases(Path(options.prompts))]
+        has_head = session.target.file.has_head
     servers = {
         "llama-server": [options.server],
         "llama-server -fa off": [options.server, "-fa", "off"],
         "ik_llama.cpp": [options.ik_server],
         "ik_llama.cpp -rtr": [options.ik_server, "-rtr"],
     }
+    if has_head:
+        servers["llama-server, head"] = [
+            options.server,
+            "--spec-type",
+            "draft-mtp",
+            "--spec-draft-n-max",
+            "1",
+        ]
+    servers = {name: command for name, command in servers.items() if command[0]}
     speeds = defaultdict(list)
     for _ in range(options.turns):
         for name, command in servers.items():
