@@ -118,7 +118,7 @@ class Session:
         parallel = LIMITS["parallel"].check("parallel", parallel)
         slots = 1
         if self.shares_passes(options):
-            slots = parallel or self.engines.paying_slots()
+            slots = int(min(parallel or self.engines.paying_slots(), self.engines.cache.most_slots))
         relaxed = options.relaxed is not None
         # Relaxed text depends on the guesses, and those depend on whatever earlier replies left behind.
         reuse = reuse and not relaxed

@@ -63,7 +63,7 @@ class Tensor(ctypes.Structure):
         return np.asarray((ctypes.c_uint8 * self.nb[1] * self.ne[1]).from_address(self.data))
 
     def floats(self) -> NDArray[np.float32]:
-        """View the data of a contiguous tensor of floats, with the outermost of its first three axes first."""
+        """View a contiguous tensor of floats as [axis 2][axis 1][axis 0]."""
         return np.asarray((c_float * self.ne[0] * self.ne[1] * self.ne[2]).from_address(self.data))
 
     def sources(self) -> list[Tensor | None]:

@@ -1,5 +1,6 @@
 """A model with its cache, as the engine's `Cache`. Its slots share the cells, which grow in number."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -60,6 +61,11 @@ class ModelCache(ABC):
     @property
     @abstractmethod
     def context(self) -> Context: ...
+
+    @property
+    def most_slots(self) -> float:
+        """How many slots the memory comfortably holds, if each takes some even when it has few tokens."""
+        return math.inf
 
     def length(self, slot: int) -> int:
         return len(self._slots[slot].tokens)

@@ -90,6 +90,7 @@ def measure(probe: Probe) -> Footprint:
     idle_observer = api.ggml_backend_sched_eval_callback(lambda *_: False)
     with contextlib.closing(Model(shards, probe.placement, has_own_head, allocated=False)) as model:
         devices = find_devices(probe.offload.rpc) if probe.placement.gpu_layers else []
+        # A hybrid in our own memory keeps fewer states than llama.cpp's snapshots, so this is a bound for it.
         rollback = SNAPSHOTS if model.recurrent else TREE
         sizes = _sizes_to_measure(model)
         states = []

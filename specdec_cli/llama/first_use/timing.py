@@ -109,7 +109,7 @@ def time_head(model: Model, head_model: Model, rollback: Rollback, tokens: list[
 
 
 def _head_step(head: AnyHead, slot: int, text: list[int]) -> Callable[[], Logits]:
-    """Return a step over all but the first token. Only that one has a state of the target's, as any will do."""
+    """Return a step over all but the first token. Its states are made up, as any take the same time."""
     if isinstance(head, Assistant):
         rows = [Row(token, 1, [slot]) for token in text[1:]]
         return lambda: head.guess(rows, np.array([head.states.at(slot, 0)] * len(rows)))[0]

@@ -63,6 +63,10 @@ class HybridCache(ModelCache):
     def context(self) -> Context:
         return self._hybrid.context
 
+    @property
+    def most_slots(self) -> float:
+        return max(self._sizing.comfortable_cells // self._hybrid.memory.slot_cells, 1)
+
     def open_from(self, slot: int, source: int, tokens: list[int]) -> None:
         parting = max(common_length(other.tokens, tokens[:-1]) for other in self._slots)
         super().open_from(slot, source, tokens)

@@ -15,8 +15,6 @@ from ..cache.state_file import HEADER, MAGIC
 from .graph import Cells, HybridGraph, PassInputs
 from .states import PassPlan, RecurrentStates, WalkRow
 
-_CHECKPOINTS_A_SLOT = 2  # one where prompts part from each other, and one near the end of the last
-
 
 class HybridMemory:
     """It cuts and shares cells as llama.cpp's memory does, but only some lengths can be resumed from."""
@@ -24,6 +22,7 @@ class HybridMemory:
     def __init__(self, graph: HybridGraph, slots: int, window: int) -> None:
         self._slots = slots  # The ids below this are the trunks of slots, and the others are branches.
         self._window = window
+        self._state_bytes = graph.state_bytes
         self._states = RecurrentStates(graph.state_bytes, graph.record_bytes)
         self._sequences = defaultdict[int, array[int]](partial(array, "i"))  # the cell at each position
         self._wanted_checkpoints: dict[int, set[int]] = {}  # lengths, by sequence
@@ -33,6 +32,12 @@ class HybridMemory:
         self.cells: dict[str, Cells] = {
             name: np.empty((0, length), np.float16) for name, length in graph.row_lengths.items()
         }
+
+    @property
+    def slot_cells(self) -> float:
+        """As how many cells a slot's own state and its checkpoint count."""
+        cell_bytes = sum(layer.shape[1] * layer.itemsize for layer in self.cells.values())
+        return 2 * self._state_bytes / max(cell_bytes, 1)
 
     def grow(self, capacity: int) -> None:
         """New cells take no memory until they are used. Layers move one by one, so little is held twice."""
@@ -194,7 +199,8 @@ class HybridMemory:
             cells = self._sequences[slot]
             if start := self._states.replay_start(cells, len(cells)):
                 needed.add(cells[start - 1])
-        self._states.drop_oldest(needed, _CHECKPOINTS_A_SLOT * self._slots)
+        # There is a checkpoint near the end of each slot's prompt, and one where prompts part from each other.
+        self._states.drop_oldest(needed, most_others=self._slots + 1)
 
 
 def _indices(cells: array[int]) -> NDArray[np.int32]:
