@@ -199,7 +199,7 @@ class HybridMemory:
             cells = self._sequences[slot]
             if start := self._states.replay_start(cells, len(cells)):
                 needed.add(cells[start - 1])
-        # There is a checkpoint near the end of each slot's prompt, and one where prompts part from each other.
+        # There is a checkpoint near the end of each slot's prompt, and one where prompts part.
         self._states.drop_oldest(needed, most_others=self._slots + 1)
 
 
