@@ -23,8 +23,8 @@ from specdec_cli.kernels.ggml import CustomOp, KernelsUnavailable
 from specdec_cli.kernels.matmul import Matmul
 from specdec_cli.kernels.repack import Repacker
 from specdec_cli.kernels.schedule import Schedule
-from specdec_cli.llama.first_use import probe
-from specdec_cli.loading import fitting, pair
+from specdec_cli.llama.first_use import kernel_tuning
+from specdec_cli.loading import fitting, preparing
 
 
 @every_set
@@ -86,8 +86,8 @@ def test_copying_pauses_while_memory_is_short(slow_copying, monkeypatch):
 @pytest.fixture
 def repacking(monkeypatch):
     """Make repacking seem worthwhile, whatever this machine's timing said."""
-    measured = pair.load_profile
-    monkeypatch.setattr(pair, "load_profile", lambda *args: replace(measured(*args), repack_saving=0.2))
+    measured = preparing.load_profile
+    monkeypatch.setattr(preparing, "load_profile", lambda *args: replace(measured(*args), repack_saving=0.2))
 
 
 def test_a_graph_in_use_goes_over_to_the_copies(real, repacking, monkeypatch):
@@ -126,5 +126,6 @@ def test_a_model_with_little_memory_to_spare_stays_in_its_file(real, repacking, 
 
 def test_a_wrong_copy_fails_the_first_use_check(real, monkeypatch):
     monkeypatch.setattr(repack, "_copy", lambda _, piece: piece.destination.fill(0))
+    monkeypatch.setattr(kernel_tuning, "_WORTH_REPACKING", -100)
     with open_session(real(), "none") as session, pytest.raises(KernelsUnavailable, match="repacked"):
-        probe._repacked_if_faster(session.target.model, [5, 6, 7])
+        kernel_tuning.tune_kernels(session.target.model)

@@ -77,14 +77,21 @@ def target_machine(isa: InstructionSet) -> Any:
 _engines: list[Any] = []  # machine code lives as long as its engine
 
 
+def stored_code(program: Program, isa: InstructionSet) -> bytes | None:
+    return storage.read_entry("kernels", _key(program, isa))
+
+
+def _key(program: Program, isa: InstructionSet) -> str:
+    return build_identity(isa) + repr(program)
+
+
 @cache
 def entry_address(program: Program, isa: InstructionSet) -> int:
     """The address of the program's `entry` function, which is compiled if no earlier run has done so."""
-    key = build_identity(isa) + repr(program)
-    code = storage.read_entry("kernels", key)
+    code = stored_code(program, isa)
     if code is None:
         code = compile_object(program, isa, target_machine(isa))
-        storage.write_entry("kernels", key, code)
+        storage.write_entry("kernels", _key(program, isa), code)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(isa))
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()

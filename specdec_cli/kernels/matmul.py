@@ -82,6 +82,10 @@ class Matmul:
         return Matmul(format_.name, length, routed, schedule, folded=folded)
 
     @property
+    def gains_by_repacking(self) -> bool:
+        return not self.routed and not isinstance(self._format, FloatFormat)
+
+    @property
     def on_copy(self) -> Matmul:
         """The kernel that takes over once the weights are repacked. It serves every width."""
         folded = winograd.is_faster(self._format, self.schedule, repacked=True)

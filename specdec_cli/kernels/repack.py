@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from ..base import machine
 from .code import I64, POINTER, Code
 from .compiler import entry_address
-from .formats import FORMATS, FloatFormat
+from .formats import FORMATS
 from .ggml import Copy, Tensor
 from .isa import InstructionSet
 from .matmul import Matmul
@@ -91,7 +91,7 @@ class Repacker:
 
     def enrol(self, weights: Tensor, kernel: Matmul) -> Copy | None:
         """Plan a copy of these weights, and return its record, or None if they would not gain by one."""
-        if kernel.routed or weights.ne[2] > 1 or isinstance(FORMATS[kernel.format], FloatFormat):
+        if not kernel.gains_by_repacking or weights.ne[2] > 1:
             return None
         with self._lock:
             if weights.data not in self._matrices:
@@ -117,9 +117,9 @@ class Repacker:
         self._copy_until(math.inf)
         self._pieces.clear()
 
-    def finish(self) -> None:
-        """Make all copies, whatever they cost."""
-        while self._copy_burst():
+    def finish(self, despite_short_memory: bool = False) -> None:
+        """Make all copies, however long they take."""
+        while self._copy_burst(despite_short_memory):
             pass
 
     def close(self) -> None:
@@ -133,7 +133,7 @@ class Repacker:
             if not copied or perf_counter() >= deadline:
                 return
 
-    def _copy_burst(self) -> bool:
+    def _copy_burst(self, despite_short_memory: bool = False) -> bool:
         """Copy the next few pieces. Return False if none is left, or other programs have taken the memory."""
         with self._lock:
             if self._unplaced:
@@ -141,7 +141,8 @@ class Repacker:
                     self._place()
             # The file's pages should stay cached too, for the next command.
             needed_bytes = 2 * self._total_bytes - self.copied_bytes
-            if not self._pieces or machine.available_memory() < needed_bytes:
+            memory_is_short = not despite_short_memory and machine.available_memory() < needed_bytes
+            if not self._pieces or memory_is_short:
                 return False
             pieces = self._next_burst()
             programs = [_Repack(piece.matrix.kernel.format) for piece in pieces]

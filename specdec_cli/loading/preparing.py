@@ -13,8 +13,8 @@ from ..base.machine import readable_size
 from ..base.reporting import Reporter
 from ..base.wording import Option
 from ..drafters.draft_text import DraftText
-from ..llama.first_use.child import HEAD_STAGE, KERNELS_STAGE
-from ..llama.first_use.profile import STAGES, Profile, load_profile
+from ..llama.first_use.child import COMPILING, HEAD_STAGE, KERNELS_STAGE
+from ..llama.first_use.profile import Profile, load_profile
 from ..models.choice import never_choose
 from ..models.file import ModelFile
 from .finding import Draft
@@ -121,11 +121,11 @@ def _first_that_runs(candidates: Iterable[Fit], setup: Setup, reporter: Reporter
     which offloads less.
     """
 
-    def announce(activity: str) -> None:
-        if activity == STAGES[KERNELS_STAGE]:
-            reporter.long_progress(activity)
+    def announce(activity: str, share_done: float) -> None:
+        if activity == COMPILING:
+            reporter.long_progress(activity, share_done, 1)
         else:
-            reporter.progress(activity)
+            reporter.progress(activity, share_done, 1)
 
     failure = None
     for fit in candidates:

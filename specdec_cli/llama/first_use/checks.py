@@ -8,7 +8,6 @@ import numpy as np
 from ...engine.protocols import MAX_WIDTH, Feed, Logits
 from ...engine.tree import Node, chain, depth_first
 from ...kernels.ggml import KernelsUnavailable
-from ..binding import hooking
 from ..binding.model import Model
 from ..cache.model_cache import ModelCache
 from ..cache.rollback import NO_ROLLBACK, REPLAY, Rollback
@@ -17,41 +16,19 @@ from .audit import audit_kernels
 from .child import SHARING_STAGE, enter
 from .trials import PROMPT_TOKENS, SMALL, chain_logits, small_cache
 
-COMPARED_TOKENS = 12
+COMPARED_TOKENS = 9  # in three rounds of guesses
 _MOST_ROUNDING = 0.3  # as a share of the logits' spread
 
 
-def check_kernels(model: Model, tokens: list[int]) -> None:
+def check_kernels(model: Model, tokens: list[int], own_memory: bool) -> None:
     """Compare our kernels with llama.cpp's, first one at a time and then all together through the hook."""
     stock = audit_kernels(model, tokens)
-    with small_cache(model, NO_ROLLBACK) as cache:
+    if own_memory:
+        enter(REPLAY.name)
+    with small_cache(model, REPLAY if own_memory else NO_ROLLBACK) as cache:
         ours = chain_logits(cache, tokens[:1], tokens[1:])
     if np.isfinite(stock.max()) and not is_only_rounding(ours, stock):
         raise KernelsUnavailable("their logits are far from llama.cpp's")
-
-
-def checked_repacking(model: Model, tokens: list[int]) -> Model:
-    """Return the model with all its weights repacked, once that is seen to change no logit."""
-    repacked = model.placed()
-    repacker = hooking.start_repacking(repacked, 0.0)
-    with small_cache(repacked, NO_ROLLBACK) as cache:
-        before = chain_logits(cache, tokens[:1], tokens[1:])
-        repacker.finish()
-        cache.forget()
-        if distance(chain_logits(cache, tokens[:1], tokens[1:]), before):
-            raise KernelsUnavailable("their logits change when the weights are repacked")
-    return repacked
-
-
-def try_own_memory(model: Model, tokens: list[int]) -> None:
-    """Compare a hybrid's logits in our memory with those in llama.cpp's."""
-    enter(REPLAY.name)
-    logits = []
-    for rollback in (REPLAY, NO_ROLLBACK):
-        with small_cache(model, rollback) as cache:
-            logits.append(chain_logits(cache, tokens[:PROMPT_TOKENS], tokens[PROMPT_TOKENS:]))
-    if np.isfinite(logits[1].max()) and not is_only_rounding(*logits):
-        raise KernelsUnavailable("their recurrent layers are far from llama.cpp's")
 
 
 def plain_logits(cache: ModelCache, tokens: list[int]) -> Logits:

@@ -25,6 +25,7 @@ KERNELS_STAGE = "kernels"
 HEAD_STAGE = "head"
 MODEL_STAGE = "model"
 SHARING_STAGE = "sharing"
+COMPILING = "Compiling and checking kernels"
 
 
 @dataclass
@@ -72,6 +73,11 @@ class Report:
 def enter(stage: str) -> None:
     """Tell the parent which stage a failure from now on belongs to."""
     _send(stage=stage)
+
+
+def show(activity: str, share_done: float) -> None:
+    """Tell the user how far the check has got."""
+    _send(activity=activity, share_done=share_done)
 
 
 def answer_parent(measure: Callable[[Probe], Any]) -> NoReturn:

@@ -74,7 +74,7 @@ def load_footprint(probe: Probe, device_names: list[str]) -> Footprint | None:
     key = repr(("footprint", probe.identity, probe.offload, probe.kernels, device_names))
     stored = storage.read_entry("profiles", key)
     if stored is None:
-        report = ask_child("footprint", probe, lambda _: None)
+        report = ask_child("footprint", probe, lambda *_: None)
         if not report.result and report.stage != _ACCOUNTING_STAGE:
             raise report.failure()
         stored = json.dumps(report.result).encode()

@@ -13,9 +13,13 @@ from .portable_words import words_from_json
 
 _STOPPED_FROM_OUTSIDE = (2, 9, 15)  # SIGINT, SIGKILL, SIGTERM
 
+type Announce = Callable[
+    [str, float], None
+]  # It is told the activity, and the share of the check that is done.
 
-def ask_child(module: str, probe: Probe, announce: Callable[[str], None]) -> Report:
-    """Run a module of this package on the probe, and call `announce` with each stage that it enters."""
+
+def ask_child(module: str, probe: Probe, announce: Announce) -> Report:
+    """Run a module of this package on the probe."""
     for endpoint in probe.offload.rpc:
         check_free(endpoint)
     # -P keeps the current folder, which may hold anyone's modules, off the child's path.
@@ -43,7 +47,7 @@ def ask_child(module: str, probe: Probe, announce: Callable[[str], None]) -> Rep
     return report
 
 
-def _read_report(lines: Iterable[bytes], announce: Callable[[str], None]) -> tuple[Report, str]:
+def _read_report(lines: Iterable[bytes], announce: Announce) -> tuple[Report, str]:
     """Return what the child reported, and the last other line that it printed, which may explain a crash."""
     report = Report(MODEL_STAGE)
     last_log_line = ""
@@ -54,7 +58,8 @@ def _read_report(lines: Iterable[bytes], announce: Callable[[str], None]) -> tup
         match json.loads(line):
             case {"stage": stage}:
                 report.stage = stage
-                announce(stage)
+            case {"activity": activity, "share_done": share_done}:
+                announce(activity, share_done)
             case {"result": result}:
                 report.result = result
             case {"error": cause, "remedies": remedies, "server_lost": server_lost}:

@@ -11,29 +11,43 @@ from ..binding.model import STOCK, Model
 from ..cache.rollback import CHAIN, CHECKPOINT, NO_ROLLBACK, REPLAY, SNAPSHOTS, TREE, Rollback
 from ..caches import can_replay
 from . import checks, timing
-from .child import HEAD_STAGE, KERNELS_STAGE, MODEL_STAGE, SHARING_STAGE, Probe, answer_parent, enter
+from .child import (
+    COMPILING,
+    HEAD_STAGE,
+    KERNELS_STAGE,
+    MODEL_STAGE,
+    SHARING_STAGE,
+    Probe,
+    answer_parent,
+    enter,
+    show,
+)
 from .profile import Profile
-from .trials import PROMPT_TOKENS, chain_logits, sample_tokens, small_cache
+from .trials import PROMPT_TOKENS, REPACKING_WIDTH, chain_logits, sample_tokens, small_cache
+lazy from .kernel_tuning import tune_kernels
 
 _WORTH_TUNING = 50_000_000  # bytes; a smaller model stays in the CPU's caches
-_WORTH_REPACKING = 0.05  # as a share of a pass
+_MOST_SAVING = 0.5  # of a pass
 
 
 def measure(probe: Probe) -> Profile:
+    show("Loading the model for its first-use check", 0.0)
     has_own_head = probe.head_shards == probe.shards and HEAD_STAGE not in probe.failed
     model = Model([Path(shard) for shard in probe.shards], probe.placement, with_head=has_own_head)
     tokens = sample_tokens(model)
     has_our_kernels = model.placement.kernels != STOCK
-    repack_saving = 0.0
+    candidates = _rollbacks_to_try(model, probe)
+    saved_seconds = 0.0
     if has_our_kernels:
         enter(KERNELS_STAGE)
-        model, repack_saving = _tune_kernels(model, probe, tokens[:8])
-
-    candidates = _rollbacks_to_try(model, probe)
-    if REPLAY in candidates:
-        checks.try_own_memory(model, tokens[:8])
+        show(COMPILING, 0.1)
+        if sum(Path(shard).stat().st_size for shard in probe.shards) >= _WORTH_TUNING:
+            model, saved_seconds = tune_kernels(model)
+        show(COMPILING, 0.45)
+        checks.check_kernels(model, tokens[:8], own_memory=REPLAY in candidates)
 
     enter(MODEL_STAGE)
+    show("Checking that guesses roll back", 0.55)
     with small_cache(model, REPLAY if REPLAY in candidates else NO_ROLLBACK) as cache:
         plain = checks.plain_logits(cache, tokens)
         cache.forget()
@@ -50,26 +64,31 @@ def measure(probe: Probe) -> Profile:
     may_share = (
         has_our_kernels and width_invariant and rollback.takes_trees and SHARING_STAGE not in probe.failed
     )
+    show("Checking that guesses roll back", 0.7)
     cell_invariant = may_share and checks.can_share_passes(model, rollback, tokens, plain)
 
     enter(MODEL_STAGE)
+    show("Measuring the cost of a pass", 0.8)
     crowding = Crowding()
     with small_cache(model, rollback) as cache:
-        seconds = timing.time_widths(cache, tokens)
+        seconds, expert_bytes = timing.time_widths(cache, tokens)
+        expert_byte_seconds = timing.time_expert_byte(cache, tokens) if expert_bytes[1] else 0.0
         checkpoint_seconds = timing.time_checkpoint(cache)
-        at_same_width = min(timing.time_pass(cache, tokens[:2]) for _ in range(4))
+        at_same_width = min(timing.time_pass(cache, tokens[:2]) for _ in range(3))
     # An RPC server may run on this very machine, where it would count as another program.
     disturbed = not probe.offload.rpc and crowding.free_cpus()[0] < min(probe.threads, usable_cores())
 
     return Profile(
         kernels=model.placement.kernels,
         schedule=model.placement.schedule,
-        repack_saving=repack_saving,
+        repack_saving=min(saved_seconds / seconds[REPACKING_WIDTH], _MOST_SAVING),
         rollback=rollback,
         width_invariant=width_invariant,
         cell_invariant=cell_invariant,
         rounding=rounding,
         seconds=list(seconds.items()),
+        expert_bytes=list(expert_bytes.items()),
+        expert_byte_seconds=expert_byte_seconds,
         checkpoint_seconds=checkpoint_seconds,
         rebuild_seconds=max(seconds[2] - at_same_width, 0.0),
         disturbed=disturbed,
@@ -87,23 +106,12 @@ def _rollbacks_to_try(model: Model, probe: Probe) -> list[Rollback]:
     return [rollback for rollback in kinds if rollback.name not in probe.failed]
 
 
-def _tune_kernels(model: Model, probe: Probe, tokens: list[int]) -> tuple[Model, float]:
-    """Check our kernels. Return the model at its fastest, and the share of a pass that repacking saves."""
-    if sum(Path(shard).stat().st_size for shard in probe.shards) < _WORTH_TUNING:
-        checks.check_kernels(model, tokens)
-        return model, 0.0
-    model = timing.with_fastest_schedule(model, tokens)
-    checks.check_kernels(model, tokens)
-    repacked = checks.checked_repacking(model, tokens)
-    saving = 1 - timing.relative_seconds([model, repacked], tokens)[1]
-    return (repacked, saving) if saving >= _WORTH_REPACKING else (model, 0.0)
-
-
 def _try_head(model: Model, probe: Probe, rollback: Rollback, tokens: list[int]) -> list[tuple[int, float]]:
     """Return the seconds of the head's step by width, or nothing if there is no head to use."""
     if not probe.head_shards or HEAD_STAGE in probe.failed or rollback is NO_ROLLBACK:
         return []
     enter(HEAD_STAGE)
+    show("Trying the head", 0.95)
     head_model = model
     if probe.head_shards != probe.shards:
         head_model = Model([Path(shard) for shard in probe.head_shards], model.placement, with_head=True)

@@ -3,12 +3,13 @@
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...base import cores, storage
 from ...engine.costs import Costs
+from ...engine.expert_costs import ExpertCosts
 from ...kernels.ggml import KernelsUnavailable
 from ...kernels.schedule import Schedule
 from ..binding import hooking
@@ -16,17 +17,12 @@ from ..binding.devices import Device
 from ..binding.model import STOCK
 from ..cache.rollback import CHECKPOINT, ROLLBACKS, Rollback
 from .child import HEAD_STAGE, KERNELS_STAGE, MODEL_STAGE, Probe
-from .parent import ask_child
+from .parent import Announce, ask_child
 
 _USUAL_AGREEMENT = 0.65  # how often a typical draft's first choice is its target's
 _SLOWEST_DRAFT = 0.7  # A draft's pass may take at most this share of the target's.
 _FAILURE_SECONDS = 24 * 3600  # A feature that failed twice running is not tried again for this long.
 _NEARBY_SECONDS = 0.02  # An RPC server that answers within this time, connecting included, counts as near.
-STAGES = {
-    MODEL_STAGE: "Measuring the cost of a pass",
-    KERNELS_STAGE: "Compiling and checking kernels",
-    HEAD_STAGE: "Trying the head",
-}
 
 
 @dataclass
@@ -39,6 +35,8 @@ class Profile:
     cell_invariant: bool  # logits do not depend on which cells a sequence got, or on its neighbours
     rounding: float  # the largest change of a logit that came from the batch's width alone
     seconds: list[tuple[int, float]]  # the time of one pass, by width
+    expert_bytes: list[tuple[int, float]]  # the size of the distinct experts in those passes
+    expert_byte_seconds: float
     checkpoint_seconds: float
     rebuild_seconds: float  # what a change of width costs; on a GPU, much of a pass
     disturbed: bool  # other programs were busy during the timing, so it is repeated at a quiet moment
@@ -55,7 +53,10 @@ class Profile:
 
     def costs(self, rollback: Rollback, adaptive: bool) -> Costs:
         checkpoint = self.checkpoint_seconds if rollback is CHECKPOINT else None
-        return Costs(dict(self.seconds), checkpoint, self.rebuild_seconds, adaptive)
+        experts = None
+        if self.expert_byte_seconds:
+            experts = ExpertCosts(dict(self.expert_bytes), self.expert_byte_seconds)
+        return Costs(dict(self.seconds), checkpoint, self.rebuild_seconds, adaptive, experts)
 
     def is_too_slow_for(self, target: Profile) -> bool:
         return self.token_seconds > _SLOWEST_DRAFT * target.token_seconds
@@ -79,7 +80,7 @@ def load_profile(
     probe: Probe,
     devices: Sequence[Device],
     layers: int,
-    announce: Callable[[str], None],
+    announce: Announce,
     remeasure: bool = False,
 ) -> Profile:
     """Return the stored profile, after measuring it if need be.
@@ -137,14 +138,10 @@ def _is_quiet_now(threads: int) -> bool:
     return crowding.free_cpus()[0] >= min(threads, cores.usable_cores())
 
 
-def _measure(probe: Probe, announce: Callable[[str], None]) -> dict[str, Any]:
+def _measure(probe: Probe, announce: Announce) -> dict[str, Any]:
     """Try again without each feature that fails, until only the model itself is left to blame."""
-
-    def announce_stage(stage: str) -> None:
-        announce(STAGES.get(stage, "Checking that guesses roll back"))
-
     while True:
-        report = ask_child("probe", probe, announce_stage)
+        report = ask_child("probe", probe, announce)
         if report.result:
             return report.result
         stage = report.stage

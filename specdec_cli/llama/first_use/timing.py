@@ -1,69 +1,70 @@
-"""What a model's passes cost on this machine, and which way of running our kernels is the fastest."""
+"""What a model's passes cost on this machine."""
 
-import contextlib
 import math
 from collections.abc import Callable
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
 from ...base.errors import SpecdecError
 from ...engine.protocols import MAX_WIDTH, Feed, Logits
 from ...engine.tree import Node, chain
-from ..binding import hooking
 from ..binding.context import Row
 from ..binding.model import STOCK, Model
 from ..cache.model_cache import ModelCache
-from ..cache.rollback import CHAIN, CHECKPOINT, SNAPSHOTS, Rollback
+from ..cache.rollback import CHECKPOINT, SNAPSHOTS, Rollback
 from ..caches import new_cache
 from ..heads.assistant import Assistant
 from ..heads.block_decoder import BlockDecoder
 from ..heads.kinds import AnyHead, new_head
-from .trials import SMALL, small_cache
+from .trials import SMALL
 
 _TIMING_SECONDS = 2.5
-_OUR_WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16)
+_NARROW_WIDTHS = (1, 2, 3, 4)
+_OUR_WIDTHS = (*_NARROW_WIDTHS, 6, 8, 16)
 _STOCK_WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)  # llama.cpp's curves have steps, so they get more points.
 
 
-def with_fastest_schedule(model: Model, tokens: list[int]) -> Model:
-    models = [model.placed(schedule=schedule) for schedule in hooking.host_schedules(model.placement.kernels)]
-    seconds = relative_seconds(models, tokens[:1])
-    return models[seconds.index(min(seconds))]
+class PassCosts(NamedTuple):
+    seconds: dict[int, float]  # by width
+    expert_bytes: dict[int, float]  # by width
 
 
-def relative_seconds(models: list[Model], tokens: list[int]) -> list[float]:
-    """The time of each model's pass over these tokens, as a multiple of the first model's.
-
-    They take turns, since the speed of memory drifts. The first turn compiles, and does not count.
-    """
-    with contextlib.ExitStack() as stack:
-        caches = [stack.enter_context(small_cache(model, CHAIN)) for model in models]
-        turns: list[list[float]] = []
-        deadline = math.inf
-        while len(turns) < 4 or (len(turns) < 12 and perf_counter() < deadline):
-            turns.append([time_pass(cache, tokens) for cache in caches])
-            deadline = min(deadline, perf_counter() + _TIMING_SECONDS / 2)
-    seconds = np.array(turns[1:])
-    return [float(ratio) for ratio in np.median(seconds / seconds[:, :1], axis=0)]
-
-
-def time_widths(cache: ModelCache, tokens: list[int]) -> dict[int, float]:
-    """The seconds of the fastest of several passes at each width."""
+def time_widths(cache: ModelCache, tokens: list[int]) -> PassCosts:
+    """Time the fastest of several passes at each width. A slow model repeats only the narrow ones."""
     has_our_kernels = cache.model.placement.kernels != STOCK
     widths = _OUR_WIDTHS if has_our_kernels else _STOCK_WIDTHS
     best = dict.fromkeys(widths, math.inf)
+    expert_bytes: dict[int, float] = {}
     deadline = perf_counter() + _TIMING_SECONDS
     for repeat in range(8):
-        if repeat >= 2 and perf_counter() > deadline:
-            break
-        for width in widths:
+        is_late = repeat > 0 and perf_counter() > deadline
+        for width in _NARROW_WIDTHS if is_late else widths:
             best[width] = min(best[width], time_pass(cache, tokens[:width]))
+            expert_bytes[width] = cache.expert_bytes
+        if is_late:
+            break
     # Noise only adds time, and on our kernels a narrower pass never costs more than a wider one.
     for width in widths if has_our_kernels else [1]:
         best[width] = min(seconds for other, seconds in best.items() if other >= width)
-    best[MAX_WIDTH] = best[16] + 2 * max(best[16] - best[8], 0.0)  # From width 8 on, the curve is a line.
-    return best
+    for curve in (best, expert_bytes):
+        curve[MAX_WIDTH] = curve[16] + 2 * max(curve[16] - curve[8], 0.0)  # From width 8 on, it is a line.
+    return PassCosts(best, expert_bytes)
+
+
+def time_expert_byte(cache: ModelCache, tokens: list[int]) -> float:
+    """The seconds that a further byte of experts adds. Rows of one token share most of their experts."""
+    varied = tokens[:8]
+    alike = tokens[7:8] * 8
+    ratios = []
+    for _ in range(3):
+        added_seconds = time_pass(cache, varied)
+        added_bytes = cache.expert_bytes
+        added_seconds -= time_pass(cache, alike)
+        added_bytes -= cache.expert_bytes
+        ratios.append(added_seconds / added_bytes if added_bytes > 0 else 0.0)
+    return max(float(np.median(ratios)), 0.0)
 
 
 def time_pass(cache: ModelCache, tokens: list[int]) -> float:

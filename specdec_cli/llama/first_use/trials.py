@@ -14,6 +14,7 @@ from ..caches import new_cache
 
 SMALL = Sizing(limit=256)
 PROMPT_TOKENS = 4  # The sample's first tokens stand for a prompt, and logits are compared after them.
+REPACKING_WIDTH = 4  # What repacking saves is measured at this width, which is a usual one.
 _SAMPLE = (
     "To make a cup of tea, first bring some water to a boil. Then pour the water over the tea bag, let it "
     "steep for a few minutes, and add milk or sugar if you like. To make a cup of coffee, grind the beans."
