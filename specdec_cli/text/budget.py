@@ -119,7 +119,7 @@ class Budget:
 
     def _joined_size(self, subject: Any, others: Sequence[Any]) -> int:
         """Return the number of items times the separator's length. Either may be the subject."""
-        sized = str | list | tuple | dict
+        sized = (str, list, tuple, dict)
         if others and isinstance(subject, sized) and isinstance(others[0], sized):
             return len(subject) * len(others[0])
         return 0

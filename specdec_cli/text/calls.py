@@ -64,7 +64,7 @@ class CallFormat:
     def parse(self, text: str, names: Sequence[str]) -> list[tuple[str, str]]:
         """Return the name and the arguments of each call in this text, which may end within the last."""
         any_name = "|".join(map(re.escape, names))
-        calls = []
+        calls: list[tuple[str, str]] = []
         position = 0
         before_name = self.opening
         while True:
