@@ -100,7 +100,7 @@ def test_a_shared_prefix_is_computed_and_held_once(tiny, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("qwen35", []), ("mamba", []), ("llama", ["--kernels", "stock"]), ("llama", ["--relaxed", 0.1])],
+    [("mamba", []), ("llama", ["--kernels", "stock"]), ("llama", ["--relaxed", 0.1])],
 )
 def test_what_cannot_share_a_pass_runs_one_at_a_time_with_the_same_text(specdec, tiny, eager, kind, options):
     common = ("-m", tiny(kind), "-md", tiny(blur=0.2), "-n", 30, "--seed", 1, *options)

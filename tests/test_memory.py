@@ -10,6 +10,7 @@ from specdec_cli.base import machine
 from specdec_cli.llama.binding import library
 from specdec_cli.llama.binding.context import Context
 from specdec_cli.llama.binding.devices import Device
+from specdec_cli.llama.cache.rollback import SNAPSHOTS, TREE
 from specdec_cli.llama.cache.sizing import context_size
 from specdec_cli.llama.first_use import profile
 from specdec_cli.llama.first_use.child import HEAD_STAGE, Report
@@ -23,10 +24,11 @@ def test_the_prediction_is_what_llama_cpp_then_allocates(tiny, monkeypatch, kind
     lines = []
     with open_session(tiny(kind, context=50_000), "none") as session:
         target = session.target
+        rollback = SNAPSHOTS if target.model.recurrent else TREE
         monkeypatch.setattr(library.log, "listener", lines.append)
         for cells in (3072, 40_960):
             lines.clear()
-            Context(target.model, context_size(target.model, target.profile.rollback, cells)).close()
+            Context(target.model, context_size(target.model, rollback, cells)).close()
             sizes = re.findall(r"(?:KV|RS|compute) buffer size = +([\d.]+) MiB", "".join(lines))
             assert sum(target.fit.footprint.state(cells)) == pytest.approx(
                 sum(map(float, sizes)) * 2**20, rel=0.1

@@ -209,10 +209,10 @@ def test_too_little_memory_drops_the_draft_then_warns_then_refuses(specdec, coun
 def test_if_one_of_a_pair_does_not_load_the_other_is_closed(specdec, tiny, eager, monkeypatch, failing):
     paths, opened = {"target": tiny(), "draft": tiny(seed=1)}, []
 
-    def open_model(shards, *arguments):
+    def open_model(shards, *arguments, **options):
         if str(shards[0]) == paths[failing]:
             raise SpecdecError(f"no {failing}")
-        opened.append(Model(shards, *arguments))
+        opened.append(Model(shards, *arguments, **options))
         return opened[-1]
 
     monkeypatch.setattr(pair, "Model", open_model)
