@@ -63,7 +63,8 @@ class Shortlist:
 
     def include(self, tokens: Tokens) -> None:
         """List these tokens, in the places of those that were wanted longest ago. Call it between passes."""
-        tokens = np.unique(tokens[tokens < self._vocabulary])[: len(self._tokens) // 2]
+        distinct = dict.fromkeys(tokens[tokens < self._vocabulary].tolist())
+        tokens = np.array(list(distinct), np.intp)[: len(self._tokens) // 2]
         places = self._places[tokens]
         self._clock += 1
         self._last_wanted[places[places >= 0]] = self._clock

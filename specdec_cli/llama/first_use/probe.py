@@ -71,8 +71,7 @@ def measure(probe: Probe) -> Profile:
     show("Measuring the cost of a pass", 0.8)
     crowding = Crowding()
     with small_cache(model, rollback) as cache:
-        seconds, expert_bytes = timing.time_widths(cache, tokens)
-        expert_byte_seconds = timing.time_expert_byte(cache, tokens) if expert_bytes[1] else 0.0
+        seconds, expert_bytes, expert_byte_seconds = timing.time_widths(cache, tokens)
         checkpoint_seconds = timing.time_checkpoint(cache)
         at_same_width = min(timing.time_pass(cache, tokens[:2]) for _ in range(3))
     # An RPC server may run on this very machine, where it would count as another program.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import combinations
 from time import perf_counter
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ _STOCK_WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)  # llama.cpp's curves have step
 class PassCosts(NamedTuple):
     seconds: dict[int, float]  # by width
     expert_bytes: dict[int, float]  # by width
+    expert_byte_seconds: float
 
 
 def time_widths(cache: ModelCache, tokens: list[int]) -> PassCosts:
@@ -48,12 +50,27 @@ def time_widths(cache: ModelCache, tokens: list[int]) -> PassCosts:
     # Noise only adds time, and on our kernels a narrower pass never costs more than a wider one.
     for width in widths if has_our_kernels else [1]:
         best[width] = min(seconds for other, seconds in best.items() if other >= width)
+    byte_seconds = _time_expert_byte(cache, tokens) if expert_bytes[1] else 0.0
+    if has_our_kernels:
+        # Apart from its experts, a further row never costs less than the one before it.
+        of_experts = {width: size * byte_seconds for width, size in expert_bytes.items()}
+        rest = _lower_hull({width: best[width] - of_experts[width] for width in widths})
+        best = {width: rest[width] + of_experts[width] for width in widths}
     for curve in (best, expert_bytes):
         curve[MAX_WIDTH] = curve[16] + 2 * max(curve[16] - curve[8], 0.0)  # From width 8 on, it is a line.
-    return PassCosts(best, expert_bytes)
+    return PassCosts(best, expert_bytes, byte_seconds)
 
 
-def time_expert_byte(cache: ModelCache, tokens: list[int]) -> float:
+def _lower_hull(curve: dict[int, float]) -> dict[int, float]:
+    """Lower each point that lies above the straight line between two others, as only noise put it there."""
+    hull = dict(curve)
+    for left, middle, right in combinations(sorted(curve), 3):
+        on_line = np.interp(middle, (left, right), (curve[left], curve[right]))
+        hull[middle] = min(hull[middle], float(on_line))
+    return hull
+
+
+def _time_expert_byte(cache: ModelCache, tokens: list[int]) -> float:
     """The seconds that a further byte of experts adds. Rows of one token share most of their experts."""
     varied = tokens[:8]
     alike = tokens[7:8] * 8

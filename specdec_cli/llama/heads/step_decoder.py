@@ -11,6 +11,8 @@ from ..binding.context import Context, ContextSize, Hidden, Row
 from ..binding.memory import CopyableMemory
 from .target_states import TargetStates
 
+_MOST_TEXT_BESIDE_GUESSES = 4
+
 
 class StepLayers(Protocol):
     """The layers of one kind of head. Each row comes with a state for the position before it."""
@@ -55,23 +57,29 @@ class StepDecoder:
         self._layers.close()
 
     def decode(self, rows: list[Row], feeds: Sequence[Feed]) -> Logits:
-        # Text gets a pass of its own, as llama.cpp mixes up the states when only some rows are outputs.
         text_rows, text_states = self._target_states.take_for_text(
             self.context.memory, rows, feeds, self.lag, self._layers.starts_blank
         )
-        if text_rows:
-            self._layers.read(text_rows, self._layers.from_target(text_states))
         nodes = [(feed.slot, node) for feed in feeds for node in feed.nodes]
+        # llama.cpp mixes up the states when only some rows are outputs. So a few rows of text get logits
+        # that nobody reads, and more get a pass of their own.
+        room = min(_MOST_TEXT_BESIDE_GUESSES, self.context.size.outputs - len(nodes)) if nodes else 0
+        if len(text_rows) > room:
+            self._layers.read(text_rows, self._layers.from_target(text_states))
+            text_rows = []
         if not nodes:
             return np.empty((0, 0), np.float32)
         node_rows = rows[-len(nodes) :]
-        depths = [node.depth for _, node in nodes]
-        logits, states = self._layers.guess(node_rows, self._inputs(node_rows, nodes), depths)
-        for (slot, node), state in zip(nodes, states):
+        depths = [0] * len(text_rows) + [node.depth for _, node in nodes]
+        inputs = self._inputs(node_rows, nodes)
+        if text_rows:
+            inputs = np.vstack([self._layers.from_target(text_states), inputs])
+        logits, states = self._layers.guess(text_rows + node_rows, inputs, depths)
+        for (slot, node), state in zip(nodes, states[len(text_rows) :]):
             if not node.parent:
                 self._own_states[slot] = {}
             self._own_states[slot][node] = state
-        return logits
+        return logits[len(text_rows) :]
 
     def _inputs(self, rows: list[Row], nodes: list[tuple[int, Node]]) -> Hidden:
         of_roots = [
