@@ -22,6 +22,7 @@ from .formats import FORMATS, BlockFormat, FloatFormat, Format
 from .ggml import F32_TYPE, I32_TYPE, Tensor
 from .integer_tile import BlockTile, IntegerTile, SuperBlockTile
 from .isa import InstructionSet
+from .pages import touch_new_pages
 from .schedule import DEFAULT_SCHEDULE, Schedule
 from .strands import TASK_ROWS, scatter, tasks
 from .team import Team
@@ -126,6 +127,11 @@ class Matmul:
         with tasks(team, tile, matrix_rows, row_bytes, group_count) as task:
             first, count = _products_of(groups, task.group)
             matrix = groups[task.group].field(_ProductGroup.matrix).load(POINTER)
+            if self.routed:
+                with code.when(task.row.equals(0)):
+                    touch_new_pages(
+                        team, groups[task.group].field(_ProductGroup.matrix), matrix_rows * row_bytes
+                    )
             weights = matrix + task.row * row_bytes
             activations = team.shared + first * tile.token_bytes
             rows_left = matrix_rows - task.row

@@ -20,6 +20,7 @@ class Team:
         self.threads = threads.to(I64)
         self.shared = self._field("shared").load(POINTER)  # scratch of all threads
         self.expert_bytes = self._field("expert_bytes")  # the address of that count
+        self.touched = self._field("touched")
         self.private = self._cursor(self.thread) + CURSOR_BYTES  # scratch of this thread alone
 
     @contextlib.contextmanager

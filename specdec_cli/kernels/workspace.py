@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-_PAGE = 4096
+PAGE = 4096
+TOUCHED_BITS = 18  # of the hash under which a matrix is noted as touched
 
 
 class Scratch(NamedTuple):
@@ -27,6 +28,7 @@ class Layout(ctypes.Structure):
         ("prepared", ctypes.c_int64),  # items of `Team.prepare` that are done
         ("finished", ctypes.c_int64),  # threads that have found no task left
         ("expert_bytes", ctypes.c_int64),  # of the experts that routed matmuls have read since it was cleared
+        ("touched", ctypes.c_int64 * (2**TOUCHED_BITS // 64)),  # a bit for each hash; see `pages.py`
     ]
 
 
@@ -51,7 +53,7 @@ class Workspace:
         shared_bytes = _whole_pages(size.shared)
         private_bytes = _whole_pages(CURSOR_BYTES + size.per_thread)
         # The extra page leaves room to start at a page boundary.
-        self._memory = np.zeros(_PAGE + shared_bytes + self.threads * private_bytes, np.uint8)
+        self._memory = np.zeros(PAGE + shared_bytes + self.threads * private_bytes, np.uint8)
         self._size = size
         start = _whole_pages(self._memory.ctypes.data)
         self.layout.shared = start
@@ -61,4 +63,4 @@ class Workspace:
 
 def _whole_pages(size: int) -> int:
     """The size, rounded up to a multiple of the page size."""
-    return -(-size // _PAGE) * _PAGE
+    return -(-size // PAGE) * PAGE

@@ -29,13 +29,18 @@ from .trials import REPACKING_WIDTH
 _TIMED_BYTES = 1 << 28  # more than the caches of a CPU hold
 _MOST_ROWS = 8192  # of one matrix
 _CHECKED_ROWS = 200
-_TURNS = 5
+_TURNS = 9
 _WORTH_REPACKING = 0.05  # as a share of the kernel's time
 
 
 class Tuned(NamedTuple):
     model: Model
-    saved_seconds: float  # what repacking would take off a pass
+    saving: float = 0.0  # the share of the time for dense matrices that repacking would save
+    dense_bytes: int = 0
+
+    def saving_of_a_pass(self, expert_bytes: float) -> float:
+        """Experts are not repacked, so a pass that also reads those gains less."""
+        return self.saving * self.dense_bytes / max(self.dense_bytes + expert_bytes, 1)
 
 
 def tune_kernels(model: Model) -> Tuned:
@@ -45,29 +50,28 @@ def tune_kernels(model: Model) -> Tuned:
     schedules = hooking.host_schedules(placement.kernels)
     matrices = _dense_matrices(model)
     if not matrices:
-        return Tuned(model, 0.0)
+        return Tuned(model)
     busiest = max(matrices, key=lambda kernel: _size(matrices[kernel]))
     timed = _first_bytes(matrices[busiest], _TIMED_BYTES)
     rivals = [replace(busiest, schedule=schedule) for schedule in schedules]
     precompile(rivals, isa, placement.threads)
-    seconds = _race(model, rivals, [_Product(weights, width=1) for weights in timed])
-    fastest = rivals[seconds.index(min(seconds))]
+    times = _race(model, rivals, [_Product(weights, width=1) for weights in timed])
+    fastest = rivals[times.index(min(times))]
     model = model.placed(schedule=fastest.schedule)
 
     matrices = _dense_matrices(model)
     repackable = [kernel for kernel in matrices if kernel.gains_by_repacking]
     precompile([*_kernels_of(model), *(kernel.on_copy for kernel in repackable)], isa, placement.threads)
     if fastest not in repackable:
-        return Tuned(model, 0.0)
+        return Tuned(model)
     products = [_Product(weights, REPACKING_WIDTH) for weights in timed]
     with contextlib.closing(_repacked(model, fastest, products)):
-        mapped, repacked = _race(model, [fastest, fastest.on_copy], products)
-    if repacked > (1 - _WORTH_REPACKING) * mapped:
-        return Tuned(model, 0.0)
+        saving = 1 - _race(model, [fastest, fastest.on_copy], products)[1]
+    if saving < _WORTH_REPACKING:
+        return Tuned(model)
     for kernel in repackable:
         _check_copy(model, kernel, matrices[kernel][0])
-    repackable_bytes = sum(_size(matrices[kernel]) for kernel in repackable)
-    return Tuned(model, (mapped - repacked) * repackable_bytes / _size(timed))
+    return Tuned(model, saving, sum(_size(matrices[kernel]) for kernel in repackable))
 
 
 class _Product:
@@ -151,7 +155,7 @@ def _check_copy(model: Model, kernel: Matmul, weights: Tensor) -> None:
 
 
 def _race(model: Model, kernels: list[Matmul], products: list[_Product]) -> list[float]:
-    """The seconds that each kernel takes for all the products, which the model's threads share out.
+    """Each kernel's time for all the products, on the model's threads, as a multiple of the first's.
 
     The kernels take turns, since the speed of memory drifts. The first turn maps pages, and does not count.
     """
@@ -170,4 +174,5 @@ def _race(model: Model, kernels: list[Matmul], products: list[_Product]) -> list
 
     with ThreadPoolExecutor(len(hooks)) as pool:
         turns = [[time_once(kernel) for kernel in kernels] for _ in range(1 + _TURNS)]
-    return [float(seconds) for seconds in np.median(turns[1:], axis=0)]
+    seconds = np.array(turns[1:])
+    return [float(ratio) for ratio in np.median(seconds / seconds[:, :1], axis=0)]

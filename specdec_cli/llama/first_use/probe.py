@@ -27,7 +27,6 @@ from .trials import PROMPT_TOKENS, REPACKING_WIDTH, chain_logits, sample_tokens,
 lazy from .kernel_tuning import tune_kernels
 
 _WORTH_TUNING = 50_000_000  # bytes; a smaller model stays in the CPU's caches
-_MOST_SAVING = 0.5  # of a pass
 
 
 def measure(probe: Probe) -> Profile:
@@ -37,12 +36,13 @@ def measure(probe: Probe) -> Profile:
     tokens = sample_tokens(model)
     has_our_kernels = model.placement.kernels != STOCK
     candidates = _rollbacks_to_try(model, probe)
-    saved_seconds = 0.0
+    tuned = None
     if has_our_kernels:
         enter(KERNELS_STAGE)
         show(COMPILING, 0.1)
         if sum(Path(shard).stat().st_size for shard in probe.shards) >= _WORTH_TUNING:
-            model, saved_seconds = tune_kernels(model)
+            tuned = tune_kernels(model)
+            model = tuned.model
         show(COMPILING, 0.45)
         checks.check_kernels(model, tokens[:8], own_memory=REPLAY in candidates)
 
@@ -80,7 +80,7 @@ def measure(probe: Probe) -> Profile:
     return Profile(
         kernels=model.placement.kernels,
         schedule=model.placement.schedule,
-        repack_saving=min(saved_seconds / seconds[REPACKING_WIDTH], _MOST_SAVING),
+        repack_saving=tuned.saving_of_a_pass(expert_bytes[REPACKING_WIDTH]) if tuned else 0.0,
         rollback=rollback,
         width_invariant=width_invariant,
         cell_invariant=cell_invariant,
