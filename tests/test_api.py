@@ -46,7 +46,7 @@ def test_the_answer_streams(session):
         ({"prompt": {"role": "user", "content": "Go"}}, "text or a list"),
         ({"prompt": []}, "empty"),
         ({"prompt": ["Go"]}, "message 1"),
-        ({"prompt": [{"role": "user", "content": None}]}, "content"),
+        ({"prompt": [{"role": "user", "contents": "a"}]}, "content"),
         ({"prompt": [{"role": "user"}]}, "content"),
         ({"prompt": [{"content": "Go"}]}, "role"),
         ({"prompt": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),

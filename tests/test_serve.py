@@ -124,12 +124,15 @@ def test_conversations_that_take_turns_stay_cached(server):
 @pytest.mark.parametrize(
     ("changes", "param"),
     [
-        ({"logit_bias": {"1": 5}}, "logit_bias"),
+        ({"logit_bias": {"1": "5"}}, "logit_bias"),
+        ({"logit_bias": {"99999": 5}}, None),
         ({"audio": {}}, "audio"),
-        ({"store": True}, "store"),
+        ({"mirostat": 2}, "mirostat"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+        ({"grammar": 'root ::= "a"', "json_schema": {}}, "response_format"),
         ({"chat_template": "x"}, "chat_template"),
         ({"prompt_cache": "file"}, "prompt_cache"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "<|im_end|>"}, "reasoning_effort"),
         ({"temperature": float("nan")}, "temperature"),
         ({"max_tokens": "9"}, "max_tokens"),
         ({"n": 17}, "n"),
@@ -192,7 +195,7 @@ def test_each_request_gets_a_line_without_its_text(counter):
         server.open("/secret?secret")
         server.open("/v1/models/secret")
         server.open("/health", None, {"Origin": "https://secret.example"})
-        server.open(CHAT, {"messages": GO, "secret": 1})
+        server.open(CHAT, {"messages": GO, "response_format": {"type": "text", "secret": 1}})
         server.open(CHAT, {"messages": ["secret"]})
         server.open(CHAT, {"messages": GO, "temperature": "secret"})
         with socket.create_connection(("127.0.0.1", server.port)) as connection:

@@ -22,21 +22,25 @@ class Prompter:
         self._file = file
         self._tokenizer = tokenizer
         self._limit = limit
-        self._chat_encoder = lru_cache(maxsize=2)(partial(ChatEncoder, tokenizer))
+        self._chat_encoder = lru_cache(maxsize=8)(partial(ChatEncoder, tokenizer))
 
     def encode(self, request: Request) -> Prompt:
         if _is_empty(request):
             raise EmptyPrompt("the prompt is empty")
         request = request.with_messages_of(self._file.modelfile)
-        size = checked_size(request.messages, request.offered_tools)
+        size = checked_size(request.messages, [*request.offered_tools, request.template_variables or {}])
         if size > self._limit * MAX_BYTES_PER_TOKEN:  # Such a prompt is not worth tokenizing.
             raise self._too_long(f"over {size // MAX_BYTES_PER_TOKEN:,}")
         if request.raw:
             prompt = raw_prompt(self._tokenizer, text_of(request.messages[0]))
         else:
-            encoder = self._chat_encoder(self._template(request))
-            prompt = encoder.encode(
-                request.messages, request.think, request.constrained, request.offered_tools
+            prompt = self._chat_encoder(self._template(request), request.reasoning_effort).encode(
+                request.messages,
+                request.wants_thought,
+                request.constrained,
+                request.offered_tools,
+                request.template_variables,
+                request.continue_last,
             )
         if not prompt.tokens:
             raise SpecdecError("the model's tokenizer has no tokens for this prompt")
@@ -65,6 +69,8 @@ class Prompter:
     def _template(self, request: Request) -> str:
         if request.chat_template is not None:
             return request.chat_template
+        if request.offered_tools and self._file.tool_template:
+            return self._file.tool_template
         if template := self._file.chat_template:
             return template
         cause = "the model has no chat template"
@@ -90,6 +96,8 @@ def _is_empty(request: Request) -> bool:
         return True
     if request.raw:
         return False
+    if request.continue_last:
+        return len(request.messages) == 1
     last = request.messages[-1]
     # A tool may rightly return nothing.
     return last["role"] != "tool" and not text_of(last).strip()

@@ -2,13 +2,16 @@
 
 import contextlib
 import sys
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from ..base.errors import SpecdecError
 from ..constraints.compiler import Calling, ConstraintCompiler, Language
 from ..engine.noise import seed_or_random
-from ..engine.rule import TokenRule
+from ..engine.rule import LogitBias, TokenRule
 from ..engine.sampling import Sampling
 from ..engine.sequence import Sequence
 from ..loading.pair import Loaded
@@ -40,7 +43,8 @@ class ReplyFactory:
     def check(self, options: Request) -> None:
         """Raise now what these options would raise for every prompt."""
         self._compile_language(options)
-        self.prompter.encode(replace(options, prompt="a"))
+        self._bias(options)
+        self.prompter.encode(replace(options, prompt="a", continue_last=False))
 
     def new_reply(self, request: Request) -> Reply:
         request = request.with_options_of(self._modelfile)
@@ -56,9 +60,23 @@ class ReplyFactory:
             steering.constraint,
             request.relaxed,
             self._tokenizer.suppressed,
+            self._bias(request),
         )
         sequence = self._new_sequence(request, prompt, rule)
         return Reply(sequence, self._tokenizer, steering.stream, language, calling, request.logprobs)
+
+    def _bias(self, request: Request) -> LogitBias | None:
+        """A text's bias goes to each of its tokens."""
+        amounts: defaultdict[int, float] = defaultdict(float)
+        size = self._tokenizer.size
+        for key, amount in (request.logit_bias or {}).items():
+            if isinstance(key, int) and not 0 <= key < size:
+                raise SpecdecError(f"logit_bias has the token {key}, and the model's go from 0 to {size - 1}")
+            for token in [key] if isinstance(key, int) else self._tokenizer.encode_continuation(key):
+                amounts[token] += amount
+        if not amounts:
+            return None
+        return LogitBias(np.array(list(amounts), np.intp), np.array(list(amounts.values()), np.float32))
 
     def _new_sequence(self, request: Request, prompt: Prompt, rule: TokenRule) -> Sequence:
         context = self._target.limit

@@ -1,23 +1,28 @@
 """What is asked of a model. The commands and the Python API all build this, and it is checked only here."""
 
 import contextlib
+import math
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
 from ..base.errors import SpecdecError
-from ..base.limits import LARGEST_SEED
+from ..base.limits import LARGEST_COUNT, LARGEST_SEED
 from ..base.options import declarations, option
 from ..base.values import SWITCH, TEXT, OfType, Range
+from ..constraints.tidying import tidy
 from ..engine.generation import GenerationOptions
 from ..engine.sampling import Sampling
 from ..models.modelfile import Modelfile
 from ..text.messages import Message, checked_messages, text_of
 from ..text.tools import AUTO, NONE, Tool, checked_choice, checked_tools
+from ..text.variables import NO_EFFORT, TemplateVariables
 
 _SYSTEM_ROLES = ("system", "developer")
+_BIASES = Range(float, -1e9, 1e9)
 
 
 class _Stops:
@@ -33,6 +38,34 @@ class _Stops:
         return stops
 
 
+class _Effort:
+    kind = str
+
+    def check(self, name: str, value: Any) -> str:
+        """It goes into the template as it is, so it must not be able to spell a special token."""
+        if not (isinstance(value, str) and re.fullmatch(r"[\w.-]{1,32}", value, re.ASCII)):
+            raise SpecdecError(f'{name} must be one word, such as "none", "low", "medium" or "high"')
+        return value
+
+
+class _CheckedBias(dict[int | str, float]):
+    """A copy of a request takes this over without checking it again."""
+
+
+class _Bias:
+    kind = dict
+
+    def check(self, name: str, value: Any) -> _CheckedBias:
+        if isinstance(value, _CheckedBias):
+            return value
+        if not isinstance(value, Mapping) or not all(type(key) in (int, str) for key in value):
+            raise SpecdecError(f"{name} must map token ids or texts to numbers")
+        checked = _CheckedBias()
+        for key, amount in value.items():
+            checked[key] = amount if amount == -math.inf else _BIASES.check(name, amount) or 0.0
+        return checked
+
+
 class _CheckedTools(tuple[Tool, ...]):
     """A copy of a request takes these over without checking them again."""
 
@@ -45,7 +78,12 @@ class Request(GenerationOptions):
     system: str | None = option(TEXT)
     raw: bool = option(SWITCH, default=False)
     think: bool | None = option(SWITCH)
+    reasoning_effort: str | None = option(_Effort())
+    thinking_budget: int | None = option(Range(int, 0, LARGEST_COUNT))
     chat_template: str | None = option(TEXT)
+    template_variables: Mapping[str, Any] | None = option(TemplateVariables())
+    continue_last: bool = option(SWITCH, default=False)
+    logit_bias: Mapping[int | str, float] | None = option(_Bias())
     stop: Sequence[str] = option(_Stops(), default=())
     reply_number: int = option(Range(int, 0, LARGEST_SEED), default=0)
     schema: Any = None  # It is checked when it is compiled.
@@ -63,6 +101,8 @@ class Request(GenerationOptions):
             kept["prompt"] = checked_messages(kept["prompt"])
         if not isinstance(kept.get("tools"), _CheckedTools):
             kept["tools"] = _CheckedTools(checked_tools(kept.get("tools", ())))
+            for tool in kept["tools"]:
+                tidy(tool["function"]["parameters"])
         kept["tool_choice"] = checked_choice(kept.get("tool_choice", AUTO), kept["tools"])
         return kept
 
@@ -75,6 +115,31 @@ class Request(GenerationOptions):
             raise SpecdecError("a raw prompt has no roles; write the system text into the prompt itself")
         if self.raw and self.chat_template is not None:
             raise SpecdecError("a raw prompt goes through no chat template; leave one of the two out")
+        if self.raw and (self.template_variables or self.reasoning_effort):
+            raise SpecdecError(
+                "a raw prompt goes through no chat template, so it takes no variables or effort"
+            )
+        if self.reasoning_effort and self.think not in (None, self.reasoning_effort != NO_EFFORT):
+            raise SpecdecError("reasoning_effort and the switch for thinking disagree; give one of them")
+        if self.continue_last:
+            self._check_continuable()
+
+    def _check_continuable(self) -> None:
+        last = self.messages[-1] if self.prompt else {}
+        if last.get("role") != "assistant":
+            raise SpecdecError("only a last message of the assistant's can be continued")
+        if "tool_calls" in last:
+            raise SpecdecError("the last message has tool calls", "add their results")
+        if self.constrained and text_of(last):
+            raise SpecdecError(
+                "an answer cannot be continued under a schema, a grammar or a tool call that is required",
+                "leave out the last message",
+            )
+
+    @property
+    def wants_thought(self) -> bool | None:
+        """Whether the model is to think, or None if the request leaves that open."""
+        return self.reasoning_effort != NO_EFFORT if self.reasoning_effort else self.think
 
     @property
     def messages(self) -> list[Message]:

@@ -5,7 +5,18 @@ from ..base.wording import Option
 from .terminal.spelling import as_typed
 
 # Only the Python API and the server have these. A test holds the list to the commands.
-_WITHOUT_A_FLAG = ("logprobs", "tools", "tool_choice", "parallel_tool_calls", "reply_number")
+_WITHOUT_A_FLAG = (
+    "logprobs",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "reply_number",
+    "reasoning_effort",
+    "thinking_budget",
+    "template_variables",
+    "continue_last",
+    "logit_bias",
+)
 
 
 def as_flag(option: Option) -> str | None:

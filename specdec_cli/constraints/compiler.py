@@ -98,10 +98,13 @@ class ConstraintCompiler:
 
 
 def _arguments_schema(tool: Tool) -> str:
-    """Return the schema of a tool's arguments as JSON. A tool that lists no parameters takes none."""
+    """Return the schema of a tool's arguments as JSON. An empty list of parameters allows none.
+
+    A bare {"type": "object"} has no such list, and allows any.
+    """
     schema = {"type": "object"} | tool["function"]["parameters"]
     lists_parameters = schema.get("properties") or schema.get("required")
-    if not lists_parameters and schema.keys() <= _PLAIN_KEYWORDS:
+    if "properties" in schema and not lists_parameters and schema.keys() <= _PLAIN_KEYWORDS:
         schema["additionalProperties"] = False
     return _as_json(schema)
 

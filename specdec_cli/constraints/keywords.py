@@ -61,11 +61,27 @@ def modernise(schema: Json) -> None:
     for short, keyword in _PYDANTIC_BOUNDS.items():
         if isinstance(schema.get(short), int | float) and keyword not in schema:
             schema[keyword] = schema.pop(short)
-    if schema.get("nullable") is True and isinstance(schema.get("type"), str) and schema["type"] != "null":
-        schema["type"] = [schema["type"], "null"]
+    if schema.get("nullable") is True:
+        _allow_null(schema)
     for keyword in schema:
         if keyword not in RULES and keyword not in _NOTES:
             _check_extension(keyword)
+
+
+def _allow_null(schema: Json) -> None:
+    """Widen every keyword that would rule null out."""
+    types = schema.get("type")
+    if isinstance(types, str):
+        types = [types]
+    if isinstance(types, list) and "null" not in types:
+        schema["type"] = [*types, "null"]
+    if isinstance(schema.get("enum"), list) and None not in schema["enum"]:
+        schema["enum"] = [*schema["enum"], None]
+    combining = {
+        key: schema.pop(key) for key in ("$ref", "allOf", "anyOf", "oneOf", "const") if key in schema
+    }
+    if combining:
+        schema["anyOf"] = [combining, {"type": "null"}]
 
 
 def needs_2019_draft(schemas: list[Json]) -> bool:

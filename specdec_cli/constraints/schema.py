@@ -30,6 +30,7 @@ class Schema:
         schema_limits.check_references(subschemas)
         for schema in subschemas.all:
             keywords.modernise(schema)
+        subschemas = Subschemas(self.document)  # Modernising may have added some.
         self._draft: Any = jsonschema_rs.Draft202012Validator
         if keywords.needs_2019_draft(subschemas.all):
             self._draft = jsonschema_rs.Draft201909Validator

@@ -6,6 +6,7 @@ That is an exact sample from the target, and no guess enters into it.
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,13 @@ from .sampling import Sampling, Tokens
 _RELAXED_CANDIDATES = 64
 
 
+class LogitBias(NamedTuple):
+    """What a request adds to the logits of some tokens. No token is listed twice."""
+
+    tokens: Tokens
+    amounts: Logits
+
+
 @dataclass
 class TokenRule:
     sampling: Sampling
@@ -28,12 +36,16 @@ class TokenRule:
     constraint: Constraint | None = None
     relaxed: float | None = None
     suppressed: Sequence[int] = ()  # tokens that the model's file rules out
+    bias: LogitBias | None = None
 
     def adjusted(self, logits: Logits, text: list[int], path: tuple[int, ...] = (), count: int = 0) -> Logits:
-        """Return the logits after the penalties and the constraint that hold at the end of `text` and `path`.
+        """Return the logits after the bias, penalties and constraint that hold after `text` and `path`.
 
         Only the best `count` are sure to be there; by default, those that picking can depend on.
         """
+        if self.bias:
+            logits = logits.copy()
+            logits[self.bias.tokens] += self.bias.amounts
         logits = self.sampling.penalised(logits, text, path)
         if self.suppressed:
             logits = logits.copy()
@@ -65,6 +77,8 @@ class TokenRule:
             return best
         if self.constraint and logits[best] == -np.inf:
             raise SpecdecError("the schema or grammar allows none of the model's tokens here", "loosen it")
+        if self.bias and logits[best] == -np.inf:
+            raise SpecdecError("logit_bias rules out every token")
         tokens = self.sampling.candidates(logits)
         scores = logits[tokens] + self.noise(position, tokens)
         return int(tokens[scores.argmax()])

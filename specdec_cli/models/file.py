@@ -67,8 +67,12 @@ class ModelFile:
     @property
     def chat_template(self) -> str:
         """The Jinja template, or an empty string if the file has none."""
-        key = "tokenizer.chat_template"
-        return str(self.metadata.get(key) or self.metadata.get(f"{key}.tool_use") or "")
+        return str(self.metadata.get("tokenizer.chat_template") or self.tool_template)
+
+    @property
+    def tool_template(self) -> str:
+        """The template that the file has for conversations with tools, or an empty string."""
+        return str(self.metadata.get("tokenizer.chat_template.tool_use") or "")
 
     @property
     def path(self) -> Path:

@@ -30,6 +30,7 @@ class Routes:
             "object": "model",
             "created": int(time.time()),
             "owned_by": "specdec",
+            "context_length": service.context_length,
         }
 
     def app(self) -> Starlette:

@@ -24,8 +24,10 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _SAME_NAME = (
     *("max_tokens", "stop", "seed", "logprobs", "tools", "tool_choice", "parallel_tool_calls"),
     *("top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),
+    *("grammar", "logit_bias", "reasoning_effort", "thinking_budget"),
 )
 _PARAMETERS = {"temp": "temperature", "schema": "response_format", "think": "reasoning_effort"}
+_PARAMETERS |= {"template_variables": "chat_template_kwargs"}
 _PARAMETERS |= {name: name for name in _SAME_NAME}
 
 

@@ -51,7 +51,7 @@ class Access:
         async def keyed(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["path"] == "/health" or self._has_key(Headers(scope=scope)):
                 return await app(scope, receive, send)
-            message = "send the API key as `Authorization: Bearer KEY`"
+            message = "send the API key as `Authorization: Bearer KEY` or as `x-api-key: KEY`"
             refusal = ApiError(401, message, code="invalid_api_key", cause="the API key is missing or wrong")
             return await refusal.respond(scope, receive, send)
 
@@ -70,9 +70,11 @@ class Access:
         return guarded
 
     def _has_key(self, headers: Headers) -> bool:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        sent = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        return not self.api_key or hmac.compare_digest(sent, self.api_key.encode())
+        if not self.api_key:
+            return True
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        sent = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
+        return any(hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode()) for key in sent)
 
     def _refusal_of_address(self, headers: Headers) -> ApiError | None:
         """A web page can point a name of its own at this machine, so Host is checked as well as Origin."""
@@ -80,9 +82,9 @@ class Access:
         origin = headers.get("origin")
         found = _HOST.fullmatch(host)
         if not (found and self._is_ours(found["ipv6"] or found["name"])):
-            return _not_allowed("Host", Option("allow_host"))
+            return _not_allowed("Host", Option("allow_host"), "--allow-host")
         if not (origin is None or origin.lower() == f"http://{host}" or self.origins.fullmatch(origin)):
-            return _not_allowed("Origin", Option("allow_origin"))
+            return _not_allowed("Origin", Option("allow_origin"), "--allow-origin")
         return None
 
     def _is_ours(self, name: str) -> bool:
@@ -96,6 +98,6 @@ class Access:
         return address.is_loopback or (listens_everywhere and bool(self.api_key))
 
 
-def _not_allowed(header: str, option: Option) -> ApiError:
-    message = f"this {header} is not allowed; whoever starts the server can allow it"
+def _not_allowed(header: str, option: Option, flag: str) -> ApiError:
+    message = f"this {header} is not allowed; whoever starts the server can allow it with {flag}"
     return ApiError(403, message, cause=t"its {header} is not allowed; {option} admits one")

@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from time import monotonic
 
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
@@ -18,6 +19,7 @@ from .reply_group import ReplyGroup, ReplyUpdate
 from .service import Service, expire
 from .usage import count_tokens
 
+KEEP_ALIVE_SECONDS = 15
 _LARGE_BODY_BYTES = 256 << 10
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
@@ -33,6 +35,7 @@ class RequestHandler:
         self._send = send
         self._entry = entry_of(scope)
         self._stream_writer: ResponseWriter | None = None  # It is set once a stream has begun.
+        self._last_sent = 0.0
 
     async def run(self) -> None:
         """Whatever goes wrong in here ends this request with an error, and touches no other."""
@@ -48,6 +51,7 @@ class RequestHandler:
     async def _answer(self, deadline: asyncio.Timeout) -> None:
         body = await read_body(HttpRequest(self._scope, self._receive))
         order, replies = await self._prepare(body)
+        self._entry.passed_over = order.passed_over
         with self._service.admitted(len(replies) - 1):  # `run` holds the first reply's place.
             group = ReplyGroup(replies, order.stream)
             writer = self._endpoint.new_writer(self._service.model, order, replies)
@@ -85,14 +89,28 @@ class RequestHandler:
     async def _stream(self, group: ReplyGroup, writer: ResponseWriter) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._stream_writer = writer
-        async for update in group.updates():
-            render = partial(_checked_events, update, group.replies[update.choice], writer)
-            if update.finished or update.call_text:  # Validating a reply or parsing its calls may be slow.
-                events = await self._service.threads.run(render)
-            else:
-                events = render()
-            await self._emit(events)
+        self._last_sent = monotonic()
+        keeper = asyncio.create_task(self._keep_alive())
+        try:
+            async for update in group.updates():
+                render = partial(_checked_events, update, group.replies[update.choice], writer)
+                if (
+                    update.finished or update.call_text
+                ):  # Validating a reply or parsing its calls may be slow.
+                    events = await self._service.threads.run(render)
+                else:
+                    events = render()
+                await self._emit(events)
+        finally:
+            keeper.cancel()
         await self._emit(writer.closing_events(), more=False)
+
+    async def _keep_alive(self) -> None:
+        """Send a comment whenever the stream has been silent for long, or clients and proxies hang up."""
+        while True:
+            await asyncio.sleep(self._last_sent + KEEP_ALIVE_SECONDS - monotonic())
+            if monotonic() >= self._last_sent + KEEP_ALIVE_SECONDS:
+                await self._emit(b": keep-alive\n\n")
 
     async def _send_error(self, error: ApiError) -> None:
         if self._stream_writer:
@@ -103,6 +121,7 @@ class RequestHandler:
 
     async def _emit(self, events: bytes, more: bool = True) -> None:
         if events:
+            self._last_sent = monotonic()
             await self._send({"type": "http.response.body", "body": events, "more_body": more})
 
 

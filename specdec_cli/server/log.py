@@ -2,10 +2,12 @@
 
 import logging
 import queue
+import re
 import threading
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
+from typing import NamedTuple
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -19,6 +21,15 @@ CLIENT_LEFT = 499  # It is never sent. nginx logs the same number.
 _ENTRY = "specdec.entry"
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _MOST_WAITING_LINES = 4096
+_MOST_NAMED = 256  # different things that were passed over
+_FIELD_NAME = re.compile(r"[A-Za-z_][\w.]{0,63}", re.ASCII)
+
+
+class PassedOver(NamedTuple):
+    """A part of a request that has no effect here."""
+
+    kind: str  # such as "the unknown parameter"
+    name: str
 
 
 @dataclass
@@ -28,6 +39,7 @@ class Entry:
     status: int | None = None
     cause: SpecdecError | None = None
     counts: TokenCounts | None = None
+    passed_over: list[PassedOver] = field(default_factory=list)
 
     def fail(self, status: int, cause: Words | SpecdecError) -> None:
         """A stream that fails is logged with its error's status, although it began with 200."""
@@ -49,6 +61,7 @@ class Log:
         self._spell = spell
         self._lines: queue.Queue[tuple[str, bool]] = queue.Queue(_MOST_WAITING_LINES)
         self._dropped = 0
+        self._named: set[str] = set()
         self._writer = threading.Thread(target=self._write_lines, name="log", daemon=True)
         self._writer.start()
 
@@ -95,6 +108,8 @@ class Log:
         return recorded
 
     def _record(self, route: str, entry: Entry, seconds: float) -> None:
+        for part in entry.passed_over:
+            self._name_once(part)
         status = entry.status or CLIENT_LEFT
         parts = [f"{route} {status}", f"{seconds:.2f} s"]
         if entry.counts:
@@ -103,6 +118,14 @@ class Log:
         if entry.cause:
             parts.append(entry.cause.worded(self._spell))
         self.write(" · ".join(parts), is_warning=status >= 500)
+
+    def _name_once(self, part: PassedOver) -> None:
+        """A name is shown only if it looks like one that a program chose, and not like a user's text."""
+        name = part.name if _FIELD_NAME.fullmatch(part.name) else "(an odd name)"
+        line = f"A request had {part.kind} {name}, which is left out."
+        if line not in self._named and len(self._named) < _MOST_NAMED:
+            self._named.add(line)
+            self.write(line, is_warning=True)
 
     def _write_lines(self) -> None:
         while True:

@@ -1,6 +1,11 @@
-"""From the body of a request to what is to be generated. A parameter is honoured, or refused by name."""
+"""From the body of a request to what is to be generated.
+
+A parameter that can change the answer is honoured, or refused by name. Any other is accepted.
+"""
 
 import contextlib
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +17,10 @@ from ..base.options import declarations
 from ..base.values import Range, Values
 from ..engine.noise import seed_or_random
 from ..engine.sampling import Sampling
+from ..text.messages import CONTENT_KEYS, Message, checked_messages, text_of, thought_of
 from .errors import ApiError, in_http
+from .log import PassedOver
+from .other_parameters import unknown_among, unsupported
 
 MOST_CHOICES = 16
 _MOST_STOPS = 32
@@ -20,21 +28,10 @@ _LONGEST_STOP = 256  # characters
 _COMPLETION_TOKENS = 16  # the specification's default
 _OPTIONS = declarations(Request)
 _SEEDS = Range(int, -(2**63), LARGEST_SEED)  # OpenAI's are signed.
-# These label a request for a provider's records and ask nothing of the answer. The server has only one model.
-_LABELS = ("model", "user", "safety_identifier", "prompt_cache_key", "metadata")
-# These are honoured only where they ask for what happens anyway.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "logit_bias": ({},),
-    "store": (False,),
-    "service_tier": ("auto", "default"),
-    "modalities": (["text"],),
-    "verbosity": ("medium",),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-}
-_THINKING = {"none": False, "medium": True}
+_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
+_NO_LIMIT = (-1, -2)  # as llama-server takes them for max_tokens
 _SCHEMA_LABELS = {"name", "description", "strict"}  # A schema is always kept strictly.
+_STREAM_OPTIONS = {"include_obfuscation", "continuous_usage_stats"}  # They change no answer.
 
 
 @dataclass
@@ -45,6 +42,7 @@ class Order:
     prompts: int  # how many different prompts the choices answer
     stream: bool
     stream_usage: bool
+    passed_over: list[PassedOver]
 
 
 class _Body:
@@ -76,8 +74,6 @@ def chat_order(values: dict[str, Any], defaults: Request) -> Order:
     request = _with(defaults, "messages", prompt=messages)
     if messages[0]["role"] in ("system", "developer"):
         request = replace(request, system=None)
-    if messages[-1]["role"] == "assistant":
-        raise ApiError(400, "messages cannot end with the assistant's; a reply is not continued", "messages")
     request = _with(request, "tools", tools=body.take("tools"))
     request = _with(request, "tool_choice", tool_choice=body.take("tool_choice"))
     request = replace(request, parallel_tool_calls=body.flag("parallel_tool_calls") is not False)
@@ -86,10 +82,30 @@ def chat_order(values: dict[str, Any], defaults: Request) -> Order:
         request = replace(request, logprobs=top or 0)
     elif top:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-    think = _thinking(body)
-    if think is not None:
-        request = replace(request, think=think)
-    return _order(body, [request])
+    request = _with_template_variables(request, body)
+    request = replace(
+        request, thinking_budget=body.checked("thinking_budget", _OPTIONS["thinking_budget"].takes)
+    )
+    return _order(body, [_with_last_answer(request, body)])
+
+
+def _with_last_answer(request: Request, body: _Body) -> Request:
+    """A last message of the assistant's is continued, unless the body asks for a new turn after it."""
+    wanted = body.flag("continue_final_message")
+    new_turn = body.flag("add_generation_prompt")
+    *earlier, last = checked_messages(request.prompt)
+    if last["role"] != "assistant" or wanted is False or (new_turn and not wanted):
+        if new_turn is False:
+            raise unsupported("add_generation_prompt")
+        return _with(request, "continue_final_message", continue_last=bool(wanted))
+    if earlier and _is_blank(last):
+        return replace(request, prompt=earlier)
+    return _with(request, "messages", continue_last=True)
+
+
+def _is_blank(message: Message) -> bool:
+    has_more = any(message.get(key) for key in ("tool_calls", *CONTENT_KEYS))
+    return not (text_of(message) or thought_of(message) or has_more)
 
 
 def completion_order(values: dict[str, Any], defaults: Request) -> Order:
@@ -100,30 +116,31 @@ def completion_order(values: dict[str, Any], defaults: Request) -> Order:
     if not 0 < len(prompts) <= MOST_CHOICES or not all(isinstance(prompt, str) for prompt in prompts):
         raise ApiError(400, f"prompt must be text, or a list of up to {MOST_CHOICES} texts", "prompt")
     raw = replace(defaults, system=None, chat_template=None, think=None, raw=True)
-    raw = replace(
-        raw,
-        max_tokens=raw.max_tokens or _COMPLETION_TOKENS,
-        logprobs=body.checked("logprobs", _OPTIONS["logprobs"].takes),
-    )
+    raw = replace(raw, logprobs=body.checked("logprobs", _OPTIONS["logprobs"].takes))
+    if raw.max_tokens is None and not body.left.keys() & _TOKEN_LIMITS:
+        raw = replace(raw, max_tokens=_COMPLETION_TOKENS)
     return _order(body, [replace(raw, prompt=prompt) for prompt in prompts])
 
 
 def _order(body: _Body, prompts: list[Request]) -> Order:
-    """Read the parameters that both kinds of request have, and refuse whatever is then left."""
-    changes = (
-        _sampling(body) | _seed(body, prompts[0].seed) | _token_limit(body) | _language(body) | _stops(body)
-    )
+    """Read the parameters that both kinds of request have, and then judge those that are left."""
+    changes = _sampling(body) | _seed(body, prompts[0].seed) | _token_limit(body) | _language(body)
+    changes |= _stops(body) | _logit_bias(body)
     choices = body.checked("n", Range(int, 1, MOST_CHOICES // len(prompts))) or 1
     stream = bool(body.flag("stream"))
-    stream_usage = _wants_usage(body)
-    for name, value in body.left.items():
-        if name not in _LABELS and value not in _NEUTRAL.get(name, ()):
-            raise _unsupported(name)
+    stream_options = _Body(body.take("stream_options", dict, "an object") or {})
+    stream_usage = bool(stream_options.flag("include_usage"))
+    unknown = unknown_among(body.left)
+    unknown += [f"stream_options.{name}" for name in stream_options.left if name not in _STREAM_OPTIONS]
     requests = []
     for prompt in prompts:
         for number in range(choices):
             requests.append(replace(prompt, **changes, reply_number=number))
-    return Order(requests, len(prompts), stream, stream_usage)
+    return Order(requests, len(prompts), stream, stream_usage, [unknown_parameter(name) for name in unknown])
+
+
+def unknown_parameter(name: str) -> PassedOver:
+    return PassedOver("the unknown parameter", name)
 
 
 def _sampling(body: _Body) -> dict[str, Any]:
@@ -143,27 +160,49 @@ def _seed(body: _Body, default: int | None) -> dict[str, Any]:
     return {"seed": seed % (LARGEST_SEED + 1)}
 
 
-def _wants_usage(body: _Body) -> bool:
-    stream_options = _Body(body.take("stream_options", dict, "an object") or {})
-    wanted = stream_options.flag("include_usage")
-    for name, value in stream_options.left.items():
-        if value is not False:
-            raise _unsupported(f"stream_options.{name}")
-    return bool(wanted)
-
-
 def _token_limit(body: _Body) -> dict[str, Any]:
-    names = ("max_tokens", "max_completion_tokens")
-    limits = {body.checked(name, _OPTIONS["max_tokens"].takes) for name in names} - {None}
-    if len(limits) > 1:
-        raise ApiError(400, "max_tokens and max_completion_tokens differ; give one of them", "max_tokens")
-    return {"max_tokens": limits.pop()} if limits else {}
+    limits = {}
+    for name in _TOKEN_LIMITS:
+        if body.left.get(name) in _NO_LIMIT:
+            body.take(name)
+        elif name in body.left:
+            limits[name] = body.checked(name, _OPTIONS["max_tokens"].takes)
+    if len(set(limits.values())) > 1:
+        raise ApiError(400, f"{' and '.join(limits)} differ; give one of them", next(iter(limits)))
+    return {"max_tokens": min(limits.values())} if limits else {}
+
+
+def _logit_bias(body: _Body) -> dict[str, Any]:
+    """OpenAI takes an object of token ids. llama-server also takes pairs, texts, and false for "never"."""
+    given = body.take("logit_bias", dict | list, "an object or a list of pairs")
+    if not given:
+        return {}
+    if isinstance(given, dict):
+        given = [[int(key) if re.fullmatch("-?[0-9]{1,18}", key) else key, given[key]] for key in given]
+    biases = {}
+    for pair in given:
+        match pair:
+            case [int() | str() as key, amount] if key not in biases:
+                biases[key] = -math.inf if amount is False else amount
+            case _:
+                raise ApiError(400, "logit_bias must give each token or text one number", "logit_bias")
+    with _blaming("logit_bias"):
+        return {"logit_bias": _OPTIONS["logit_bias"].takes.check("logit_bias", biases)}
 
 
 def _language(body: _Body) -> dict[str, Any]:
+    grammar = body.take("grammar", str, "text") or None
+    schema = body.take("json_schema", dict, "an object")
     response_format = body.take("response_format", dict, "an object")
-    if response_format is None:
+    wrapped = None if response_format is None else _schema_of(response_format)
+    if len([form for form in (grammar, schema, wrapped) if form is not None]) > 1:
+        raise ApiError(400, "give only one of grammar, json_schema and response_format", "response_format")
+    if grammar is None and schema is None and response_format is None:
         return {}
+    return {"schema": wrapped if schema is None else schema, "grammar": grammar}
+
+
+def _schema_of(response_format: dict[str, Any]) -> Any:
     schema: Any
     match _Body(response_format).left:
         case {"type": "text", **unread}:
@@ -175,13 +214,13 @@ def _language(body: _Body) -> dict[str, Any]:
         case {"type": "json_schema", "json_schema": {"schema": dict() as schema, **labels}, **unread}:
             for name, value in labels.items():
                 if value is not None and name not in _SCHEMA_LABELS:
-                    raise _unsupported(f"response_format.json_schema.{name}")
+                    raise unsupported(f"response_format.json_schema.{name}")
         case _:
             kinds = "text or json_object, or json_schema with json_schema.schema"
             raise ApiError(400, f"response_format must have the type {kinds}", "response_format")
     if unread:
-        raise _unsupported(f"response_format.{min(unread)}")
-    return {"schema": schema, "grammar": None}
+        raise unsupported(f"response_format.{min(unread)}")
+    return schema
 
 
 def _stops(body: _Body) -> dict[str, Any]:
@@ -195,19 +234,19 @@ def _stops(body: _Body) -> dict[str, Any]:
     return {"stop": stops}
 
 
-def _thinking(body: _Body) -> bool | None:
-    effort = body.take("reasoning_effort", str, "text")
-    if effort not in (None, *_THINKING):
-        message = 'reasoning_effort can be "none" or "medium": the model either thinks or does not'
-        raise ApiError(400, message, "reasoning_effort", "unsupported_value")
-    variables = _Body(body.take("chat_template_kwargs", dict, "an object") or {})
-    think = variables.flag("enable_thinking")
-    if variables.left:
-        raise _unsupported(f"chat_template_kwargs.{min(variables.left)}")
-    if effort is not None and think not in (None, _THINKING[effort]):
-        message = "reasoning_effort and chat_template_kwargs.enable_thinking disagree; give one of them"
-        raise ApiError(400, message, "reasoning_effort")
-    return _THINKING.get(effort, think)
+def _with_template_variables(request: Request, body: _Body) -> Request:
+    """Two of the variables have options of their own, since specdec must know whether the model thinks."""
+    variables = dict(body.take("chat_template_kwargs", dict, "an object") or {})
+    switches = _Body({name: variables.pop(name, None) for name in ("enable_thinking", "reasoning_effort")})
+    think = switches.flag("enable_thinking")
+    efforts = {source.take("reasoning_effort", str, "text") for source in (body, switches)} - {None}
+    if len(efforts) > 1:
+        raise ApiError(400, "reasoning_effort is given twice; give one of them", "reasoning_effort")
+    if efforts or think is not None:
+        request = _with(request, "reasoning_effort", think=think, reasoning_effort=min(efforts, default=None))
+    if "verbosity" in body.left:
+        variables["verbosity"] = body.take("verbosity", str, "text")
+    return _with(request, "chat_template_kwargs", template_variables=variables)
 
 
 def _with(request: Request, name: str, **changes: Any) -> Request:
@@ -222,10 +261,3 @@ def _blaming(name: str) -> Iterator[None]:
         yield
     except SpecdecError as error:
         raise ApiError(400, error.worded(in_http), name) from None
-
-
-def _unsupported(name: str) -> ApiError:
-    message = f"{name:.80} is not supported; leave it out"
-    # The cause is logged, and a name that we do not know is the client's own text.
-    cause = f"{name if name in _NEUTRAL else 'a parameter'} is not supported"
-    return ApiError(400, message, name[:80], "unsupported_parameter", cause)

@@ -26,6 +26,7 @@ class Service:
 
     def __init__(self, model: str, defaults: Request, session: Session, engine_thread: EngineThread) -> None:
         self.model = model
+        self.context_length = session.target.limit
         self.engine_thread = engine_thread
         self.threads = SideThreads()
         self.large_bodies = asyncio.Semaphore(_MOST_LARGE_BODIES)

@@ -1,10 +1,11 @@
 """The messages of a conversation, in the shape that OpenAI's clients and chat templates share."""
 
-import contextlib
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+lazy from pydantic_core import from_json
 
 from ..base.errors import PromptTooLong, SpecdecError
 
@@ -69,6 +70,12 @@ def text_of(message: Message) -> str:
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
+def thought_of(message: Message) -> str:
+    """Return the thought that came before an answer, if the message has one beside its text."""
+    thoughts = [message[key] for key in THOUGHT_KEYS if isinstance(message.get(key), str)]
+    return next(filter(None, thoughts), "")
+
+
 def parts_of(message: Message) -> list[dict[str, str]]:
     content = message["content"]
     return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
@@ -88,7 +95,8 @@ def _checked(message: object, name: str) -> Message:
         if not isinstance(calls, list | tuple) or message["role"] != "assistant":
             raise SpecdecError(f'{name} can have "tool_calls" only as a list, and in the role "assistant"')
         message["tool_calls"] = [_checked_call(call, name) for call in calls]
-        content = content or ""
+    if content is None and not _may_hide_its_text(message):
+        content = ""
     if isinstance(content, list | tuple):
         content = [_checked_part(part, name) for part in content]
     elif not isinstance(content, str):
@@ -96,15 +104,52 @@ def _checked(message: object, name: str) -> Message:
     return {**message, "content": content}
 
 
+def _may_hide_its_text(message: Message) -> bool:
+    """Whether a message lacks the key "content" and has another, which could be a misspelling of it."""
+    if "content" in message or message["role"] in ("assistant", "tool"):
+        return False
+    return not message.keys() <= {"role", "name"}
+
+
 def _checked_call(call: object, name: str) -> dict[str, Any]:
     """Return the call with its arguments parsed. Clients send them as JSON text."""
     match call:
-        case {"function": {"name": str(tool), "arguments": str() | Mapping() as arguments}, **others}:
-            with contextlib.suppress(ValueError, RecursionError):
-                parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-                function = {"name": tool, "arguments": parsed}
+        case {"function": {"name": str(tool), **rest}, **others}:
+            arguments = rest.get("arguments") or ""
+            if isinstance(arguments, str):
+                arguments = parsed_arguments(arguments)
+            if isinstance(arguments, Mapping):
+                function = {"name": tool, "arguments": arguments}
                 return {"id": str(others.get("id", "")), "type": "function", "function": function}
     raise SpecdecError(f'{name} has a tool call without a "function" that has a "name" and JSON "arguments"')
+
+
+def parsed_arguments(text: str) -> dict[str, Any]:
+    """Return a call's arguments as an object, since templates can write nothing else.
+
+    Those of a call that was cut short are closed where they end. Any other text becomes one argument.
+    """
+    try:
+        value = json.loads(text.strip() or "null")
+    except ValueError, RecursionError:
+        value = _closed(text)
+    if value is None:
+        return {}
+    return value if isinstance(value, dict) else {"arguments": text}
+
+
+def _closed(text: str) -> Any:
+    """Return the value that this JSON would be if it had not ended early, or else the text itself."""
+    data = text.encode(errors="surrogatepass")
+    try:
+        return from_json(data)
+    except ValueError as error:
+        if not str(error).startswith("EOF"):  # Reading a part of it would lose the text after the mistake.
+            return text
+    try:
+        return from_json(data, allow_partial="trailing-strings")
+    except ValueError:
+        return text
 
 
 def _checked_part(part: object, name: str) -> dict[str, str]:

@@ -1,14 +1,14 @@
 """From messages to the tokens of a prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..base.errors import SpecdecError
 from ..llama.binding.tokenizer import Tokenizer
 from .calls import CallFormat
 from .disguises import Disguises
-from .messages import TAG, Message, checked_size, parts_of, split_at
+from .messages import CONTENT_KEYS, TAG, Message, checked_size, parts_of, split_at, text_of, thought_of
 from .sections import tokens_of
 from .template import ChatTemplate
 from .thinking import ReplyFormat, learn_format, marks_thoughts
@@ -23,6 +23,7 @@ class Prompt(NamedTuple):
     reply_start: str = ""  # the text that the reply must begin with
     may_think: bool = False  # The model marks its thoughts, and this reply may have one.
     calls: CallFormat | None = None  # This is set only if the prompt offers tools.
+    in_answer: bool = False  # The prompt ends within an answer, which the reply continues.
 
 
 def raw_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
@@ -32,20 +33,34 @@ def raw_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
 class ChatEncoder:
     """Makes prompts for one model. Only its template can write the tokens that structure a conversation."""
 
-    def __init__(self, tokenizer: Tokenizer, template: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: str, effort: str | None = None) -> None:
         self._tokenizer = tokenizer
         self._bos = tokenizer.spelling(tokenizer.bos)
-        self._template = ChatTemplate(template, self._bos, tokenizer.spelling(tokenizer.eos))
+        self._template = ChatTemplate(template, self._bos, tokenizer.spelling(tokenizer.eos), effort)
 
     def encode(
-        self, messages: Sequence[Message], think: bool | None, constrained: bool, tools: Sequence[Tool] = ()
+        self,
+        messages: Sequence[Message],
+        think: bool | None,
+        constrained: bool,
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+        continue_last: bool = False,
     ) -> Prompt:
         """Return the prompt for the next reply. `constrained` says that it has a schema or a grammar.
 
-        With `think` None, the model thinks if it can and the reply is not constrained.
+        With `think` None, the model thinks if it can and the reply is not constrained. With `continue_last`,
+        the last message is the start of the reply.
         """
         checked_size(messages, tools)
-        thought_allowed = not constrained if think is None else think
+        begun_thought = ""
+        begun_answer = ""
+        if continue_last:
+            *messages, last = messages
+            begun_thought, begun_answer = self._begun_reply(last)
+        if begun_thought and think is None:
+            think = True
+        thought_allowed = not (constrained or begun_answer) if think is None else think
         may_think = thought_allowed and self._marks_thoughts
         call_format = self._call_format_for(messages, tools)
         disguises = Disguises(self._tokenizer, self._is_structural)
@@ -55,12 +70,22 @@ class ChatEncoder:
             tools=disguises.put_on(tools),
             calls=call_format,
             thought_length=self._format.thought_length,
+            variables=disguises.put_on(variables),
         )
-        in_thought = thought_allowed and self._format.is_opened_by(rendered)
-        reply_start = "" if thought_allowed else self._format.way_to_answer(rendered)
-        if constrained:
+        in_thought = self._format.is_opened_by(rendered)
+        reply_start = self._format.way_to_answer(rendered)
+        if begun_thought and (thought_allowed or begun_answer):
+            rendered += ("" if in_thought else self._format.opening) + disguises.put_on(begun_thought)
+            in_thought = True
+            reply_start = self._format.closing + self._format.gap
+        if thought_allowed and not begun_answer:
+            reply_start = ""
+        else:
+            in_thought = False
+            may_think = False
+        if constrained or begun_answer:
             # A constraint holds from the reply's first token. Other prompts stay the same as llama-server's.
-            rendered += reply_start
+            rendered += reply_start + disguises.put_on(begun_answer)
             reply_start = ""
         shown = rendered.removeprefix(self._bos) if self._tokenizer.wants_bos else rendered
         return Prompt(
@@ -71,7 +96,19 @@ class ChatEncoder:
             reply_start=reply_start,
             may_think=may_think,
             calls=call_format if tools else None,
+            in_answer=bool(begun_answer),
         )
+
+    def _begun_reply(self, message: Message) -> tuple[str, str]:
+        """Return the thought and the answer that a message to be continued has so far."""
+        for key in filter(message.get, (*CONTENT_KEYS, "name")):
+            raise SpecdecError(f'the last message cannot be continued with its "{key}"', "leave that out")
+        text = text_of(message)
+        opening = self._format.opening.strip()
+        if thought_of(message) or not text.lstrip().startswith(opening):
+            return thought_of(message), text
+        thought, _, answer = text.partition(opening)[2].partition(self._format.closing)
+        return thought or "\n", answer.removeprefix(self._format.gap)
 
     @cached_property
     def _format(self) -> ReplyFormat:

@@ -48,7 +48,7 @@ class SandboxedTemplate:
             tree = _Metering().visit(sandbox.parse(source))
             self._template = sandbox.from_string(tree.set_environment(sandbox))
 
-    def render(self, **variables: Any) -> str:
+    def render(self, /, **variables: Any) -> str:
         with _explained(), _BUDGET.set(Budget()):
             return self._template.render(_copied(variables))
 

@@ -39,9 +39,10 @@ class TextStream:
         in_thought: bool = False,
         verbatim: bool = False,
         calls: CallFormat | None = None,
+        in_answer: bool = False,
     ) -> None:
         """Set `verbatim` for a constrained answer. Nothing is cut from it, not even control tokens."""
-        self.stopped = False
+        self.stopped_by: str | None = None  # the stop string that ended the text
         self.call_text = ""  # from the start of the first tool call, with control tokens spelt out
         self._format = reply_format
         self._verbatim = verbatim
@@ -54,10 +55,16 @@ class TextStream:
         if calls and calls.is_tagged and not verbatim:
             self._answer_ends.append(self._trigger)
         self._phase = _Phase.THINKING if in_thought else _Phase.BETWEEN
+        if in_answer:
+            self._phase = _Phase.ANSWERING
         self._seen_marker = False
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self._sources: list[str | None] = []  # of each held character; None if it is never to be shown
+
+    @property
+    def stopped(self) -> bool:
+        return self.stopped_by is not None
 
     @property
     def thinking(self) -> bool:
@@ -185,7 +192,7 @@ class TextStream:
         first = min(present, key=held.index)
         spans = self._take(held.index(first))
         if first in stops:
-            self.stopped = True
+            self.stopped_by = first
         else:
             self._drop(len(first))
             self._phase = _Phase.CALLING if first == self._trigger else _Phase.BETWEEN

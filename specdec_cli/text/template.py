@@ -5,7 +5,7 @@ What a template can do is learnt by rendering probes: short conversations of mad
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,7 @@ from .probes import ASSISTANT_MESSAGE, OTHER, QUESTION, THOUGHT, USER_MESSAGE
 from .repairs import Conversation
 from .sandbox import SandboxedTemplate, TemplateError
 from .tools import Tool
+from .variables import NO_EFFORT, effort_variables, nearest_efforts
 
 _TOOL_VARIABLES = ("tools", "xml_tools")  # SmolLM3's first template reads the second.
 _REASONING = "reasoning_content"
@@ -33,11 +34,15 @@ _KEEP_THOUGHTS = {
 
 
 class ChatTemplate:
-    def __init__(self, source: str, bos: str, eos: str) -> None:
+    def __init__(self, source: str, bos: str, eos: str, effort: str | None = None) -> None:
+        """`effort` says how hard the model is to think. It can change the markers of a thought."""
         self.source = source
         self._bos = bos
         self._eos = eos
         self._template = SandboxedTemplate(source)
+        self._effort: dict[str, Any] = {}
+        if effort:
+            self._effort = self._accepted_effort(effort)
 
     def render(
         self,
@@ -46,6 +51,7 @@ class ChatTemplate:
         tools: Sequence[Tool] = (),
         calls: CallFormat | None = None,
         thought_length: Callable[[str], int] = lambda answer: 0,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         """Return the prompt for the assistant's next turn. `calls` is needed for tools and for past calls.
 
@@ -62,9 +68,18 @@ class ChatTemplate:
             if calls:
                 turns = [_with_calls(turn, calls) for turn in turns]
             turns = [self._adapted(turn) for turn in turns]
-            return self._render(turns, think, **self._tool_variables(conversation.tools))
+            return self._render(
+                turns, think, True, {**(variables or {}), **self._tool_variables(conversation.tools)}
+            )
 
         return delivered(Conversation(messages, tools, thought_length), render)
+
+    def _accepted_effort(self, effort: str) -> dict[str, Any]:
+        """Return the variables for this effort, or for the nearest one that the template takes."""
+        for level in nearest_efforts(effort):
+            if self._probe([USER_MESSAGE], **effort_variables(level)):
+                return effort_variables(level)
+        return {} if effort == NO_EFFORT else effort_variables(effort)
 
     def _check_roles(self, messages: Sequence[Message]) -> None:
         shown = {"system", "user", "assistant"}
@@ -183,25 +198,24 @@ class ChatTemplate:
     def _probe(self, messages: Sequence[Message], generation_prompt: bool = True, **variables: Any) -> str:
         """Render a probe. The result is empty if the template fails on it."""
         try:
-            return self._render(messages, think=True, generation_prompt=generation_prompt, **variables)
+            return self._render(messages, True, generation_prompt, variables)
         except TemplateError:
             return ""
 
     def _render(
-        self, messages: Sequence[Message], think: bool, generation_prompt: bool = True, **variables: Any
+        self, messages: Sequence[Message], think: bool, generation_prompt: bool, variables: Mapping[str, Any]
     ) -> str:
         now = datetime.now()
-        return self._template.render(
-            messages=messages,
-            add_generation_prompt=generation_prompt,
-            enable_thinking=think,
-            bos_token=self._bos,
-            eos_token=self._eos,
-            datetime=f"{now:%b %d %Y}",
-            date_string=f"{now:%d %b %Y}",
-            **_KEEP_THOUGHTS,
-            **variables,
-        )
+        usual = {
+            "messages": messages,
+            "add_generation_prompt": generation_prompt,
+            "enable_thinking": think,
+            "bos_token": self._bos,
+            "eos_token": self._eos,
+            "datetime": f"{now:%b %d %Y}",
+            "date_string": f"{now:%d %b %Y}",
+        }
+        return self._template.render(**{**usual, **_KEEP_THOUGHTS, **self._effort, **variables})
 
 
 def _with_calls(message: Message, call_format: CallFormat) -> Message:

@@ -20,6 +20,7 @@ _MOST_CHARACTERS = 1 << 20  # of all the tools, as JSON
 # `cache_control` and `strict` ask for what is always done: prompts are cached, and calls fit their schemas.
 _TOOL_KEYS = ("type", "function", "cache_control")
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
+_OBJECT_TYPES = ("object", "dict", "none")  # The last stands for a type that is not given.
 
 
 def checked_tools(tools: object) -> tuple[Tool, ...]:
@@ -96,7 +97,7 @@ def _checked_parameters(parameters: Any, place: str) -> Any:
         return {"type": "object", "properties": {}}
     if hasattr(parameters, "model_json_schema"):
         parameters = parameters.model_json_schema()
-    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+    if not isinstance(parameters, Mapping) or str(parameters.get("type")).lower() not in _OBJECT_TYPES:
         raise SpecdecError(f"{place} needs parameters that are the JSON Schema of an object")
     try:
         return json.loads(json.dumps(parameters, default=dict))
