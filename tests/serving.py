@@ -1,4 +1,4 @@
-"""`specdec serve` in a process of its own on loopback, with OpenAI's client and bare HTTP to reach it."""
+"""`specdec serve` in a process of its own on loopback, with the usual clients and bare HTTP to reach it."""
 
 import contextlib
 import http.client
@@ -7,10 +7,12 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import cached_property
 from pathlib import Path
 
 import openai
 from processes import COMMAND, wait_for
+lazy import anthropic
 
 CHAT = "/v1/chat/completions"
 GO = [{"role": "user", "content": "Go"}]
@@ -20,6 +22,7 @@ FAULTY = [sys.executable, SCRIPTS / "faulty_server.py"]
 
 class Server:
     def __init__(self, *arguments, key="none", command=COMMAND):
+        self._key = key
         self._resources = contextlib.ExitStack()
         self._log = Path(self._resources.enter_context(tempfile.TemporaryDirectory())) / "log"
         with self._log.open("wb") as log:
@@ -36,6 +39,13 @@ class Server:
             base_url=f"http://127.0.0.1:{self.port}/v1", api_key=key, max_retries=0, http_client=direct
         )
         self._resources.enter_context(self.client)
+
+    @cached_property
+    def anthropic(self):
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        address = f"http://127.0.0.1:{self.port}"
+        client = anthropic.Anthropic(base_url=address, api_key=self._key, max_retries=0, http_client=direct)
+        return self._resources.enter_context(client)
 
     @property
     def log(self):

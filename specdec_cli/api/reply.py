@@ -61,6 +61,7 @@ class Reply:
         self.pool: Stepping | None = None  # Iterating over the reply steps the pool that it was added to.
         self.number: int | None = None  # in a batch, from 1
         self.token_ids: list[int] = []
+        self.thought_tokens = 0  # how many of those came while the model was thinking
         self.logprobs: list[Logprob] = []  # of the answer's tokens, if they were asked for
         self.finish_reason: str | None = None
         self.failure: SpecdecError | None = None  # why it cannot be finished
@@ -185,6 +186,11 @@ class Reply:
         return self._validation if self.finish_reason and self._has_form else None
 
     @property
+    def stopped_by(self) -> str | None:
+        """The stop string that ended the reply, if one did."""
+        return self._stream.stopped_by
+
+    @property
     def cut_by(self) -> Option | str | None:
         """What ended the reply, unless the model did."""
         return _CUT_BY.get(self.finish_reason)
@@ -239,6 +245,8 @@ class Reply:
             self.finish_reason = "eos"
         else:
             self.token_ids.append(pick.token)
+            if self._stream.thinking:
+                self.thought_tokens += 1
             piece = tokenizer.piece(pick.token, control=True)
             spans = self._stream.push(piece, pick.source, tokenizer.is_control(pick.token))
             if self._stream.stopped:

@@ -1,4 +1,4 @@
-"""OpenAI's API over HTTP. It translates requests and replies, and decodes nothing itself.
+"""OpenAI's and Anthropic's APIs over HTTP. It translates requests and replies, and decodes nothing itself.
 
 A request passes `log.py` and `guard.py`, and `app.py` routes it to a handler of its own (`handler.py`).
 That has the body checked (`service.py`, `parameters.py`) and hands the replies to `engine_thread.py`. Their

@@ -1,4 +1,4 @@
-"""Refusals and failures: what the client is told, in OpenAI's shape, and what the log is told."""
+"""Refusals and failures: what the client is told, in the shape of its API, and what the log is told."""
 
 import json
 from typing import Any
@@ -20,6 +20,8 @@ from ..base.wording import Option, Words
 from .log import entry_of
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
+_ANTHROPIC_PATHS = "/v1/messages"  # Each of them begins with this.
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _SAME_NAME = (
     *("max_tokens", "stop", "seed", "logprobs", "tools", "tool_choice", "parallel_tool_calls"),
@@ -42,14 +44,30 @@ class ApiError(Exception):
     ) -> None:
         """The client gets `message`, which may quote its request. The log gets `cause`, which must not."""
         super().__init__(message)
-        kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
         self.status = status
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.param = param
+        self.code = code
         self.cause = cause or f"bad {param or 'request'}"
+
+    @property
+    def body(self) -> dict[str, Any]:
+        """The error in OpenAI's shape."""
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(
+            self.status, "api_error" if self.status >= 500 else "invalid_request_error"
+        )
+        # This shape has no code, so clients know by these words that they must shorten the conversation.
+        prefix = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        return {"type": "error", "error": {"type": kind, "message": f"{prefix}{self}"}}
 
     async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry_of(scope).fail(self.status, self.cause)
-        await json_response(self.body, self.status, _HEADERS.get(self.status))(scope, receive, send)
+        body = self.anthropic_body if scope["path"].startswith(_ANTHROPIC_PATHS) else self.body
+        await json_response(body, self.status, _HEADERS.get(self.status))(scope, receive, send)
 
 
 def in_http(option: Option) -> str | None:

@@ -1,6 +1,7 @@
 """Answering one HTTP request, from reading its body to sending its last event."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
 
@@ -14,7 +15,6 @@ from .body import read_body
 from .errors import ApiError, failure, json_response
 from .formats.endpoint import Endpoint, ResponseWriter
 from .log import CLIENT_LEFT, entry_of
-from .parameters import Order
 from .reply_group import ReplyGroup, ReplyUpdate
 from .service import Service, expire
 from .usage import count_tokens
@@ -22,6 +22,8 @@ from .usage import count_tokens
 KEEP_ALIVE_SECONDS = 15
 _LARGE_BODY_BYTES = 256 << 10
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+type Work = Callable[[RequestHandler, asyncio.Timeout], Awaitable[None]]  # `generate` or `count`
 
 
 class RequestHandler:
@@ -37,24 +39,28 @@ class RequestHandler:
         self._stream_writer: ResponseWriter | None = None  # It is set once a stream has begun.
         self._last_sent = 0.0
 
-    async def run(self) -> None:
+    async def run(self, work: Work) -> None:
         """Whatever goes wrong in here ends this request with an error, and touches no other."""
         try:
             async with self._service.until_the_end() as deadline:
                 with self._service.admitted(1):
-                    await self._answer(deadline)
+                    await work(self, deadline)
         except ClientDisconnect:
             self._entry.fail(CLIENT_LEFT, "the client has gone")
         except Exception as error:
             await self._send_error(failure(error))
 
-    async def _answer(self, deadline: asyncio.Timeout) -> None:
-        body = await read_body(HttpRequest(self._scope, self._receive))
-        order, replies = await self._prepare(body)
+    async def count(self, _: asyncio.Timeout) -> None:
+        """Answer with the number of tokens in the request's prompt."""
+        tokens = await self._read(self._service.count_tokens)
+        await json_response({"input_tokens": tokens})(self._scope, self._receive, self._send)
+
+    async def generate(self, deadline: asyncio.Timeout) -> None:
+        (order, new_writer), replies = await self._read(self._service.prepare)
         self._entry.passed_over = order.passed_over
         with self._service.admitted(len(replies) - 1):  # `run` holds the first reply's place.
             group = ReplyGroup(replies, order.stream)
-            writer = self._endpoint.new_writer(self._service.model, order, replies)
+            writer = new_writer(self._service.model, replies)
             watcher = asyncio.create_task(self._watch_client(group, deadline))
             try:
                 self._service.engine_thread.submit(group)
@@ -67,8 +73,10 @@ class RequestHandler:
                 group.cancelled = True
                 self._entry.counts = count_tokens(replies, order.prompts)
 
-    async def _prepare(self, body: bytes) -> tuple[Order, list[Reply]]:
-        prepare = partial(self._service.prepare, self._endpoint, body)
+    async def _read[T](self, check: Callable[[Endpoint, bytes], T]) -> T:
+        """Read the body, and check it on a thread of its own."""
+        body = await read_body(HttpRequest(self._scope, self._receive))
+        prepare = partial(check, self._endpoint, body)
         if len(body) <= _LARGE_BODY_BYTES:
             return await self._service.threads.run(prepare)
         async with self._service.large_bodies:
@@ -90,6 +98,7 @@ class RequestHandler:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._stream_writer = writer
         self._last_sent = monotonic()
+        await self._emit(writer.opening_events())
         keeper = asyncio.create_task(self._keep_alive())
         try:
             async for update in group.updates():

@@ -24,6 +24,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "web_search_options": (),
+    "background": (False,),
+    "conversation": (),
     # llama-server's
     "ignore_eos": (False,),
     "mirostat": (0,),

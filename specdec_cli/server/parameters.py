@@ -238,15 +238,22 @@ def _with_template_variables(request: Request, body: _Body) -> Request:
     """Two of the variables have options of their own, since specdec must know whether the model thinks."""
     variables = dict(body.take("chat_template_kwargs", dict, "an object") or {})
     switches = _Body({name: variables.pop(name, None) for name in ("enable_thinking", "reasoning_effort")})
-    think = switches.flag("enable_thinking")
-    efforts = {source.take("reasoning_effort", str, "text") for source in (body, switches)} - {None}
-    if len(efforts) > 1:
-        raise ApiError(400, "reasoning_effort is given twice; give one of them", "reasoning_effort")
-    if efforts or think is not None:
-        request = _with(request, "reasoning_effort", think=think, reasoning_effort=min(efforts, default=None))
+    think = _agreed("enable_thinking", [source.flag("enable_thinking") for source in (body, switches)])
+    efforts = [source.take("reasoning_effort", str, "text") for source in (body, switches)]
+    effort = _agreed("reasoning_effort", efforts)
+    if effort is not None or think is not None:
+        request = _with(request, "reasoning_effort", think=think, reasoning_effort=effort)
     if "verbosity" in body.left:
         variables["verbosity"] = body.take("verbosity", str, "text")
     return _with(request, "chat_template_kwargs", template_variables=variables)
+
+
+def _agreed(name: str, values: list[Any]) -> Any:
+    """Return the value of a parameter that may be given in several places, or None if it is in none."""
+    given = set(values) - {None}
+    if len(given) > 1:
+        raise ApiError(400, f"{name} has two values; give one of them", name)
+    return given.pop() if given else None
 
 
 def _with(request: Request, name: str, **changes: Any) -> Request:

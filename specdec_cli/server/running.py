@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from ..api.request import Request
 from ..api.session import Session
-from .app import PATHS, Routes
+from .app import Routes
 from .engine_thread import EngineThread
 from .guard import Access
 from .log import Log, MalformedRequests
@@ -65,7 +65,8 @@ def run_server(
     pool = session.open_pool(defaults, parallel, reuse=session.target.sizing.portable, kept_cells=kept_cells)
     engine_thread = EngineThread(session, pool, _trial_request(defaults))
     service = Service(name, defaults, session, engine_thread)
-    app = log.recording(access.guarding(Routes(service).app()), PATHS)
+    routes = Routes(service)
+    app = log.recording(access.guarding(routes.app()), routes.paths)
     server = _Server(_uvicorn_config(app), service)
     _divert_library_logs(log)
     sys.setswitchinterval(_SWITCH_SECONDS)

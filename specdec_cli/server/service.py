@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import AsyncIterator, Iterator
 
 from starlette.requests import ClientDisconnect
 
+from ..api.prompting import Prompter
 from ..api.reply import Reply
 from ..api.request import Request
 from ..api.session import Session
@@ -13,8 +15,7 @@ from ..base.errors import ModelChanged, SpecdecError
 from .body import parse_body
 from .engine_thread import EngineThread
 from .errors import ApiError, failure, refusal
-from .formats.endpoint import Endpoint
-from .parameters import Order
+from .formats.endpoint import Endpoint, Exchange
 from .threads import SideThreads
 
 MOST_REPLIES = 128  # running and waiting
@@ -22,7 +23,7 @@ _MOST_LARGE_BODIES = 4  # that are checked at once, which bounds the memory that
 
 
 class Service:
-    """Only `prepare` may be called from outside the event loop."""
+    """Only `prepare` and `count_tokens` may be called from outside the event loop."""
 
     def __init__(self, model: str, defaults: Request, session: Session, engine_thread: EngineThread) -> None:
         self.model = model
@@ -32,6 +33,8 @@ class Service:
         self.large_bodies = asyncio.Semaphore(_MOST_LARGE_BODIES)
         self._defaults = defaults
         self._session = session
+        # Clients count a prompt to learn whether it fits, so the context is no limit for that.
+        self._counter = Prompter(session.target.file, session.tokenizer, sys.maxsize)
         self._admitted_replies = 0
         self._ending: ApiError | None = None
         self._deadlines: set[asyncio.Timeout] = set()
@@ -83,21 +86,32 @@ class Service:
         finally:
             self._admitted_replies -= replies
 
-    def prepare(self, endpoint: Endpoint, body: bytes) -> tuple[Order, list[Reply]]:
+    def prepare(self, endpoint: Endpoint, body: bytes) -> tuple[Exchange, list[Reply]]:
         """Check a request's body and make its replies. Templates and schemas can make this slow."""
-        try:
-            order = endpoint.parse(parse_body(body), self._defaults)
-            replies = [self._session.new_reply(request) for request in order.requests]
-        except SpecdecError as error:
-            raise refusal(error, endpoint.prompt_parameter) from None
-        except RecursionError:
-            raise ApiError(400, "the body is nested too deeply", cause="the body is too deep") from None
+        with _refusing(endpoint):
+            exchange = endpoint.parse(parse_body(body), self._defaults)
+            replies = [self._session.new_reply(request) for request in exchange.order.requests]
         for reply in replies:
             # Otherwise the draft's template would be rendered in the middle of a step.
             if self._session.engines.translates and reply.sequence.draft_prompt:
                 draft_tokens = reply.sequence.draft_prompt()
                 reply.sequence.draft_prompt = draft_tokens.copy
-        return order, replies
+        return exchange, replies
+
+    def count_tokens(self, endpoint: Endpoint, body: bytes) -> int:
+        with _refusing(endpoint):
+            order = endpoint.parse(parse_body(body), self._defaults).order
+            return len(self._counter.encode(order.requests[0]).tokens)
+
+
+@contextlib.contextmanager
+def _refusing(endpoint: Endpoint) -> Iterator[None]:
+    try:
+        yield
+    except SpecdecError as error:
+        raise refusal(error, endpoint.prompt_parameter) from None
+    except RecursionError:
+        raise ApiError(400, "the body is nested too deeply", cause="the body is too deep") from None
 
 
 def expire(deadline: asyncio.Timeout) -> None:

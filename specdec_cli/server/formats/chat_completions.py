@@ -1,11 +1,14 @@
 """OpenAI's Chat Completions format."""
 
+from functools import partial
+
 from ...api.logprobs import Logprob
 from ...api.reply import Reply
+from ...api.request import Request
 from ..parameters import Order, chat_order
 from ..reply_group import ReplyUpdate
-from .choices import ChoicesWriter, token_text
-from .endpoint import Endpoint, Json
+from .choices import ChoicesWriter, logprob_entry
+from .endpoint import Endpoint, Exchange, Json
 
 
 class ChatWriter(ChoicesWriter):
@@ -13,8 +16,8 @@ class ChatWriter(ChoicesWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: str, order: Order, replies: list[Reply]) -> None:
-        super().__init__(model, order, replies)
+    def __init__(self, order: Order, model: str, replies: list[Reply]) -> None:
+        super().__init__(order, model, replies)
         self._started_choices: set[int] = set()
         # For each choice and each of its tool calls, this many characters of arguments have been sent.
         self._arguments_sent: list[dict[int, int]] = [{} for _ in replies]
@@ -59,15 +62,12 @@ class ChatWriter(ChoicesWriter):
         return {"delta": {}}
 
     def _logprobs(self, choice: int, logprobs: list[Logprob]) -> Json:
-        content = []
-        for token in logprobs:
-            top = [_logprob_entry(candidate) for candidate in token.top]
-            content.append(_logprob_entry(token) | {"top_logprobs": top})
-        return {"content": content, "refusal": None}
+        return {"content": [logprob_entry(token) for token in logprobs], "refusal": None}
 
 
-def _logprob_entry(token: Logprob) -> Json:
-    return {"token": token_text(token), "logprob": token.logprob, "bytes": list(token.piece)}
+def _parse(values: Json, defaults: Request) -> Exchange:
+    order = chat_order(values, defaults)
+    return Exchange(order, partial(ChatWriter, order))
 
 
-CHAT_COMPLETIONS = Endpoint("/v1/chat/completions", chat_order, ChatWriter, "messages")
+CHAT_COMPLETIONS = Endpoint("/v1/chat/completions", _parse, "messages")

@@ -20,7 +20,7 @@ class ChoicesWriter(ABC):
     whole_object: str  # the "object" field of a whole response
     chunk_object: str  # the "object" field of a chunk
 
-    def __init__(self, model: str, order: Order, replies: list[Reply]) -> None:
+    def __init__(self, order: Order, model: str, replies: list[Reply]) -> None:
         self._order = order
         self._replies = replies
         response_id = f"{self.id_prefix}-{uuid.uuid4().hex}"
@@ -33,6 +33,9 @@ class ChoicesWriter(ABC):
         ]
         return self._identity | {"object": self.whole_object, "choices": choices} | self._totals()
 
+    def opening_events(self) -> bytes:
+        return b""
+
     def update_events(self, update: ReplyUpdate) -> bytes:
         events = b""
         delta = self._delta(update)
@@ -42,7 +45,7 @@ class ChoicesWriter(ABC):
             events += _event(self._chunk([choice]))
         if update.finished:
             choice = self._choice(update.choice, self._empty_delta(), [], finished=True)
-            events += _event(self._chunk([choice]) | _timings([self._replies[update.choice]]))
+            events += _event(self._chunk([choice]) | timings([self._replies[update.choice]]))
         return events
 
     def closing_events(self) -> bytes:
@@ -93,12 +96,21 @@ class ChoicesWriter(ABC):
             "total_tokens": counts.prompt + counts.generated,
             "prompt_tokens_details": {"cached_tokens": counts.cached},
         }
-        return {"usage": usage} | _timings(self._replies)
+        return {"usage": usage} | timings(self._replies)
 
 
 def token_text(token: Logprob) -> str:
     """A token that is only part of a character is written with escapes for its bytes."""
     return token.piece.decode(errors="backslashreplace")
+
+
+def logprob_entry(token: Logprob) -> Json:
+    """Return a token's log probability, with those of the likeliest tokens in its place."""
+
+    def entry(candidate: Logprob) -> Json:
+        return {"token": token_text(candidate), "logprob": candidate.logprob, "bytes": list(candidate.piece)}
+
+    return entry(token) | {"top_logprobs": [entry(candidate) for candidate in token.top]}
 
 
 def _event(chunk: Json) -> bytes:
@@ -111,11 +123,11 @@ def _finish_reason(reply: Reply) -> str:
     return "tool_calls" if reply.tool_calls else "stop"
 
 
-def _timings(replies: list[Reply]) -> Json:
+def timings(replies: list[Reply]) -> Json:
     """Return the seed and the speed. The fields have llama-server's names, since some clients show those."""
     seconds = max(reply.decode_seconds for reply in replies)
     decoded = sum(reply.decoded_tokens for reply in replies)
-    timings = {
+    figures = {
         "cache_n": sum(reply.cached_tokens for reply in replies),
         "prompt_n": sum(reply.prompt_tokens - reply.cached_tokens for reply in replies),
         "prompt_ms": 1e3 * max(reply.prefill_seconds for reply in replies),
@@ -125,4 +137,4 @@ def _timings(replies: list[Reply]) -> Json:
         "draft_n": sum(reply.statistics.drafted for reply in replies),
         "draft_n_accepted": sum(reply.statistics.accepted for reply in replies),
     }
-    return {"timings": timings, "seed": replies[0].seed}
+    return {"timings": figures, "seed": replies[0].seed}

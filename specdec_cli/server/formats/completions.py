@@ -1,11 +1,14 @@
 """OpenAI's Completions format, which continues a text and uses no chat template."""
 
+from functools import partial
+
 from ...api.logprobs import Logprob
 from ...api.reply import Reply
+from ...api.request import Request
 from ..parameters import Order, completion_order
 from ..reply_group import ReplyUpdate
 from .choices import ChoicesWriter, token_text
-from .endpoint import Endpoint, Json
+from .endpoint import Endpoint, Exchange, Json
 
 _CONTINUATION_BYTES = range(0x80, 0xC0)  # In UTF-8, every other byte starts a character.
 
@@ -15,8 +18,8 @@ class CompletionWriter(ChoicesWriter):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, model: str, order: Order, replies: list[Reply]) -> None:
-        super().__init__(model, order, replies)
+    def __init__(self, order: Order, model: str, replies: list[Reply]) -> None:
+        super().__init__(order, model, replies)
         # For each choice, its next token starts this many characters after the start of its prompt.
         self._next_offsets = [len(request.prompt) for request in order.requests]
 
@@ -49,4 +52,9 @@ def _characters_started(piece: bytes) -> int:
     return len([byte for byte in piece if byte not in _CONTINUATION_BYTES])
 
 
-COMPLETIONS = Endpoint("/v1/completions", completion_order, CompletionWriter, "prompt")
+def _parse(values: Json, defaults: Request) -> Exchange:
+    order = completion_order(values, defaults)
+    return Exchange(order, partial(CompletionWriter, order))
+
+
+COMPLETIONS = Endpoint("/v1/completions", _parse, "prompt")

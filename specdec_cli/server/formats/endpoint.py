@@ -18,6 +18,9 @@ class ResponseWriter(Protocol):
     def whole(self) -> Json:
         """Return the body of a response that is not streamed. Every reply has finished by now."""
 
+    def opening_events(self) -> bytes:
+        """Return the events that begin a stream, before the prompt is read. There may be none."""
+
     def update_events(self, update: ReplyUpdate) -> bytes:
         """Return the events for what a round added to one reply, which may be none."""
 
@@ -28,8 +31,14 @@ class ResponseWriter(Protocol):
         """Return the event that ends a stream that has failed."""
 
 
+class Exchange(NamedTuple):
+    """A request that has been read, and the way to answer it."""
+
+    order: Order
+    new_writer: Callable[[str, list[Reply]], ResponseWriter]  # takes the model's name first
+
+
 class Endpoint(NamedTuple):
     path: str
-    parse: Callable[[Json, Request], Order]  # takes the body and the server's defaults
-    new_writer: Callable[[str, Order, list[Reply]], ResponseWriter]  # takes the model's name first
+    parse: Callable[[Json, Request], Exchange]  # takes the body and the server's defaults
     prompt_parameter: str  # the parameter that an error about the prompt names
