@@ -116,7 +116,7 @@ def test_a_schema_is_refused_with_its_cause(compiler, case):
 
 def test_an_error_names_the_tool():
     with pytest.raises(SpecdecError, match=r"for b, .* limit of 100"):
-        checker.schema_rules({"for a, ": "{}", "for b, ": json.dumps(chain(3000, dict))})
+        checker.decoding_schemas({"for a, ": "{}", "for b, ": json.dumps(chain(3000, dict))})
 
 
 class Sum(pydantic.BaseModel):
@@ -158,7 +158,7 @@ def test_large_real_schemas_are_inside_the_limits(compiler, case):
 
 def test_five_hundred_tools_are_inside_the_limits():
     schemas = {str(n): json.dumps(Sum.model_json_schema() | {"title": str(n)}) for n in range(500)}
-    assert len(checker.schema_rules(schemas)) == 500
+    assert len(checker.decoding_schemas(schemas)) == 500
 
 
 def test_a_check_that_overruns_fails_alone():

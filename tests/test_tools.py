@@ -115,9 +115,9 @@ def test_a_tool_cannot_write_control_tokens(caller):
         (
             template("<f={{ c.name }}>{% for k in c.arguments %}<{{ k }}>{% endfor %}"),
             {},
-            "no tool calls with JSON",
+            "does not show how",
         ),
-        ("{{ messages[0].content }}", {}, "no tool calls with JSON"),
+        ("{{ messages[0].content }}", {}, "does not show how"),
         ("bare", {"schema": {}}, "tools or a schema"),
         ("tagged", {"tool_choice": CLOCK}, "tool_choice must be"),
         ("tagged", {"tools": [WEATHER, WEATHER]}, "different names"),

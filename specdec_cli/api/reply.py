@@ -14,7 +14,8 @@ from ..constraints.compiler import Calling, Language
 from ..engine.rounds import Pick, Round, Statistics
 from ..engine.sequence import Sequence
 from ..llama.binding.tokenizer import Tokenizer
-from ..text.calls import ToolCall
+from ..text.calls.format import ToolCall
+from ..text.calls.reader import CallReader
 from ..text.messages import Message
 from ..text.stream import Span, TextStream
 from .failures import InternalError, UnfitOutput
@@ -76,7 +77,9 @@ class Reply:
         self._calling = calling
         self._top_logprobs = top_logprobs
         self._spans: list[Span] = []
-        self._call_ids: dict[int, str] = {}
+        self._call_reader = CallReader(calling.form, calling.schemas) if calling else None
+        self._call_text_read = 0  # characters
+        self._call_ids: list[str] = []
         self._held_logprobs: list[Logprob] = []
         self._cut_short = False  # It ended where its schema or grammar does not allow that.
 
@@ -114,23 +117,12 @@ class Reply:
     @property
     def tool_calls(self) -> list[ToolCall]:
         """The tool calls so far. The last one's arguments grow while the reply is generated."""
-        return self.parse_calls(self.call_text)
-
-    @property
-    def call_text(self) -> str:
-        """The calls so far, as the model wrote them."""
-        return self._stream.call_text or ""
-
-    def parse_calls(self, call_text: str) -> list[ToolCall]:
-        """Return the calls in a value of `call_text`. Another thread may call this during a step."""
-        if not (self._calling and call_text):
-            return []
-        calls = []
-        tool_names = list(self._calling.violations)
-        for index, call in enumerate(self._calling.form.parse(call_text, tool_names)):
-            call_id = self._call_ids.setdefault(index, secrets.token_hex(5)[:9])
-            calls.append(ToolCall(call_id, *call))
-        return calls
+        reader = self._call_reader
+        return (
+            [ToolCall(*call) for call in zip(self._call_ids, reader.names, reader.arguments)]
+            if reader
+            else []
+        )
 
     @property
     def message(self) -> Message:
@@ -220,6 +212,7 @@ class Reply:
         if isinstance(round_.error, ContextFull) and not round_.first:
             self.finish_reason = "context"
             released = [self._stream.finish()]
+        self._read_calls()
         self._note_time(round_)
         self.statistics.add(round_)
         reply_round = ReplyRound(round_, released)
@@ -229,6 +222,16 @@ class Reply:
             self._cut_short = self.finish_reason == "stop" or not self.rule.constraint.at().complete
         elif round_.error and not self.finish_reason:
             self.fail(round_.error)
+
+    def _read_calls(self) -> None:
+        reader = self._call_reader
+        text = self._stream.call_text
+        if not (reader and text):
+            return
+        reader.feed(text[self._call_text_read :], is_last=self.finish_reason is not None)
+        self._call_text_read = len(text)
+        while len(self._call_ids) < len(reader.names):
+            self._call_ids.append(secrets.token_hex(5)[:9])
 
     def _note_time(self, round_: Round) -> None:
         elapsed = perf_counter() - self.started_at
@@ -275,7 +278,7 @@ class Reply:
     @property
     def _has_form(self) -> bool:
         """Whether the text must fit a schema or grammar, which includes that of a tool's arguments."""
-        return bool(self._language or (self._calling and self.call_text))
+        return bool(self._language or self._stream.call_text)
 
     @cached_property
     def _validation(self) -> SpecdecError | None:
@@ -292,7 +295,7 @@ class Reply:
         return None
 
     def _violation(self) -> str | None:
-        if self._calling and self.call_text:
+        if self._calling and self._stream.call_text:
             for call in self.tool_calls:
                 violation = self._calling.violations[call.name](call.arguments)
                 if violation:

@@ -106,7 +106,11 @@ class ReplyFactory:
         call_format = prompt.calls
         if not call_format:
             return None
-        if request.has_language and not (request.must_call or call_format.is_tagged):
+        if prompt.in_answer and not (call_format.is_tagged or call_format.replaces_header):
+            return None  # Such a call is the whole answer, and the answer has begun.
+        if request.has_language and not (
+            request.must_call or call_format.is_tagged or call_format.replaces_header
+        ):
             raise SpecdecError(
                 "this model's tool calls look like an answer in JSON", "give tools or a schema, not both"
             )
@@ -116,5 +120,4 @@ class ReplyFactory:
         else:  # The request names the one tool to call.
             tools = [request.tool_choice]
             several = False
-        after_text = not request.constrained
-        return self._constraints.compile_calls(call_format, tools, several, after_text=after_text)
+        return self._constraints.compile_calls(call_format, tools, several)

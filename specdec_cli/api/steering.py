@@ -3,10 +3,13 @@
 Both must agree on whether the reply has a thought and where that ends, so they are made together.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
+from ..constraints.calls import UntilTrigger
 from ..constraints.compiler import Calling, Language
-from ..constraints.thought import Anything, Either, after_thought, starting_with
+from ..constraints.marker import Marker
+from ..constraints.thought import AnyOf, Anything, Either, after_thought, rest_of_thought, starting_with
 from ..constraints.thought_budget import within_budget
 from ..engine.constraint import Constraint, Matcher
 from ..llama.binding.tokenizer import Tokenizer
@@ -25,53 +28,73 @@ def steer(
     request: Request, prompt: Prompt, tokenizer: Tokenizer, language: Language | None, calling: Calling | None
 ) -> Steering:
     """`language` is the request's compiled schema or grammar, and `calling` is its compiled tools."""
-    answer = _answer_matcher(request, language, calling)
-    if request.constrained:
-        return _for_fixed_form(request, prompt, tokenizer, answer)
-    if calling and prompt.may_think:
-        # What looks like a tool call inside a thought is not one.
-        answer = after_thought(answer, tokenizer, prompt.reply_format, prompt.in_thought)
-    return _for_free_text(request, prompt, tokenizer, answer)
+    thinks = prompt.in_thought or (bool(request.wants_thought) if request.constrained else prompt.may_think)
+    reply_format = prompt.reply_format
+    if calling and calling.form.replaces_header:
+        matcher = _answer_or_calls(request, prompt, tokenizer, language, calling, thinks)
+    else:
+        matcher = _answer_matcher(request, language, calling)
+        if thinks and request.constrained:
+            matcher = after_thought(matcher, tokenizer, reply_format, prompt.in_thought)
+        elif thinks and calling:
+            # What looks like a tool call inside a thought is not one. Blanks after the thought are left free.
+            loose = reply_format if reply_format.gap.strip() else replace(reply_format, gap="")
+            matcher = after_thought(matcher, tokenizer, loose, prompt.in_thought)
+    if thinks and request.thinking_budget is not None:
+        matcher = within_budget(request.thinking_budget, matcher, tokenizer, reply_format, prompt.in_thought)
+    matcher = starting_with(prompt.reply_start, matcher, tokenizer)
+    constraint = None if isinstance(matcher, Anything) else Constraint(matcher)
+    return Steering(constraint, _stream(request, prompt, calling, thinks))
 
 
 def _answer_matcher(request: Request, language: Language | None, calling: Calling | None) -> Matcher:
     """Return the matcher for the answer, which is the part of a reply that follows its thought."""
-    if calling and language and not request.must_call:
-        return Either(calling.start, language.start)
-    if calling:
-        return calling.start
-    if language:
-        return language.start
-    return Anything()
+    if not calling:
+        return language.start if language else Anything()
+    if request.must_call:
+        return calling.at_once
+    return Either(calling.at_once, language.start) if language else calling.after_text
 
 
-def _for_free_text(request: Request, prompt: Prompt, tokenizer: Tokenizer, answer: Matcher) -> Steering:
-    """Only a tool call, or a start that the template prescribes, limits such a reply."""
-    matcher = starting_with(prompt.reply_start, answer, tokenizer)
-    if prompt.may_think or prompt.in_thought:
-        matcher = _with_budget(request, prompt, tokenizer, matcher)
-    constraint = None if isinstance(matcher, Anything) else Constraint(matcher)
-    stream = TextStream(
-        request.stop, prompt.reply_format, prompt.in_thought, calls=prompt.calls, in_answer=prompt.in_answer
-    )
-    return Steering(constraint, stream)
-
-
-def _with_budget(request: Request, prompt: Prompt, tokenizer: Tokenizer, matcher: Matcher) -> Matcher:
-    if request.thinking_budget is None:
-        return matcher
-    return within_budget(request.thinking_budget, matcher, tokenizer, prompt.reply_format, prompt.in_thought)
-
-
-def _for_fixed_form(request: Request, prompt: Prompt, tokenizer: Tokenizer, answer: Matcher) -> Steering:
-    """The answer is passed on verbatim. A thought comes before it only if the request asks for one."""
+def _answer_or_calls(
+    request: Request,
+    prompt: Prompt,
+    tokenizer: Tokenizer,
+    language: Language | None,
+    calling: Calling,
+    thinks: bool,
+) -> Matcher:
+    """Return the matcher for a model that says by a header whether a thought, an answer or a call comes."""
     reply_format = prompt.reply_format
-    if not ((request.wants_thought or prompt.in_thought) and reply_format.closing):
-        stream = TextStream(request.stop, ReplyFormat(), verbatim=True, calls=prompt.calls)
-        return Steering(Constraint(answer), stream)
-    matcher = after_thought(answer, tokenizer, reply_format, prompt.in_thought)
-    matcher = _with_budget(request, prompt, tokenizer, matcher)
-    # The blanks after the thought count as part of its closing marker, so that none gets into the answer.
-    markers = ReplyFormat(reply_format.opening, reply_format.closing + reply_format.gap)
-    stream = TextStream(request.stop, markers, prompt.in_thought, verbatim=True, calls=prompt.calls)
-    return Steering(Constraint(matcher), stream)
+    choices = AnyOf([calling.at_once])
+    if language and not request.must_call:
+        choices.choices.append(starting_with(reply_format.header, language.start, tokenizer))
+    elif not request.must_call:
+        if reply_format.restart:  # After a message of text, the model may begin another.
+            next_message = Marker(reply_format.closing + reply_format.restart, tokenizer)
+            text: Matcher = UntilTrigger(next_message, anywhere=True, then=choices)
+        else:
+            text = calling.after_text
+        if prompt.in_answer:
+            return text
+        for header in (reply_format.header, *calling.form.other_headers):
+            choices.choices.append(starting_with(header, text, tokenizer))
+    if not thinks:
+        return choices
+    thought = rest_of_thought(choices, tokenizer, reply_format.without_header)
+    if prompt.in_thought:
+        return thought
+    return AnyOf([starting_with(reply_format.opening, thought, tokenizer), choices])
+
+
+def _stream(request: Request, prompt: Prompt, calling: Calling | None, thinks: bool) -> TextStream:
+    """An answer of a fixed form is passed on verbatim, so only what is forced before it is cut out."""
+    markers = prompt.reply_format
+    starts = calling.form.starts(calling.schemas, has_messages=bool(markers.restart)) if calling else None
+    if request.constrained:
+        header = markers.header if calling and calling.form.replaces_header else ""
+        lead = markers.without_header if header else markers
+        # The blanks after the thought count as part of its closing marker, so that none gets into the answer.
+        thought = (lead.opening, lead.closing + lead.gap) if thinks else ("", "")
+        markers = ReplyFormat(*thought, header=header)
+    return TextStream(request.stop, markers, prompt.in_thought, request.constrained, starts, prompt.in_answer)

@@ -1,6 +1,5 @@
-"""Holding tool calls to the model's format, and their arguments to each tool's schema."""
+"""Leaving an answer free until a call begins."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,38 +7,8 @@ import numpy as np
 
 from ..engine.constraint import Matcher
 from ..engine.protocols import Logits, Mask
-from ..llama.binding.tokenizer import Tokenizer
-from ..text.calls import ID_PATTERN, CallFormat
-from ..text.messages import split_at
-from ..text.probes import CALL_ID
 from .marker import Marker
 from .thought import Anything
-
-
-def call_grammar(
-    call_format: CallFormat, opening: str, rules: dict[str, str], several: bool, tokenizer: Tokenizer
-) -> str:
-    """Return a grammar of calls in llguidance's Lark. `rules` has each tool's rule for its arguments."""
-    start = [_in_lark(opening, tokenizer), "call"]
-    if several and call_format.between:
-        start.append(f"({_in_lark(call_format.between, tokenizer)} call)*")
-    start.append(_in_lark(call_format.closing, tokenizer))
-    calls = []
-    argument_rules = []
-    for index, (name, rule) in enumerate(rules.items()):
-        calls.append(f"{_in_lark(name + call_format.middle, tokenizer)} arguments_{index}")
-        argument_rules.append(f"arguments_{index}: {rule}")
-    return "\n".join([f"start: {' '.join(start)}", f"call: {' | '.join(calls)}", *argument_rules])
-
-
-def _in_lark(text: str, tokenizer: Tokenizer) -> str:
-    """Return Lark that matches this text, with control tokens by their ids and any id for `CALL_ID`."""
-    symbols = {CALL_ID: f"/{ID_PATTERN}/"}
-    for spelling, token in tokenizer.specials(text).items():
-        if tokenizer.is_control(token):
-            symbols[spelling] = f"<[{token}]>"
-    parts = [part for part in split_at(text, symbols) if part]
-    return " ".join(symbols.get(part) or json.dumps(part, ensure_ascii=False) for part in parts)
 
 
 @dataclass

@@ -25,18 +25,18 @@ class _Overrun(Exception):
     """The process ended before it replied."""
 
 
-def schema_rules(sources: dict[str, str]) -> list[str]:
-    """Return a Lark rule for each schema. A schema's key is put before any error about it."""
+def decoding_schemas(sources: dict[str, str]) -> list[str]:
+    """Return each schema as llguidance is to get it. A schema's key is put before any error about it."""
     if sum(map(len, sources.values())) > MAX_CHARACTERS:
         raise SpecdecError(f"the schemas are longer than the limit of {MAX_CHARACTERS:,} characters in all")
     try:
-        rules: list[str] = _ask({"sources": sources})
+        prepared: list[str] = _ask({"sources": sources})
     except _Overrun:
         raise SpecdecError(
             f"the schema is too complex to prepare within the limits of {MAX_SECONDS} seconds and of memory",
             "simplify it",
         ) from None
-    return rules
+    return prepared
 
 
 def violation(source: str, text: str) -> str | None:

@@ -15,7 +15,7 @@ from .checker import MAX_SECONDS
 from .large_stack import STACK_BYTES, on_large_stack
 lazy from .rewriting import for_decoding
 lazy from .schema import Schema
-lazy from .schema_grammar import schema_rule
+lazy from .schema_grammar import checked_source
 
 _MAX_MEMORY = 2 << 30
 # The parent compiles the grammar again. One that would overflow its stack must do so here first.
@@ -27,20 +27,20 @@ def _schema(source: str) -> Schema:
     return Schema(source)
 
 
-def _rules(sources: dict[str, str]) -> list[str]:
-    rules = []
+def _prepared(sources: dict[str, str]) -> list[str]:
+    prepared = []
     for label, source in sources.items():
         try:
-            rules.append(schema_rule(for_decoding(_schema(source).document)))
+            prepared.append(checked_source(for_decoding(_schema(source).document)))
         except SpecdecError as error:
             raise SpecdecError(f"{label}{error}") from None
-    return rules
+    return prepared
 
 
 def _reply(question: dict[str, Any]) -> dict[str, Any]:
     try:
         if "sources" in question:
-            return {"result": _rules(question["sources"])}
+            return {"result": _prepared(question["sources"])}
         return {"result": _schema(question["source"]).violation(question["text"])}
     except SpecdecError as error:
         return {"error": str(error)}

@@ -2,17 +2,20 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from ..base.errors import SpecdecError
 from ..engine.constraint import Matcher
 from ..llama.binding.tokenizer import Tokenizer
-from ..text.calls import CallFormat
+from ..text.calls.format import CallFormat
+from ..text.calls.variants import Variants
 from ..text.tools import Tool, name_of
-from .calls import UntilTrigger, call_grammar
+from .calls import UntilTrigger
 from .marker import Marker
 lazy from . import checker
+lazy from .call_grammar import call_grammar
 lazy from .gbnf import Alphabet
 lazy from .json_matcher import Vocabulary
 lazy from .schema_limits import too_deep
@@ -30,12 +33,28 @@ class Language(NamedTuple):
     violation: Check = lambda answer: None
 
 
-class Calling(NamedTuple):
-    """The tool calls that are allowed."""
+@dataclass
+class Calling:
+    """The tool calls that are allowed. A matcher is compiled when it is first asked for."""
 
-    start: Matcher
     form: CallFormat
-    violations: dict[str, Check]  # for the arguments of each tool, by its name
+    schemas: dict[str, Variants]  # for the arguments of each tool, by its name
+    violations: dict[str, Check]  # likewise
+    tokenizer: Tokenizer
+    vocabulary: Vocabulary
+
+    @cached_property
+    def at_once(self) -> Matcher:
+        return self._matcher(begun="")
+
+    @cached_property
+    def after_text(self) -> Matcher:
+        """The answer is free until a call begins."""
+        trigger = self.form.trigger
+        return UntilTrigger(Marker(trigger, self.tokenizer), self.form.is_tagged, self._matcher(trigger))
+
+    def _matcher(self, begun: str) -> Matcher:
+        return self.vocabulary.matcher(call_grammar(self.form, self.schemas, self.tokenizer, begun))
 
 
 class ConstraintCompiler:
@@ -51,42 +70,31 @@ class ConstraintCompiler:
         source = None if schema is None else _as_json(schema)
         return self._compile(source, grammar)
 
-    def compile_calls(
-        self, form: CallFormat, tools: Sequence[Tool], several: bool, after_text: bool
-    ) -> Calling:
-        """Constrain calls of these tools. With `after_text`, the answer is free until a call begins."""
+    def compile_calls(self, form: CallFormat, tools: Sequence[Tool], several: bool) -> Calling:
         self._check_ending()
-        schemas = tuple((name_of(tool), _arguments_schema(tool)) for tool in tools)
-        return self._compile_calls(form, schemas, several, after_text)
+        sources = tuple((name_of(tool), _arguments_schema(tool)) for tool in tools)
+        return self._compile_calls(form if several else replace(form, between=None), sources)
 
     def _check_ending(self) -> None:
         if not self._tokenizer.end_tokens:
             raise SpecdecError("the model has no end-of-text token, so it cannot finish a constrained answer")
 
-    def _compile_calls_anew(
-        self, form: CallFormat, sources: tuple[tuple[str, str], ...], several: bool, after_text: bool
-    ) -> Calling:
-        schemas = dict(sources)
-        for name, source in sources:
-            if schemas[name] != source:
-                raise SpecdecError(f"tools: two are named {name}, with different parameters", "rename one")
-        labelled = {f"tools: for {name}, ": source for name, source in schemas.items()}
-        rules = dict(zip(schemas, checker.schema_rules(labelled), strict=True))
-        opening = form.opening.removeprefix(form.trigger) if after_text else form.opening
-        grammar = call_grammar(form, opening, rules, several, self._tokenizer)
-        start: Matcher = self._vocabulary.matcher(grammar)
-        if after_text:
-            start = UntilTrigger(Marker(form.trigger, self._tokenizer), anywhere=form.is_tagged, then=start)
+    def _compile_calls_anew(self, form: CallFormat, sources: tuple[tuple[str, str], ...]) -> Calling:
+        prepared = checker.decoding_schemas({f"tools: for {name}, ": source for name, source in sources})
+        schemas = {}
         violations: dict[str, Check] = {}
-        for name, source in schemas.items():
+        for (name, source), decoding_schema in zip(sources, prepared, strict=True):
+            schemas[name] = Variants(json.loads(decoding_schema))
             violations[name] = partial(checker.violation, source)
-        return Calling(start, form, violations)
+        return Calling(form, schemas, violations, self._tokenizer, self._vocabulary)
 
     def _compile_anew(self, schema: str | None, grammar: str | None) -> Language:
         if schema is None:
             return Language(self._alphabet.matcher(grammar or ""))
-        [rule] = checker.schema_rules({"": schema})
-        return Language(self._vocabulary.matcher(f"start: {rule}"), partial(checker.violation, schema))
+        [prepared] = checker.decoding_schemas({"": schema})
+        return Language(
+            self._vocabulary.matcher(f"start: %json {prepared}"), partial(checker.violation, schema)
+        )
 
     @cached_property
     def _alphabet(self) -> Alphabet:

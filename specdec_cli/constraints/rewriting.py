@@ -7,9 +7,8 @@ To close an object is to allow only the keys that its schema names.
 import copy
 import re
 from collections.abc import Iterator
-from typing import Any
-from urllib.parse import unquote
 
+from ..text.calls.variants import target_of
 from .schema import uuid_pattern
 from .schema_grammar import takes_pattern
 from .subschemas import Json, children
@@ -23,7 +22,7 @@ _REWRITTEN_UNDER = (
 )
 _ALLOWING_OTHER_KEYS = ("additionalProperties", "patternProperties", "unevaluatedProperties")
 # A piece of a pattern is an escape, a class of characters, the start of a lookaround, or one character.
-_PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 
 
 def for_decoding(valid_schema: Json) -> Json:
@@ -36,7 +35,7 @@ def for_decoding(valid_schema: Json) -> Json:
     to_close = []
     for schema in schemas:
         _make_enforceable(schema, root)
-        refers_to_part = id(_target(schema, root)) in part_ids
+        refers_to_part = id(target_of(schema, root)) in part_ids
         may_name_keys = "properties" in schema or _is_composed(schema) or refers_to_part
         if may_name_keys and id(schema) not in part_ids:
             to_close.append((schema, _only_keys([schema, *_parts(schema, root)])))
@@ -113,24 +112,11 @@ def _parts(schema: Json, root: Json) -> list[Json]:
     found = [schema]
     seen = {id(schema)}
     for whole in found:  # The list grows as it is read.
-        for part in (_target(whole, root), *children(whole, ("allOf", *_CHOICES))):
+        for part in (target_of(whole, root), *children(whole, ("allOf", *_CHOICES))):
             if part is not None and id(part) not in seen:
                 seen.add(id(part))
                 found.append(part)
     return found[1:]
-
-
-def _target(schema: Json, root: Json) -> Json | None:
-    """Return the schema that `$ref` points at, if it is a path of keys from the root, such as #/$defs/a."""
-    reference = schema.get("$ref", "")
-    if not re.match("#(/|$)", reference):
-        return None
-    node: Any = root
-    for step in reference.split("/")[1:]:
-        if not isinstance(node, dict):
-            return None
-        node = node.get(unquote(step).replace("~1", "/").replace("~0", "~"))
-    return node if isinstance(node, dict) else None
 
 
 def _schemas_to_rewrite(schema: Json) -> Iterator[Json]:
@@ -144,7 +130,7 @@ def _without_lookarounds(pattern: str) -> str:
     """Return a pattern that matches all that this one does, and perhaps more."""
     kept = []
     depth = 0  # of the parentheses of the lookaround that is being skipped
-    for piece in _PATTERN_PIECE.findall(pattern):
+    for piece in PATTERN_PIECE.findall(pattern):
         if piece.startswith("(?") or (depth > 0 and piece == "("):
             depth += 1
         elif depth == 0:

@@ -13,15 +13,15 @@ _STYLE: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexib
 _LEFT_TO_THE_VALIDATOR: Any = {"lenient": True, "coerce_one_of": True}
 
 
-def schema_rule(schema: Json) -> str:
-    """Return the schema as the body of a Lark rule, after compiling it once to see that it works."""
+def checked_source(schema: Json) -> str:
+    """Return the schema as JSON with llguidance's options, after compiling it once to see that it works."""
     options = _STYLE | schema.get("x-guidance", {}) | _LEFT_TO_THE_VALIDATOR
     source = json.dumps(schema | {"x-guidance": options})
     grammar = llguidance.LLMatcher.grammar_from_json_schema(source)
     failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar)
     if failed:
         raise SpecdecError(f"the schema cannot be used: {gist(messages[0])}")
-    return f"%json {source}"
+    return source
 
 
 def takes_pattern(pattern: str) -> bool:

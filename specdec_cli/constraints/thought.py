@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
 
@@ -21,12 +22,17 @@ def after_thought(
 
     A model that opens its own thought may also go straight to the answer, unless that needs a header.
     """
-    then = starting_with(reply_format.gap, answer, tokenizer)
-    thought = _Thought(_Ending(Marker(reply_format.closing, tokenizer), then), b"")
+    thought = rest_of_thought(answer, tokenizer, reply_format)
     if in_thought:
         return thought
     opened = starting_with(reply_format.opening, thought, tokenizer)
     return opened if reply_format.header else Either(opened, answer)
+
+
+def rest_of_thought(answer: Matcher, tokenizer: Tokenizer, reply_format: ReplyFormat) -> Matcher:
+    """Return a matcher for a thought that is already open, and then the answer."""
+    then = starting_with(reply_format.gap, answer, tokenizer)
+    return _Thought(_Ending(Marker(reply_format.closing, tokenizer), then), b"")
 
 
 def starting_with(text: str, then: Matcher, tokenizer: Tokenizer) -> Matcher:
@@ -100,6 +106,32 @@ class Either:
     def after(self, token: int) -> Matcher:
         chosen = self.first if self.first.allows([token])[0] else self.second
         return chosen.after(token)
+
+
+@dataclass(eq=False, repr=False)  # One of the choices may lead back here.
+class AnyOf:
+    """Allows what any of its choices allows. Each stays in play until a token rules it out."""
+
+    choices: list[Matcher]
+
+    @property
+    def complete(self) -> bool:
+        return any(choice.complete for choice in self.choices)
+
+    def allows(self, tokens: Sequence[int]) -> Mask:
+        return reduce(np.logical_or, [choice.allows(tokens) for choice in self.choices])
+
+    def restrict(self, logits: Logits, count: int) -> Logits:
+        return reduce(np.maximum, [choice.restrict(logits, count) for choice in self.choices])
+
+    def forced(self) -> int | None:
+        tokens = {choice.forced() for choice in self.choices}
+        return tokens.pop() if len(tokens) == 1 else None
+
+    def after(self, token: int) -> Matcher:
+        fitting = [choice for choice in self.choices if choice.allows([token])[0]] or self.choices[:1]
+        following = [choice.after(token) for choice in fitting]
+        return following[0] if len(following) == 1 else AnyOf(following)
 
 
 @dataclass

@@ -103,9 +103,7 @@ class RequestHandler:
         try:
             async for update in group.updates():
                 render = partial(_checked_events, update, group.replies[update.choice], writer)
-                if (
-                    update.finished or update.call_text
-                ):  # Validating a reply or parsing its calls may be slow.
+                if update.finished:  # Validating a reply may be slow.
                     events = await self._service.threads.run(render)
                 else:
                     events = render()

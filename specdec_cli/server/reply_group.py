@@ -10,6 +10,7 @@ from ..api.isolation import attempt
 from ..api.logprobs import Logprob
 from ..api.reply import Reply, joined_spans
 from ..base.errors import SpecdecError
+from ..text.calls.format import ToolCall
 
 
 class ReplyUpdate(NamedTuple):
@@ -18,7 +19,7 @@ class ReplyUpdate(NamedTuple):
     choice: int
     text: str
     thinking: str
-    call_text: str  # all the text of its tool calls so far, not only the new part
+    calls: list[ToolCall]  # all its calls so far, not only the new part
     logprobs: list[Logprob]
     finished: bool
 
@@ -62,7 +63,7 @@ class ReplyGroup:
         thinking = joined_spans(spans, thinking=True)
         logprobs = reply.logprobs[self._logprobs_sent[choice] :]
         self._logprobs_sent[choice] = len(reply.logprobs)
-        self._post(ReplyUpdate(choice, text, thinking, reply.call_text, logprobs, finished))
+        self._post(ReplyUpdate(choice, text, thinking, reply.tool_calls, logprobs, finished))
 
     def _post(self, event: ReplyUpdate | SpecdecError) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has ended.

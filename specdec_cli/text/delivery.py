@@ -27,6 +27,9 @@ def delivered(conversation: Conversation, render: Render) -> str:
     """Return a prompt that holds all of the conversation, except perhaps its past thoughts."""
     delivery = _Delivery(conversation, render)
     best = delivery.prove(())
+    if best.error:  # If one repair is enough, the others are not made.
+        proofs = (delivery.prove((repair,)) for repair in REPAIRS if repair(best.arranged) != best.arranged)
+        best = next((proof for proof in proofs if not proof.error), best)
     for repair in REPAIRS:
         if not (best.error or best.lost):
             break

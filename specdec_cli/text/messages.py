@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 lazy from pydantic_core import from_json
@@ -161,6 +161,15 @@ def _checked_part(part: object, name: str) -> dict[str, str]:
         if key != "text" and part.get(key):
             raise SpecdecError(f'{name} has a text part with "{key}" in it; only text works')
     return {"type": "text", "text": part["text"]}
+
+
+def safe_length(text: str, endings: Collection[str]) -> int:
+    """Return how much of the text comes before anything that could still grow into one of the endings."""
+    for index in range(max(len(text) - max(map(len, endings), default=0), 0), len(text)):
+        rest = text[index:]
+        if any(ending.startswith(rest) and ending != rest for ending in endings):
+            return index
+    return len(text)
 
 
 def split_at(text: str, separators: Iterable[str]) -> list[str]:

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 from ..base.errors import SpecdecError
 from ..llama.binding.tokenizer import Tokenizer
-from .calls import CallFormat
+from .calls.format import CallFormat
+from .calls.learning import learn_call_format
+from .calls.samples import Samples
 from .disguises import Disguises
-from .messages import CONTENT_KEYS, TAG, Message, checked_size, parts_of, split_at, text_of, thought_of
+from .messages import CONTENT_KEYS, TAG, Message, checked_size, parts_of, text_of, thought_of
+from .sandbox import OTHER_TEMPLATE
 from .sections import tokens_of
 from .template import ChatTemplate
 from .thinking import ReplyFormat, learn_format, marks_thoughts
@@ -73,11 +76,14 @@ class ChatEncoder:
             variables=disguises.put_on(variables),
         )
         in_thought = self._format.is_opened_by(rendered)
-        reply_start = self._format.way_to_answer(rendered)
+        # The header of an answer is left to the model if it may write a call in that place.
+        may_skip_header = bool(tools and call_format and call_format.replaces_header and not begun_answer)
+        lead = self._format.without_header if may_skip_header else self._format
+        reply_start = lead.way_to_answer(rendered)
         if begun_thought and (thought_allowed or begun_answer):
             rendered += ("" if in_thought else self._format.opening) + disguises.put_on(begun_thought)
             in_thought = True
-            reply_start = self._format.closing + self._format.gap
+            reply_start = lead.closing + lead.gap
         if thought_allowed and not begun_answer:
             reply_start = ""
         else:
@@ -120,9 +126,7 @@ class ChatEncoder:
 
     @cached_property
     def _call_format(self) -> CallFormat | None:
-        if self._format.restart or self._format.header:  # Such a model puts its calls in a channel.
-            return None
-        return self._template.call_format(self._cut_at_end, self._format.opening, self._format.closing)
+        return learn_call_format(Samples(self._template, self._format, self._tokenizer))
 
     def _call_format_for(self, messages: Sequence[Message], tools: Sequence[Tool]) -> CallFormat | None:
         """Return the format of calls if the request has tools or past calls, and otherwise None."""
@@ -130,16 +134,10 @@ class ChatEncoder:
             return None
         if self._call_format is None:
             raise SpecdecError(
-                "tools cannot be used: the chat template has no tool calls with JSON arguments, "
-                "as those of SmolLM3, Qwen3, Llama 3 and Mistral have"
+                "tools cannot be used: the chat template does not show how the model writes a call",
+                OTHER_TEMPLATE,
             )
         return self._call_format
-
-    def _cut_at_end(self, text: str) -> str:
-        """Return the text before the first token that ends a reply."""
-        specials = self._tokenizer.specials(text)
-        ends = [spelling for spelling, token in specials.items() if self._tokenizer.ends_reply(token)]
-        return split_at(text, ends)[0]
 
     def _disguised(self, message: Message, disguises: Disguises) -> Message:
         if message["role"] != "assistant":
@@ -163,7 +161,15 @@ class ChatEncoder:
         Others, such as those for HTML tags or runs of blanks, are simply how the model reads that text.
         """
         in_template = spelling in self._template.source or spelling in self._format.markers
-        return self._tokenizer.is_control(token) or (in_template and bool(TAG.fullmatch(spelling)))
+        if self._tokenizer.is_control(token) or (in_template and TAG.fullmatch(spelling)):
+            return True
+        # Some formats of calls have special tokens that do not look like tags.
+        return bool(
+            in_template
+            and spelling.strip()
+            and self._call_format
+            and spelling in self._call_format.fixed_text
+        )
 
 
 def _with_bos(tokenizer: Tokenizer, tokens: list[int]) -> list[int]:

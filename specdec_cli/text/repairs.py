@@ -16,6 +16,7 @@ class Conversation(NamedTuple):
     messages: Sequence[Message]
     tools: Sequence[Tool]
     thought_length: Callable[[str], int]  # gives the length of the thought that begins a past answer
+    describes_parameters: bool = False  # Each tool's description holds its schema by now.
 
 
 type Repair = Callable[[Conversation], Conversation]
@@ -70,15 +71,58 @@ def _text_a_turn_before_calls(conversation: Conversation) -> Conversation:
     return _text_before_calls(conversation, [{"role": "user", "content": ""}])
 
 
+def _one_call_a_turn(conversation: Conversation) -> Conversation:
+    """Give each of a message's calls a turn of its own, followed by its result."""
+    messages: list[Message] = []
+    waiting: list[Message] = []  # the turns of the calls whose results have not come yet
+    for message in conversation.messages:
+        calls = message.get("tool_calls", ())
+        if message["role"] != "tool":
+            messages += waiting
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
+        if calls:
+            waiting[0] = {**message, "tool_calls": calls[:1]}
+            continue
+        if waiting:
+            ids = [turn["tool_calls"][0]["id"] for turn in waiting]
+            answered = message.get("tool_call_id")
+            messages.append(waiting.pop(ids.index(answered) if answered in ids else 0))
+        messages.append(message)
+    return conversation._replace(messages=[*messages, *waiting])
+
+
 def _parameters_in_descriptions(conversation: Conversation) -> Conversation:
     """Repeat each tool's schema in its description, for templates that show only a part of the schema."""
+    if conversation.describes_parameters or not conversation.tools:
+        return conversation
     tools = []
     for tool in conversation.tools:
         function = tool["function"]
         schema = json.dumps(function["parameters"], ensure_ascii=False)
         description = f"{function['description']} Parameters: {schema}".lstrip()
         tools.append({**tool, "function": {**function, "description": description}})
-    return conversation._replace(tools=tools)
+    return conversation._replace(tools=tools, describes_parameters=True)
+
+
+def _plain_parameters(conversation: Conversation) -> Conversation:
+    """Leave each parameter one type and nothing more, for templates that break on the rest of JSON Schema."""
+    conversation = _parameters_in_descriptions(conversation)
+    tools = []
+    for tool in conversation.tools:
+        schema = tool["function"]["parameters"]
+        listed = schema.get("properties")
+        properties = (
+            {key: _plain_type(part) for key, part in listed.items()} if isinstance(listed, dict) else {}
+        )
+        plain = {"type": "object", "properties": properties, "required": schema.get("required", [])}
+        tools.append({**tool, "function": {**tool["function"], "parameters": plain}})
+    return conversation._replace(tools=tools) if tools else conversation
+
+
+def _plain_type(schema: Any) -> dict[str, str]:
+    given = schema.get("type") if isinstance(schema, dict) else None
+    names = [name for name in (given if isinstance(given, list) else [given]) if name and name != "null"]
+    return {"type": names[0] if names else "object", "description": ""}
 
 
 def _no_system_message(conversation: Conversation) -> Conversation:
@@ -117,7 +161,9 @@ REPAIRS: tuple[Repair, ...] = (
     _one_system_message,
     _alternating_turns,
     _no_system_message,
+    _one_call_a_turn,
     _text_before_calls,
     _text_a_turn_before_calls,
     _parameters_in_descriptions,
+    _plain_parameters,
 )

@@ -6,8 +6,8 @@ from enum import Enum, auto
 from itertools import groupby
 from typing import NamedTuple
 
-from .calls import CallFormat
-from .messages import TAG
+from .calls.format import CallStarts
+from .messages import TAG, safe_length
 from .thinking import ReplyFormat
 
 _LONGEST_HEADER = 100  # characters
@@ -38,7 +38,7 @@ class TextStream:
         reply_format: ReplyFormat,
         in_thought: bool = False,
         verbatim: bool = False,
-        calls: CallFormat | None = None,
+        calls: CallStarts | None = None,
         in_answer: bool = False,
     ) -> None:
         """Set `verbatim` for a constrained answer. Nothing is cut from it, not even control tokens."""
@@ -48,12 +48,12 @@ class TextStream:
         self._verbatim = verbatim
         self._stops = stops
         self._thought_stops = [stop for stop in stops if _names_end_of_thought(stop, reply_format.closing)]
-        self._trigger = calls.trigger if calls else ""
+        self._calls = calls or CallStarts()
         self._answer_ends = TAG.findall(reply_format.footer)[:1]  # the markers that may follow an answer
         if reply_format.restart:
             self._answer_ends.append(reply_format.closing)
-        if calls and calls.is_tagged and not verbatim:
-            self._answer_ends.append(self._trigger)
+        if self._calls.within and not verbatim:
+            self._answer_ends.append(self._calls.within)
         self._phase = _Phase.THINKING if in_thought else _Phase.BETWEEN
         if in_answer:
             self._phase = _Phase.ANSWERING
@@ -111,7 +111,7 @@ class TextStream:
         return self._take(len(self._held))
 
     def _is_watched_for(self, text: str) -> bool:
-        return any(text in watched for watched in (self._format.markers, self._trigger, *self._stops))
+        return any(text in watched for watched in (self._format.markers, *self._calls.at_start, *self._stops))
 
     def _advance(self) -> list[Span]:
         """Use up as much of the held text as belongs to the current phase."""
@@ -123,7 +123,7 @@ class TextStream:
         else:
             spans = self._release(self._stops, self._answer_ends)
         if self._calling:
-            self.call_text = self._trigger + self._held
+            self.call_text = self._held
             self._drop(len(self._held))
         return spans
 
@@ -134,7 +134,7 @@ class TextStream:
         for marker, phase in markers.items():
             if start.startswith(marker):
                 blanks = len(self._held) - len(start)
-                self._drop(blanks + len(marker))
+                self._drop(blanks if phase is _Phase.CALLING else blanks + len(marker))
                 self._phase = phase
                 self._seen_marker = True
                 return
@@ -151,13 +151,13 @@ class TextStream:
         only_blanks = not start and not self._seen_marker
         if any(stop in self._held for stop in self._stops if only_blanks or TAG.search(stop)):
             return {}  # A stop string comes before the marker that it overlaps.
-        if channel := self._channel_header(start):
+        if not self._may_begin_call(start) and (channel := self._channel_header(start)):
             return channel
         reply_format = self._format
         markers = {
             reply_format.restart: _Phase.BETWEEN,
             reply_format.header: _Phase.ANSWERING,
-            self._trigger: _Phase.CALLING,
+            **dict.fromkeys(self._calls.at_start, _Phase.CALLING),
         }
         if reply_format.restart or not self._seen_marker:
             markers[reply_format.opening] = _Phase.THINKING
@@ -167,6 +167,11 @@ class TextStream:
             already_cut = self._answer_ends[0] if self._answer_ends else ""
             markers[reply_format.footer.removeprefix(already_cut).strip()] = _Phase.BETWEEN
         return {marker.lstrip(): phase for marker, phase in markers.items() if marker}
+
+    def _may_begin_call(self, start: str) -> bool:
+        """Whether this may be the start of a call, even though it looks like a channel's header."""
+        start = start.removeprefix(self._format.restart).lstrip()
+        return any(call.startswith(start) or start.startswith(call) for call in self._calls.at_start)
 
     def _channel_header(self, start: str) -> dict[str, _Phase]:
         """Return the header that begins here and names a channel, if there is one, with its phase.
@@ -188,14 +193,20 @@ class TextStream:
         endings = [*stops, *ends]
         present = [ending for ending in endings if ending in held]
         if not present:
-            return self._take(_safe_length(held, endings))
-        first = min(present, key=held.index)
+            return self._take(safe_length(held, endings))
+        # The start of a call may begin as the end of an answer does, so it goes first and is waited for.
+        call_start = self._calls.within
+        first = min(present, key=lambda ending: (held.index(ending), ending not in (*stops, call_start)))
+        if first not in stops and call_start in ends and safe_length(held, [call_start]) <= held.index(first):
+            return self._take(safe_length(held, [call_start]))
         spans = self._take(held.index(first))
         if first in stops:
             self.stopped_by = first
+        elif first == call_start:
+            self._phase = _Phase.CALLING
         else:
             self._drop(len(first))
-            self._phase = _Phase.CALLING if first == self._trigger else _Phase.BETWEEN
+            self._phase = _Phase.BETWEEN
             self._seen_marker = True
         return spans
 
@@ -219,11 +230,3 @@ class TextStream:
 def _names_end_of_thought(stop: str, closing: str) -> bool:
     """Only such a stop string cuts a thought short. The others are meant for the answer."""
     return bool(closing) and (closing in stop or stop.strip() in TAG.findall(closing))
-
-
-def _safe_length(text: str, endings: Sequence[str]) -> int:
-    """Return how much of the text comes before anything that could grow into one of the endings."""
-    for index in range(len(text)):
-        if any(ending.startswith(text[index:]) for ending in endings):
-            return index
-    return len(text)

@@ -4,6 +4,7 @@ What a template can do is learnt by rendering probes: short conversations of mad
 """
 
 import hashlib
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
@@ -12,7 +13,7 @@ from typing import Any
 
 from ..base.errors import SpecdecError
 from . import probes
-from .calls import ID_PATTERN, CallFormat, format_from_description, format_from_samples
+from .calls.format import ID_PATTERN, CallFormat
 from .delivery import delivered
 from .messages import THOUGHT_KEYS, Message, parts_of, text_of
 from .probes import ASSISTANT_MESSAGE, OTHER, QUESTION, THOUGHT, USER_MESSAGE
@@ -67,12 +68,25 @@ class ChatTemplate:
             turns = conversation.messages
             if calls:
                 turns = [_with_calls(turn, calls) for turn in turns]
+                if conversation.tools and not self._tool_variable_name:
+                    turns = _with_offer(turns, conversation.tools, calls)
             turns = [self._adapted(turn) for turn in turns]
             return self._render(
                 turns, think, True, {**(variables or {}), **self._tool_variables(conversation.tools)}
             )
 
-        return delivered(Conversation(messages, tools, thought_length), render)
+        prompt = delivered(Conversation(messages, tools, thought_length), render)
+        if messages[-1]["role"] == "tool":
+            return self._with_new_turn(prompt)
+        return prompt
+
+    def _with_new_turn(self, prompt: str) -> str:
+        """After a text, calls and their results, Gemma 4's template ends the turn and begins no other."""
+        end_of_turn = self._after_question([USER_MESSAGE], generation_prompt=False)
+        if not (end_of_turn.strip() and prompt.endswith(end_of_turn)):
+            return prompt
+        start = self.sample_start()
+        return prompt + start.removeprefix(end_of_turn) if start.startswith(end_of_turn) else prompt
 
     def _accepted_effort(self, effort: str) -> dict[str, Any]:
         """Return the variables for this effort, or for the nearest one that the template takes."""
@@ -92,44 +106,25 @@ class ChatTemplate:
                 )
             shown.add(role)
 
-    def sample_start(self) -> str:
+    def sample_start(self, with_tool: bool = False) -> str:
         """Return what the template writes between a question and the new reply to it."""
-        return self._after_question([USER_MESSAGE], generation_prompt=True)
+        tools = self._tool_variables([probes.TOOL] if with_tool else [])
+        return self._after_question([USER_MESSAGE], generation_prompt=True, **tools)
 
     def sample_reply(self, with_thought: bool = False) -> str:
         """Return what the template writes after a question when the reply to it is already there."""
         reply = {**ASSISTANT_MESSAGE, _REASONING: THOUGHT} if with_thought else ASSISTANT_MESSAGE
         return self._after_question([USER_MESSAGE, reply], generation_prompt=False)
 
-    def call_format(
-        self, cut_at_end: Callable[[str], str], thought_opening: str, thought_closing: str
-    ) -> CallFormat | None:
-        """Return how the model writes tool calls, or None if it writes none with JSON arguments.
+    def sample_calls(self, arguments: Sequence[Mapping[str, Any]], text: str = "") -> str:
+        """Return what the template writes after a question for a reply that has a call with each of these."""
+        messages = [USER_MESSAGE, {**probes.message_with_calls(arguments), "content": text}]
+        return self._after_question(messages, generation_prompt=False, **self._tool_variables([probes.TOOL]))
 
-        `cut_at_end` cuts a text at the first token that ends a reply.
-        """
+    def sample_offer(self) -> str:
+        """Return a prompt that offers a tool, or an empty text if the template has no place for one."""
         tools = self._tool_variables([probes.TOOL])
-        if not tools:
-            return None
-        prompt = self._probe([self._adapted(USER_MESSAGE)], **tools)
-        start = prompt.partition(QUESTION)[2].rstrip().removesuffix(thought_opening.lstrip()).rstrip()
-
-        def written_calls(count: int) -> str | None:
-            """Return the part of a reply that the model writes, or None if its start cannot be told."""
-            messages = [USER_MESSAGE, probes.message_with_calls(count)]
-            text = self._after_question(messages, generation_prompt=False, **tools)
-            if thought_closing and thought_closing in text:  # The template wrote an empty thought.
-                return text.partition(thought_closing)[2]
-            if text.startswith(start) or probes.TOOL_NAME not in text:
-                return text.removeprefix(start)
-            return None
-
-        one_call = written_calls(1)
-        if one_call is None:
-            return None
-        if probes.TOOL_NAME not in one_call:
-            return format_from_description(prompt)
-        return format_from_samples(one_call, written_calls(2) or "", cut_at_end)
+        return self._probe([self._adapted(USER_MESSAGE)], **tools) if tools else ""
 
     def _tool_variables(self, tools: Sequence[Tool]) -> dict[str, Any]:
         """Return the variables that offer these tools to the template."""
@@ -186,7 +181,7 @@ class ChatTemplate:
         return bool(self._probe([USER_MESSAGE, with_thought, USER_MESSAGE]))
 
     def _shows_role(self, role: str) -> bool:
-        reply = probes.message_with_calls(1) if role == "tool" else ASSISTANT_MESSAGE
+        reply = probes.message_with_calls([probes.ARGUMENTS]) if role == "tool" else ASSISTANT_MESSAGE
         message = {"role": role, "content": OTHER, "tool_call_id": probes.CALL_ID}
         rendered = self._probe([self._adapted(turn) for turn in (USER_MESSAGE, reply, message)])
         return OTHER in rendered and QUESTION in rendered
@@ -230,6 +225,17 @@ def _with_calls(message: Message, call_format: CallFormat) -> Message:
     elif message["role"] == "tool" and call_format.has_ids:
         adapted["tool_call_id"] = _short_id(str(message.get("tool_call_id", "")))
     return adapted
+
+
+def _with_offer(messages: Sequence[Message], tools: Sequence[Tool], call_format: CallFormat) -> list[Message]:
+    """Describe the tools in the system message, for a template that writes calls but never offers a tool."""
+    example = call_format.written([{"function": {"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}}])
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    offer = f"You can call these tools:\n{listed}\n\nWrite a call like this:\n{example}"
+    first, *rest = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": offer}, *messages]
+    return [{**first, "content": f"{text_of(first)}\n\n{offer}"}, *rest]
 
 
 def _short_id(call_id: str) -> str:

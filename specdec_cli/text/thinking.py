@@ -44,6 +44,11 @@ class ReplyFormat:
         """All the markers in one text, in which to look for a token's spelling."""
         return " ".join((self.opening, self.closing, self.restart, self.header, self.footer))
 
+    @property
+    def without_header(self) -> ReplyFormat:
+        """The format up to the point where the model chooses between an answer and calls."""
+        return replace(self, header="", gap=self.gap.rpartition(self.header)[0] if self.header else self.gap)
+
     def is_opened_by(self, prompt: str) -> bool:
         return bool(self.opening) and prompt.rstrip().endswith(self.opening.lstrip())
 
@@ -116,6 +121,10 @@ def _from_thought(start: str, reply: str) -> ReplyFormat | None:
     gap = between.partition(closing)[2]
     restart = _restart_in(gap.strip(), start)
     header = gap.strip().removeprefix(restart)
+    if restart and before_thought == start:
+        # The prompt has opened the thought, so this is no new message but a name, as in <open>think<sep>.
+        before_name = TAG.findall(start.removesuffix(restart))[-1:]
+        return ReplyFormat("".join(before_name) + restart, closing + restart, "", header, gap=header)
     return ReplyFormat(_opening(start, before_thought, closing), closing, restart, header, gap=gap)
 
 

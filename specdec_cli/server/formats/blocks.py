@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from ...api.logprobs import Logprob
 from ...api.reply import Reply
-from ...text.calls import ToolCall
+from ...text.calls.format import ToolCall
 from ..errors import as_json
 from ..reply_group import ReplyUpdate
 from .endpoint import Json
@@ -39,7 +39,7 @@ class BlocksWriter(ABC):
 
     def whole(self) -> Json:
         reply = self._reply
-        self._events_of(ReplyUpdate(0, reply.text, reply.thinking, reply.call_text, reply.logprobs, True))
+        self._events_of(ReplyUpdate(0, reply.text, reply.thinking, reply.tool_calls, reply.logprobs, True))
         return self._finished_body()
 
     def update_events(self, update: ReplyUpdate) -> bytes:
@@ -71,7 +71,7 @@ class BlocksWriter(ABC):
     def _events_of(self, update: ReplyUpdate) -> list[Json]:
         events = self._add_text(Kind.THOUGHT, update.thinking, [])
         events += self._add_text(Kind.TEXT, update.text, update.logprobs)
-        events += self._add_calls(self._reply.parse_calls(update.call_text))
+        events += self._add_calls(update.calls)
         if update.finished:
             if not self._blocks:  # Clients expect at least one.
                 events += self._open(Kind.TEXT)

@@ -47,9 +47,8 @@ class ChatWriter(ChoicesWriter):
     def _call_deltas(self, update: ReplyUpdate) -> list[Json]:
         """The first delta of a tool call has its id and name. Later ones only add to its arguments."""
         sent = self._arguments_sent[update.choice]
-        calls = self._replies[update.choice].parse_calls(update.call_text)
         deltas: list[Json] = []
-        for index, call in enumerate(calls):
+        for index, call in enumerate(update.calls):
             if index not in sent:
                 function = {"name": call.name, "arguments": call.arguments}
                 deltas.append({"index": index, "id": call.id, "type": "function", "function": function})
