@@ -1,21 +1,16 @@
-"""The grammar of a model's calls: its fixed text, with the arguments in any order and each at most once."""
+"""The grammar of a model's calls: the fixed text around them, and each tool's arguments."""
 
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
 
 from ..llama.binding.tokenizer import Tokenizer
-from ..text.calls.format import BLANKS, CallFormat, Nesting, Spelling
-from ..text.calls.variants import Json, Variants, item_schema, listed_keys, member_schema
-from ..text.probes import KEY
+from ..text.calls.format import CallFormat
+from ..text.calls.variants import Json, Variants
+from .argument_grammar import ArgumentGrammar, Endings
+from .call_exits import Exits
 from .keywords import RULES
-from .lark import Rules, one_of, quoted
-from .raw_strings import string_conditions
+from .lark import Rules, one_of
 from .standalone import Cutter
 
-_MOST_TRACKED_KEYS = 64  # llguidance gives a rule one parameter of 64 bits, and each key takes one.
-_JSON_KEY = r'/[^"\\\x00-\x1f]*/'
-_PYTHON_WORDS = {"boolean": (True, False), "null": (None,)}
 # JSON arguments under any other keyword are held to the schema as a whole, and so come in its order.
 _PLAIN_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 
@@ -25,209 +20,28 @@ def call_grammar(
 ) -> str:
     """Return the grammar in Lark. `begun` is the start of the opening that the model has written by then."""
     rules = Rules(call_format.fixed_text, tokenizer)
-    arguments = {name: rules.new_name() for name in schemas}
-
-    def exits(start: str) -> dict[str, str]:
-        return {
-            text: arguments[name] if name else "" for text, name in call_format.exits(start, schemas).items()
-        }
-
     notation = call_format.notation
-    endings = _Endings(_exit_rule(rules, exits(notation.empty)), _exit_rule(rules, exits(notation.last)))
+    arguments = {name: rules.new_name() for name in schemas}
+    exits = Exits(rules, call_format, arguments)
+    endings = Endings(exits.after(notation.empty), exits.after(notation.last))
+    after_whole_json = exits.after("")
     cutter = Cutter()
     for name, document in schemas.items():
-        tool = _ToolGrammar(rules, call_format, document, cutter, exits(notation.last))
+        tool = ArgumentGrammar(rules, notation, document, cutter, exits)
         if notation.is_json and (cutter.is_spent or not _is_plain(document.root)):
-            choices = [f"{tool.as_json(document.root)} {_exit_rule(rules, exits(''))}"]
+            choices = [f"{tool.as_json(document.root)} {after_whole_json}"]
         else:
             choices = [tool.members(variant, endings) for variant in document.of(document.root)]
         rules.define(arguments[name], choices)
     calls = []
     for heading in call_format.headings:
-        for name in schemas:
-            if heading.opening.startswith(begun):
-                calls.append(f"{rules.fixed(heading.naming(name).removeprefix(begun))} {arguments[name]}")
+        if heading.opening.startswith(begun):
+            calls += [
+                f"{rules.fixed(heading.naming(name).removeprefix(begun))} {arguments[name]}"
+                for name in schemas
+            ]
     return rules.source(one_of(calls))
-
-
-class _Endings(NamedTuple):
-    """What follows an object that has no members, and one that has some."""
-
-    without_any: str
-    after_last: str
-
-
-def _exit_rule(rules: Rules, exits: Mapping[str, str]) -> str:
-    return rules.named(one_of(f"{rules.fixed(text)} {following}" for text, following in exits.items()))
 
 
 def _is_plain(schema: Json) -> bool:
     return bool(schema.get("properties")) and schema.keys() & RULES <= _PLAIN_KEYWORDS
-
-
-class _ToolGrammar:
-    """Writes the rules for the arguments of one tool. `text/calls/reader.py` reads what they allow."""
-
-    def __init__(
-        self,
-        rules: Rules,
-        call_format: CallFormat,
-        document: Variants,
-        cutter: Cutter,
-        exits: Mapping[str, str],
-    ) -> None:
-        """`exits` has each text that can follow the last argument, with the rule that comes after it."""
-        self._rules = rules
-        self._notation = call_format.notation
-        self._document = document
-        self._cutter = cutter
-        self._exits = exits
-        self._repeats_keys = any(KEY in spelling.after for spelling in self._notation.spellings)
-        self._values: dict[tuple[int, str], str] = {}
-
-    def as_json(self, schema: Json) -> str:
-        notation = self._notation
-        style = self._document.root["x-guidance"]
-        if notation.is_json:
-            style = style | {
-                "item_separator": notation.next.strip('"'),
-                "key_separator": notation.assign.strip('"'),
-            }
-        return self._rules.named(f"%json {json.dumps(schema | {'x-guidance': style})}")
-
-    def members(self, variant: Json, endings: _Endings) -> str:
-        """Return the rule for an object. The parameter of its rules has a bit for each key that has come."""
-        rules = self._rules
-        notation = self._notation
-        schemas = {key: member_schema(variant, key) for key in listed_keys(variant)}
-        schemas = {key: schema for key, schema in schemas.items() if self._document.of(schema)}
-        unlisted = member_schema(variant, None)
-        is_open = bool(self._document.of(unlisted))
-        if not (schemas or is_open):
-            return endings.without_any
-        required = min(len(schemas.keys() & set(variant.get("required", ()))), _MOST_TRACKED_KEYS)
-        if_complete = f"%if is_ones([0:{required}])" if required else ""
-        has_limit = not is_open and len(schemas) <= _MOST_TRACKED_KEYS
-        if_any_left = f"%if not(is_ones([0:{len(schemas)}]))" if has_limit else ""
-
-        member = rules.new_name()
-        more = rules.new_name()
-        # For each key, this is the rule for all that follows it, and the condition under which it may come.
-        steps = {}
-        names = {key: rules.new_name() for key in schemas}
-        for bit, (key, name) in enumerate(names.items()):
-            is_tracked = bit < _MOST_TRACKED_KEYS
-            steps[key] = f"{name}::set_bit({bit}) %if bit_clear({bit})" if is_tracked else f"{name}::_"
-        for key, name in names.items():
-            value = self._value(schemas[key], key, looks_ahead=not is_open)
-            choices = [f"{value} {more}::_"] if value else []
-            if not is_open:
-                choices += self._quoted_strings(schemas[key], steps, if_complete)
-            rules.define(f"{name}::_", choices)
-        choices = [f"{self._key(key)} {step}" for key, step in steps.items()]
-        if is_open:
-            choices.append(f"{self._unlisted_key(list(schemas))} {self._value(unlisted, KEY)} {more}::_")
-        rules.define(f"{member}::_", choices)
-        next_member = f"{rules.fixed(notation.next)} {member}::_ {if_any_left}"
-        rules.define(f"{more}::_", [next_member, f"{endings.after_last} {if_complete}"])
-        some = f"{rules.fixed(notation.first)} {member}::0x0"
-        return rules.named(some if required else f"{some} | {endings.without_any}")
-
-    def _key(self, key: str) -> str:
-        text = quoted(key)[1:-1] if self._notation.is_json else key
-        return f"{quoted(text)} {self._rules.fixed(self._notation.assign)}"
-
-    def _unlisted_key(self, listed: Sequence[str]) -> str:
-        pattern = _JSON_KEY if self._notation.is_json else f"/{BLANKS[KEY]}/"
-        if listed:
-            pattern += f" & ~{one_of(map(quoted, listed))}"
-        return f"{self._rules.named(pattern, is_terminal=True)} {self._rules.fixed(self._notation.assign)}"
-
-    def _quoted_strings(self, schema: Any, steps: Mapping[str, str], if_complete: str) -> list[str]:
-        """Return the rules for a string that a quote ends only if another key or the call's end follows."""
-        rules = self._rules
-        notation = self._notation
-        choices = []
-        for spelling in notation.spellings:
-            for variant in self._document.of(schema):
-                if not (spelling.is_quoted and variant["type"] == "string" and "enum" not in variant):
-                    continue
-                followers = {notation.next + key + notation.assign: step for key, step in steps.items()}
-                followers |= {text: f"{following} {if_complete}" for text, following in self._exits.items()}
-                conditions = string_conditions(variant)
-                ends = [
-                    f"{rules.text_until(spelling.after + text, conditions)} {rest}"
-                    for text, rest in followers.items()
-                ]
-                name = rules.named("\n  | ".join(ends), "::_")
-                choices.append(f"{rules.fixed(spelling.before)} {name}::_")
-        return choices
-
-    def _value(self, schema: Any, key: str, looks_ahead: bool = False) -> str:
-        """Return the rule for a value with its spelling. With `looks_ahead`, quoted strings are left out."""
-        variants = self._document.of(schema)
-        identity = (id(variants), key if self._repeats_keys else "")
-        if self._notation.nesting:  # A schema may hold itself, so the rule gets its name before its body.
-            if identity in self._values:
-                return self._values[identity]
-            self._values[identity] = self._rules.new_name()
-        choices = []
-        for spelling in self._notation.spellings:
-            spelt = [variant for variant in variants if variant["type"] in spelling.types]
-            spelling = spelling._replace(after=spelling.after.replace(KEY, key))
-            if spelling.is_raw:
-                bodies = self._raw_strings(spelt, spelling, looks_ahead)
-            else:
-                bodies = self._other_values(spelt, spelling, schema if spelt == variants else None)
-            if bodies:
-                choices.append(f"{self._rules.fixed(spelling.before)} {one_of(bodies)}")
-        if self._notation.nesting:
-            self._rules.define(self._values[identity], choices)
-            return self._values[identity]
-        return self._rules.named(one_of(choices)) if choices else ""
-
-    def _raw_strings(self, variants: list[Json], spelling: Spelling, looks_ahead: bool) -> list[str]:
-        bodies = []
-        for variant in variants:
-            if "enum" in variant:
-                bodies += [f"{quoted(text)} {self._rules.fixed(spelling.after)}" for text in variant["enum"]]
-            elif not (looks_ahead and spelling.is_quoted):
-                bodies.append(self._rules.text_until(spelling.after, string_conditions(variant)))
-        return bodies
-
-    def _other_values(self, variants: list[Json], spelling: Spelling, whole: Any) -> list[str]:
-        """`whole` is the schema that the variants come from, if they are all that it has."""
-        nesting = self._notation.nesting
-        after = self._rules.fixed(spelling.after)
-        bodies = []
-        in_json = []
-        for variant in variants:
-            if nesting and variant["type"] == "object":
-                ending = self._rules.fixed(nesting.object_closing + spelling.after)
-                members = self.members(variant, _Endings(ending, ending))
-                bodies.append(f"{self._rules.fixed(nesting.object_opening)} {members}")
-            elif nesting and variant["type"] == "array":
-                bodies.append(self._array(variant, nesting, spelling.after))
-            else:
-                in_json.append(variant)
-            if self._notation.has_python_words:
-                words = _PYTHON_WORDS.get(variant["type"], ())
-                bodies += [f'"{word}" {after}' for word in words if word in variant.get("enum", words)]
-        if in_json:
-            schema = whole if whole is not None and in_json == variants else {"anyOf": in_json}
-            bodies.append(f"{self.as_json(self._cutter.standalone(schema, self._document.root))} {after}")
-        return bodies
-
-    def _array(self, variant: Json, nesting: Nesting, after: str) -> str:
-        rules = self._rules
-        opening = rules.fixed(nesting.array_opening)
-        ending = rules.fixed(nesting.array_closing + after)
-        items = item_schema(variant)
-        if variant.get("maxItems") == 0 or not self._document.of(items):
-            return f"{opening} {ending}"
-        item = f"{rules.fixed(self._notation.item_start)} {self._value(items, nesting.item_key)}"
-        least = int(variant.get("minItems", 0))
-        most_further = int(variant["maxItems"]) - 1 if "maxItems" in variant else ""
-        if most_further != 0:
-            item += f" ({rules.fixed(nesting.array_separator)} {item}){{{max(least - 1, 0)},{most_further}}}"
-        return f"{opening} ({item}){'' if least else '?'} {ending}"
