@@ -14,7 +14,7 @@ class Rules:
     """The rules of one grammar. Each method returns an expression for use in further rules."""
 
     def __init__(self, format_text: str, tokenizer: Tokenizer) -> None:
-        """Special tokens in `format_text` are matched by their ids, or llguidance may force them in pieces."""
+        """The format's special tokens are matched by their ids, or llguidance may force them in pieces."""
         self._symbols = {word: f"/{pattern}/" for word, pattern in BLANKS.items()}
         self._beyond_regexes = list(BLANKS)
         for spelling, token in tokenizer.specials(format_text).items():

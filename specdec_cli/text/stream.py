@@ -178,12 +178,14 @@ class TextStream:
 
         Models vary these headers, so every channel but that of the thoughts counts as the answer.
         """
-        if not self._format.channel_marks or len(start) > _LONGEST_HEADER:
+        if not self._format.channel_marks:
             return {}
         before_name, after_name = self._format.channel_marks
         if not start.startswith((before_name, *TAG.findall(self._format.restart)[:1])):
             return {}
         header = start.partition(after_name)[0] + after_name
+        if len(header) > _LONGEST_HEADER:
+            return {}
         thought_channel = self._format.opening.lstrip()[len(before_name) : -len(after_name)]
         return {header: _Phase.THINKING if thought_channel in header else _Phase.ANSWERING}
 

@@ -30,7 +30,7 @@ class Samples:
         return self._opening(before_name) + name + rest
 
     def headers_before_calls(self) -> tuple[str, ...]:
-        """Return the header of a text that comes before calls, if it is not that of an answer or a thought."""
+        """Return the header of a text before calls, if it is not that of an answer or a thought."""
         reply_format = self._reply_format
         before_text, text, _ = self.template.sample_calls([ARGUMENTS], ANSWER).partition(ANSWER)
         header = before_text.removeprefix(self.template.sample_start(with_tool=True))
