@@ -118,6 +118,21 @@ def test_a_tool_loop_through_messages(caller, streamed):
     wait_for(lambda: "the built-in tool web_search_20250305" in caller.log)
 
 
+def test_anthropics_tool_runner_falls_back_from_threads_to_whole_conversations(caller):
+    @anthropic.beta_tool
+    def clock() -> str:
+        """Tell the time."""
+        return "It is noon. " * 30
+
+    choice = {"type": "auto", "disable_parallel_tool_use": True}
+    options = {"model": "any", "messages": GO, "max_tokens": 200, "tool_choice": choice, "max_iterations": 2}
+    first, second = (
+        turn.usage for turn in caller.anthropic.beta.messages.tool_runner(tools=[clock], **options)
+    )
+    prompts = [usage.input_tokens + usage.cache_read_input_tokens for usage in (first, second)]
+    assert prompts[1] > prompts[0] + first.output_tokens + 360
+
+
 @BOTH_WAYS
 @pytest.mark.parametrize("last", [[], [{"role": "assistant", "content": "It is"}]], ids=["new", "continued"])
 def test_the_same_request_gives_the_same_tokens_on_all_three_routes(babbler, streamed, last):

@@ -223,6 +223,15 @@ def test_a_template_that_writes_no_calls_may_be_known_by_its_offer(tokenizers):
     assert model.read([text.encode()])[2] == [("clock_writer", AWKWARD)]
 
 
+@pytest.mark.parametrize("tag", ["<|tool_call|>", "<tool_call>"])
+def test_a_format_may_have_two_openings(tokenizers, tag):
+    model = Model(tokenizers["plain"], template(None, offer="Write <|tool_call|> followed by a JSON list."))
+    text = f'OK{tag}[{{"name": "clock", "arguments": {{}}}}]'
+    assert model.may_write(text) and not model.may_write(text.replace("clock", "other"))
+    for pieces in every_split(text):
+        assert model.read(pieces) == ("", "OK", [("clock", {})])
+
+
 def test_a_schema_that_breaks_a_template_reaches_the_model_as_text(tokenizers):
     types = "{% for t in tools or [] %}{% for p in t.function.parameters.properties.values() %}"
     source = types + "{{ p.type.upper() }}{% endfor %}{% endfor %}" + TEMPLATES["tagged"]

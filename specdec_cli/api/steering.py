@@ -72,7 +72,7 @@ def _answer_or_calls(
     elif not request.must_call:
         if reply_format.restart:  # After a message of text, the model may begin another.
             next_message = Marker(reply_format.closing + reply_format.restart, tokenizer)
-            text: Matcher = UntilTrigger(next_message, anywhere=True, then=choices)
+            text: Matcher = UntilTrigger({next_message: choices}, anywhere=True)
         else:
             text = calling.after_text
         if prompt.in_answer:

@@ -50,8 +50,8 @@ class Calling:
     @cached_property
     def after_text(self) -> Matcher:
         """The answer is free until a call begins."""
-        trigger = self.form.trigger
-        return UntilTrigger(Marker(trigger, self.tokenizer), self.form.is_tagged, self._matcher(trigger))
+        triggers = {Marker(text, self.tokenizer): self._matcher(text) for text in self.form.triggers}
+        return UntilTrigger(triggers, anywhere=self.form.is_tagged)
 
     def _matcher(self, begun: str) -> Matcher:
         return self.vocabulary.matcher(call_grammar(self.form, self.schemas, self.tokenizer, begun))

@@ -62,7 +62,10 @@ class ApiError(Exception):
         )
         # This shape has no code, so clients know by these words that they must shorten the conversation.
         prefix = "prompt is too long: " if self.code == "context_length_exceeded" else ""
-        return {"type": "error", "error": {"type": kind, "message": f"{prefix}{self}"}}
+        error: dict[str, Any] = {"type": kind, "message": f"{prefix}{self}"}
+        if self.param == "thread":  # On this code, Anthropic's client sends whole conversations from then on.
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
 
     async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry_of(scope).fail(self.status, self.cause)

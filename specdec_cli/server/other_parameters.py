@@ -26,6 +26,10 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "web_search_options": (),
     "background": (False,),
     "conversation": (),
+    "moderation": (),
+    # Anthropic's
+    "thread": (),
+    "compaction": (),
     # llama-server's
     "ignore_eos": (False,),
     "mirostat": (0,),

@@ -52,8 +52,8 @@ class TextStream:
         self._answer_ends = TAG.findall(reply_format.footer)[:1]  # the markers that may follow an answer
         if reply_format.restart:
             self._answer_ends.append(reply_format.closing)
-        if self._calls.within and not verbatim:
-            self._answer_ends.append(self._calls.within)
+        if not verbatim:
+            self._answer_ends += self._calls.within
         self._phase = _Phase.THINKING if in_thought else _Phase.BETWEEN
         if in_answer:
             self._phase = _Phase.ANSWERING
@@ -197,14 +197,15 @@ class TextStream:
         if not present:
             return self._take(safe_length(held, endings))
         # The start of a call may begin as the end of an answer does, so it goes first and is waited for.
-        call_start = self._calls.within
-        first = min(present, key=lambda ending: (held.index(ending), ending not in (*stops, call_start)))
-        if first not in stops and call_start in ends and safe_length(held, [call_start]) <= held.index(first):
-            return self._take(safe_length(held, [call_start]))
+        call_starts = [start for start in self._calls.within if start in ends]
+        first = min(present, key=lambda ending: (held.index(ending), ending not in (*stops, *call_starts)))
+        before_call = safe_length(held, call_starts)
+        if first not in (*stops, *call_starts) and before_call <= held.index(first):
+            return self._take(before_call)
         spans = self._take(held.index(first))
         if first in stops:
             self.stopped_by = first
-        elif first == call_start:
+        elif first in call_starts:
             self._phase = _Phase.CALLING
         else:
             self._drop(len(first))

@@ -71,7 +71,7 @@ def translated_order(
     try:
         order = chat_order(others | chat, defaults)
     except ApiError as error:
-        if error.param not in names or error.param in others:
+        if error.param is None or error.param not in names or error.param in others:
             raise
         name = names[error.param]
         raise ApiError(

@@ -14,7 +14,7 @@ _LFM2 = CallFormat(
     middle="(",
     between="), ",
     closing=")]<|tool_call_end|>",
-    trigger="<|tool_call_start|>",
+    triggers=("<|tool_call_start|>",),
     notation=Notation(first="", assign="=", next=", ", last="", empty="", has_python_words=True),
     in_content=True,
 )
@@ -23,7 +23,8 @@ _GRANITE_3 = CallFormat(
     middle='", "arguments": ',
     between='}, {"name": "',
     closing="}]",
-    trigger="<|tool_call|>",
+    triggers=("<|tool_call|>", "<tool_call>"),
+    other_headings=(Heading('<tool_call>[{"name": "', '", "arguments": '),),  # The small models write this.
     in_content=True,
 )
 # These templates write no past calls. Each is known by the words with which it offers tools.
@@ -43,7 +44,7 @@ def format_from_offer(prompt: str) -> CallFormat | None:
     middle = f'", "{instruction["arguments_key"]}": '
     closing = "}" + instruction["close_tag"]
     trigger = instruction["open_tag"].strip()
-    return CallFormat(opening, middle, f"{closing}\n{opening}", closing, trigger, in_content=True)
+    return CallFormat(opening, middle, f"{closing}\n{opening}", closing, (trigger,), in_content=True)
 
 
 def with_known_habits(call_format: CallFormat) -> CallFormat:

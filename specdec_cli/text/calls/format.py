@@ -102,7 +102,7 @@ class CallStarts(NamedTuple):
     """The texts by which one can tell that the calls have begun."""
 
     at_start: tuple[str, ...] = ()  # They count only where an answer could begin.
-    within: str = ""  # It counts anywhere in an answer.
+    within: tuple[str, ...] = ()  # They count anywhere in an answer.
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class CallFormat:
     middle: str
     between: str | None  # None if the model makes one call at a time
     closing: str
-    trigger: str  # the start of `opening` that shows a call to have begun
+    triggers: tuple[str, ...]  # the start of an opening that shows a call to have begun
     notation: Notation = JSON
     in_content: bool = False  # The template writes no past calls, so they are given to it as text.
     replaces_header: bool = False  # Calls are no part of an answer, and stand where its header would.
@@ -149,9 +149,9 @@ class CallFormat:
 
     def starts(self, names: Iterable[str], has_messages: bool) -> CallStarts:
         """`has_messages` says that a reply may be several messages, of which a call is one."""
-        within = self.trigger if self.is_tagged and not has_messages else ""
+        within = self.triggers if self.is_tagged and not has_messages else ()
         if not self.replaces_header:
-            return CallStarts((self.trigger,), within)
+            return CallStarts(self.triggers, within)
         # Such a call may begin as a header does, and differ only in the name.
         texts = [until_blank(heading.naming(name)).lstrip() for name in names for heading in self.headings]
         return CallStarts(tuple(dict.fromkeys(texts)), within)

@@ -170,7 +170,7 @@ def _with_frame(samples: Samples, layout: _Layout) -> CallFormat:
         middle=_with_index(layout.middle),
         between=_between(samples, layout),
         closing=_with_index(samples.cut_at_end(layout.rest).rstrip()),
-        trigger=_trigger(samples, until_blank(opening)),
+        triggers=(_trigger(samples, until_blank(opening)),),
         notation=layout.notation,
         replaces_header=samples.replaces_header,
         other_headers=samples.headers_before_calls(),

@@ -131,7 +131,7 @@ def messages_order(values: Json, defaults: Request) -> Order:
     body = validated(Body, values)
     output_format = body.output_config.format or body.output_format
     choice = body.tool_choice
-    chat = {
+    chat: Json = {
         "messages": _messages(body),
         "stop": body.stop_sequences,
         "tools": [_tool(tool) for tool in body.tools if isinstance(tool, ClientTool)],

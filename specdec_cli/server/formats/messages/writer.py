@@ -37,7 +37,12 @@ class MessageWriter(BlocksWriter):
         if self._has_started:
             return events
         self._has_started = True
-        unfinished = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(0)}
+        unfinished: Json = {
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(0),
+        }
         return self._encoded([{"type": "message_start", "message": self._identity | unfinished}]) + events
 
     def closing_events(self) -> bytes:

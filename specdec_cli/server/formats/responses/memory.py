@@ -44,7 +44,7 @@ class Memory:
                 f"the items that this request refers to are over the limit of {MOST_BODY_BYTES >> 20} MiB"
             )
             raise ApiError(400, message, "input", "context_length_exceeded")
-        items = []
+        items: list[Any] = []
         for source in sources:
             items += json.loads(source) if isinstance(source, bytes) else [source]
         return values | {"input": items}
