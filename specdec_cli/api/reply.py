@@ -296,6 +296,8 @@ class Reply:
 
     def _violation(self) -> str | None:
         if self._calling and self._stream.call_text:
+            if not self.tool_calls:
+                return "of any tool: the model began a call that cannot be read"
             for call in self.tool_calls:
                 violation = self._calling.violations[call.name](call.arguments)
                 if violation:

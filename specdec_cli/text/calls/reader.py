@@ -10,12 +10,13 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from ..probes import KEY
+from ..probes import KEY, TOOL_NAME
 from .cursor import Cursor, Steps
 from .format import CallFormat, Heading, Nesting, as_pattern, until_blank
 from .variants import Json, Variants, item_schema, listed_keys, member_schema, type_of
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_IN_A_NAME = r"\w.:-"
 _LONGEST_WORD = len("false")
 _EMPTY_VALUES = {"null": "null", "array": "[]", "object": "{}"}
 
@@ -58,16 +59,16 @@ class CallReader:
             yield from self._read_name([Heading(call_format.between, call_format.middle)])
 
     def _read_name(self, headings: Iterable[Heading]) -> Steps[None]:
-        names = []
         patterns = []
-        for heading in headings:
+        for number, (opening, middle) in enumerate(headings, 1):
             # With nothing after it, a name is whole only once the next character is no part of one.
-            boundary = "" if heading.middle else r"(?=[^\w.:-])"
-            for name in self._schemas:
-                names.append(name)
-                patterns.append(f"({as_pattern(heading.naming(name))}){boundary}")
-        found = yield from self._cursor.match(re.compile("|".join(patterns)))
-        self.names.append(names[(found.lastindex or 1) - 1])
+            after_name = as_pattern(middle).replace(TOOL_NAME, f"(?P=name{number})") or f"(?=[^{_IN_A_NAME}])"
+            patterns.append(f"{as_pattern(opening)}(?P<name{number}>[{_IN_A_NAME}]+?){after_name}")
+        found = yield from self._cursor.match(re.compile("|".join(patterns), re.ASCII))
+        name = next(filter(None, found.groups()))
+        while name not in self._schemas:  # Nothing more can be read.
+            yield
+        self.names.append(name)
         self.arguments.append("")
 
     def _read_listed_arguments(self) -> Steps[None]:
