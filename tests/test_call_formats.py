@@ -9,7 +9,7 @@ import pytest
 from serving import GO
 from tool_templates import CHANNELS, CLOCK, LISTING_TEMPLATES, TAGS, TEMPLATES, template
 
-from specdec_cli import open_session
+from specdec_cli import SpecdecError, open_session
 from specdec_cli.api.request import Request
 from specdec_cli.api.steering import steer
 from specdec_cli.constraints.compiler import ConstraintCompiler
@@ -169,6 +169,12 @@ def test_unusual_schemas(tokenizers, kind, parameters, arguments):
     text = model.as_the_template_writes(("f", arguments))
     assert model.may_write(text)
     assert model.read([text.encode()]) == ("", "", [("f", arguments)])
+
+
+def test_tools_that_need_too_many_rules_are_refused(tokenizers, monkeypatch):
+    monkeypatch.setattr("specdec_cli.constraints.lark.MOST_RULES", 10)
+    with pytest.raises(SpecdecError, match="limit of 10 rules"):
+        Model(tokenizers["control"], ALL["tags"]).may_write("")
 
 
 def test_pythons_spellings_are_read_as_json(tokenizers):

@@ -72,9 +72,9 @@ class ArgumentGrammar:
             is_tracked = bit < _MOST_TRACKED_KEYS
             steps[key] = f"{name}::set_bit({bit}) %if bit_clear({bit})" if is_tracked else f"{name}::_"
         for key, name in names.items():
-            value = self._value(schemas[key], key, looks_ahead=not is_open)
+            value = self._value(schemas[key], key, looks_ahead=has_limit)
             choices = [f"{value} {more}::_"] if value else []
-            if not is_open:
+            if has_limit:
                 choices += self._quoted_strings(schemas[key], steps, if_complete)
             rules.define(f"{name}::_", choices)
         choices = [f"{self._key(key)} {step}" for key, step in steps.items()]

@@ -8,7 +8,7 @@ from ..text.calls.variants import Json, Variants
 from .argument_grammar import ArgumentGrammar, Endings
 from .call_exits import Exits
 from .keywords import RULES
-from .lark import Rules, one_of
+from .lark import Rules, one_of, too_complex
 from .standalone import Cutter
 
 # JSON arguments under any other keyword are held to the schema as a whole, and so come in its order.
@@ -31,7 +31,10 @@ def call_grammar(
         if notation.is_json and (cutter.is_spent or not _is_plain(document.root)):
             choices = [f"{tool.as_json(document.root)} {after_whole_json}"]
         else:
-            choices = [tool.members(variant, endings) for variant in document.of(document.root)]
+            try:
+                choices = [tool.members(variant, endings) for variant in document.of(document.root)]
+            except RecursionError:
+                raise too_complex() from None
         rules.define(arguments[name], choices)
     calls = []
     for heading in call_format.headings:

@@ -3,11 +3,13 @@
 import json
 from collections.abc import Iterable, Sequence
 
+from ..base.errors import SpecdecError
 from ..llama.binding.tokenizer import Tokenizer
 from ..text.calls.format import BLANKS
 from ..text.messages import split_at
 
 _ANY_TEXT = "/(?s:.*)/"
+MOST_RULES = 20_000
 
 
 class Rules:
@@ -31,6 +33,8 @@ class Rules:
 
     def new_name(self) -> str:
         self._count += 1
+        if self._count > MOST_RULES:
+            raise too_complex()
         return f"r{self._count}"
 
     def define(self, name: str, choices: Iterable[str]) -> None:
@@ -59,6 +63,13 @@ class Rules:
         if rest:
             return f"{self.named(body, is_terminal=True)} {self.fixed(''.join(rest))}"
         return self.named(body, "[lazy]")
+
+
+def too_complex() -> SpecdecError:
+    return SpecdecError(
+        f"the tools need more than the limit of {MOST_RULES:,} rules, or their schemas are nested too deeply",
+        "offer fewer or simpler tools",
+    )
 
 
 def quoted(text: str) -> str:

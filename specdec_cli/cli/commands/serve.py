@@ -30,7 +30,7 @@ def serve(
     generation: Generation,
     machine: options.Machine,
 ) -> None:
-    """Keep a model loaded, and answer OpenAI's API.
+    """Keep a model loaded, and answer OpenAI's and Anthropic's APIs.
 
     \b
     specdec serve -m llama3.1:8b
