@@ -47,7 +47,7 @@ def test_the_answer_streams(session):
         ({"prompt": []}, "empty"),
         ({"prompt": ["Go"]}, "message 1"),
         ({"prompt": [{"role": "user", "contents": "a"}]}, "content"),
-        ({"prompt": [{"role": "user"}]}, "empty"),
+        ({"prompt": [{"role": "user"}]}, "content"),
         ({"prompt": [{"content": "Go"}]}, "role"),
         ({"prompt": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
         ({"max_tokens": 2.5}, "whole number"),

@@ -62,7 +62,10 @@ def answer(server, **body):
         ({"messages": [*GO, {"role": "assistant", "content": "a"}]}, "bcd"),
         ({"messages": [*GO, {"role": "assistant", "content": ""}]}, '!"#'),
         ({"messages": [*GO, {"role": "assistant", "content": "a"}], "add_generation_prompt": True}, '!"#'),
-        ({"messages": [{"role": "user", "content": None}, {"role": "assistant"}, *GO]}, '!"#'),
+        (
+            {"messages": [{"role": "system"}, {"role": "user", "content": None}, {"role": "assistant"}, *GO]},
+            '!"#',
+        ),
     ],
     ids=lambda value: str(value)[:40],
 )

@@ -71,7 +71,7 @@ def chat_order(values: dict[str, Any], defaults: Request) -> Order:
     messages = body.take("messages", list, "a list")
     if not messages:
         raise ApiError(400, "messages must be a list of at least one", "messages")
-    request = _with(defaults, "messages", prompt=messages)
+    request = _with(defaults, "messages", prompt=[_with_content(message) for message in messages])
     if messages[0]["role"] in ("system", "developer"):
         request = replace(request, system=None)
     request = _with(request, "tools", tools=body.take("tools"))
@@ -87,6 +87,12 @@ def chat_order(values: dict[str, Any], defaults: Request) -> Order:
         request, thinking_budget=body.checked("thinking_budget", _OPTIONS["thinking_budget"].takes)
     )
     return _order(body, [_with_last_answer(request, body)])
+
+
+def _with_content(message: Any) -> Any:
+    """Some clients leave out a content that is empty."""
+    is_bare = isinstance(message, dict) and message.keys() <= {"role", "name"}
+    return message | {"content": ""} if is_bare else message
 
 
 def _with_last_answer(request: Request, body: _Body) -> Request:

@@ -95,20 +95,14 @@ def _checked(message: object, name: str) -> Message:
         if not isinstance(calls, list | tuple) or message["role"] != "assistant":
             raise SpecdecError(f'{name} can have "tool_calls" only as a list, and in the role "assistant"')
         message["tool_calls"] = [_checked_call(call, name) for call in calls]
-    if content is None and not _may_hide_its_text(message):
+    # Without the key, a user's message may have its text under another, or be no message at all.
+    if content is None and ("content" in message or message["role"] in ("assistant", "tool")):
         content = ""
     if isinstance(content, list | tuple):
         content = [_checked_part(part, name) for part in content]
     elif not isinstance(content, str):
         raise SpecdecError(f'{name} needs a "content" that is text or a list of text parts')
     return {**message, "content": content}
-
-
-def _may_hide_its_text(message: Message) -> bool:
-    """Whether a message lacks the key "content" and has another, which could be a misspelling of it."""
-    if "content" in message or message["role"] in ("assistant", "tool"):
-        return False
-    return not message.keys() <= {"role", "name"}
 
 
 def _checked_call(call: object, name: str) -> dict[str, Any]:
