@@ -34,7 +34,7 @@ BAD = [
     b"{",
     b'{"messages": 3}',
     json.dumps({"messages": [{"role": "user", "content": "secret " * 200_000}]}).encode(),
-    b'{"messages": [{"role": "user", "content": "a"}], "secret": 1}',
+    b'{"messages": [{"role": "user", "content": "a"}], "mirostat": "secret"}',
 ]
 PASS_FAULTS = ("prefill", "decode", "hook")
 OWN_FAULTS = (
