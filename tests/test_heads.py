@@ -1,5 +1,6 @@
 """Every kind of draft head, through real llama.cpp."""
 
+import contextlib
 import shutil
 from functools import partial
 
@@ -11,6 +12,7 @@ from tiny_hybrids import qwen4
 from tiny_models import CYCLE
 
 from specdec_cli import open_session
+from specdec_cli.kernels.hook import Hook
 from specdec_cli.llama.heads.target_states import TargetStates
 
 COUNT = CYCLE.decode()
@@ -148,3 +150,15 @@ def test_a_target_whose_layers_are_not_exposed_runs_without_the_head(specdec, ti
     result = specdec("run", "-q", "-m", tiny("gpt2", says=b"OK"), "-md", tiny(reshape=eagle), "Go")
     assert (result.status, result.out, len(result.err.splitlines())) == (0, "OK\n", 1)
     assert "cannot pass this target's hidden states" in result.err
+
+
+@pytest.mark.parametrize("random_pair", ["eagle", "qwen4"], indirect=True)
+def test_reading_only_keys_and_values_leaves_a_heads_guesses_as_they_are(random_pair, eager, monkeypatch):
+    def proposals():
+        with open_session(*random_pair) as session:
+            reply = session.generate("A text of some length. " * 20, seed=1, max_tokens=8)
+            return [step.round.root.proposals.get("head") for step in reply.rounds()]
+
+    shortened = proposals()
+    monkeypatch.setattr(Hook, "ending_at_attention", lambda _: contextlib.nullcontext())
+    assert shortened[1] and shortened == proposals()

@@ -4,15 +4,16 @@ Python decides which kernel serves a node. It is far too slow to ask for each of
 pass, so generated code remembers its answers under a hash of everything that they depend on.
 """
 
+import contextlib
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from .attention import Attention
 from .code import BOOL, I8, I32, I64, POINTER, Code, Records, Value, Variable
 from .compiler import entry_address
-from .editing import EDITED_SOURCES, SAME_OP, Edit, Editing, Editor, NodeCallback
+from .editing import EDITED_SOURCES, NO_OP, SAME_OP, Edit, Editing, Editor, NodeCallback
 from .ggml import ALL_THREADS, Copy, CustomOp, Ops, Tensor
 from .isa import InstructionSet
 from .matmul import Matmul
@@ -42,6 +43,8 @@ class _State(ctypes.Structure):
         ("copy", _Question),  # Where will the repacked copy of these weights be announced?
         ("edit", _Question),  # How is this node to be edited?
         ("edited_ops", ctypes.c_int8 * _MOST_OPS),  # For each op, whether any editor wants to see it.
+        ("ends_at_attention", ctypes.c_int8),  # See `Hook.ending_at_attention`.
+        ("has_ended", ctypes.c_int8),
     ]
 
 
@@ -52,11 +55,19 @@ class _Callback:
     def emit(self, module: Any, isa: InstructionSet) -> None:
         code = Code(module, "entry", [POINTER, BOOL, POINTER], I8)
         node, _, state = code.arguments
+        self._skip_if_ended(code, node, state)
         self._apply_edit(code, node, state)
         self._choose_kernel(code, node, state)
         self._switch_to_copy(code, node, state)
         # Returning zero says that we need no node's data, so the graph runs in one piece.
         code.finish(code.value(0, I8))
+
+    def _skip_if_ended(self, code: Code, node: Value, state: Value) -> None:
+        has_ended = state.field(_State.has_ended)
+        with code.when(node.field(Tensor.op).load(I32).equals(self.ops.attention)):
+            has_ended.store(state.field(_State.ends_at_attention).load(I8))
+        with code.when(has_ended.load(I8).differs(0)):
+            node.field(Tensor.op).store(code.value(NO_OP, I32))
 
     def _apply_edit(self, code: Code, node: Value, state: Value) -> None:
         op = node.field(Tensor.op).load(I32).to(I64)
@@ -215,6 +226,19 @@ class Hook:
             for question in (self._state.kernel, self._state.copy, self._state.edit):
                 ctypes.memset(question.answers, 0, ctypes.sizeof(question.answers))
         return error
+
+    @contextlib.contextmanager
+    def ending_at_attention(self) -> Iterator[None]:
+        """Compute nothing from the first attention on. By then that layer has stored its keys and values.
+
+        llama.cpp may use the graph again, so all passes without logits must run like this, or none.
+        """
+        self._state.ends_at_attention = 1
+        try:
+            yield
+        finally:
+            self._state.ends_at_attention = 0
+            self._state.has_ended = 0
 
     def take_expert_bytes(self) -> int:
         """How many bytes of experts have been read since the last call."""

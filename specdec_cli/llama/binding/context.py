@@ -110,6 +110,11 @@ class Context:
         logits = float_matrix(start, outputs, self._model.tokenizer.size)
         return self._model.shortlist.expanded(logits) if self._model.shortlist else logits
 
+    def store_keys(self, rows: Sequence[Row], hidden: Hidden) -> None:
+        """Put rows into the cache of a head that has one layer, with as little work as that needs."""
+        with self.hook.ending_at_attention() if self.hook else contextlib.nullcontext():
+            self.decode(rows, 0, hidden)
+
     def show_graph(self) -> None:
         """Have llama.cpp build a graph and show it to the hook, but compute only its first node."""
         with native_call(), self._aborting_when(lambda: True):

@@ -29,7 +29,7 @@ class EagleLayers:
         return self.context.encode(states)
 
     def read(self, rows: list[Row], states: Hidden) -> None:
-        self.context.decode(rows, 0, states)
+        self.context.store_keys(rows, states)
 
     def guess(self, rows: list[Row], states: Hidden, depths: list[int]) -> tuple[Logits, Hidden]:
         logits = self.context.decode(rows, len(rows), states)
@@ -70,7 +70,7 @@ class MultiTokenLayers:
 
     def read(self, rows: list[Row], states: Hidden) -> None:
         for context in self._contexts:
-            context.decode(rows, 0, states)
+            context.store_keys(rows, states)
 
     def guess(self, rows: list[Row], states: Hidden, depths: list[int]) -> tuple[Logits, Hidden]:
         layer_of_row = [min(depth, len(self._contexts) - 1) for depth in depths]
@@ -81,7 +81,7 @@ class MultiTokenLayers:
                 logits[layer] = context.decode(rows, len(rows), states)
                 next_states[layer] = context.hidden_states(len(rows))
             else:
-                context.decode(rows, 0, states)
+                context.store_keys(rows, states)
         return (
             np.array([logits[layer][row] for row, layer in enumerate(layer_of_row)]),
             np.array([next_states[layer][row] for row, layer in enumerate(layer_of_row)]),
