@@ -10,7 +10,7 @@ from hypothesis import settings
 from tiny_models import CYCLE, write_model
 
 from specdec_cli.base.reporting import SILENT
-from specdec_cli.cli.status import exit_status
+from specdec_cli.cli.status import run_command
 from specdec_cli.drafters.assistant import AssistantDrafter
 from specdec_cli.drafters.head import BlockDrafter
 from specdec_cli.drafters.model import ModelDrafter
@@ -102,6 +102,6 @@ def specdec(capsys, monkeypatch, tmp_path_factory):
         (piped := tmp_path_factory.getbasetemp() / "stdin").write_bytes(stdin)
         with piped.open() as file:
             monkeypatch.setattr(sys, "stdin", file)
-            return Result(exit_status(), *capsys.readouterr())
+            return Result(run_command(), *capsys.readouterr())
 
     return invoke

@@ -158,8 +158,8 @@ def test_winograds_tile_is_chosen_only_where_it_is_faster(name, allowed, width, 
     blocks, inputs = random_operands(0, name, 8, width)
     node = tensor(np.zeros((width, 8), "f4"), weight_tensor(blocks, FORMATS[name]), tensor(inputs))
     kernel = Matmul.serving(node, False, Schedule(winograd=allowed))
-    assert kernel.folded == mapped
-    assert kernel.on_copy.folded == repacked
+    assert kernel.uses_winograd == mapped
+    assert kernel.on_copy.uses_winograd == repacked
 
 
 def test_products_that_are_not_understood_are_declined():

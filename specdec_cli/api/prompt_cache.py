@@ -101,7 +101,7 @@ class PromptCache:
     def _origin(self, cache: ModelCache) -> str:
         """Describe all that a state depends on. A file with another description is not used."""
         target = self._target
-        cells = None if target.sizing.portable else cache.context.size.cells
+        cells = None if target.sizing.survives_resizing else cache.context.size.cells
         return repr((_VERSION, target.profile.origin, target.profile.kernels, cells))
 
     def _exact_length(self, cache: ModelCache, length: int) -> int:

@@ -84,7 +84,9 @@ class ReplyFactory:
         max_length = min(asked_length, context)
         open_ended = asked_length > context
         ends_reply = self._tokenizer.ends_reply
-        sequence = Sequence(prompt.tokens, rule, ends_reply, max_length, open_ended=open_ended)
+        sequence = Sequence(
+            prompt.tokens, rule, ends_reply, max_length, open_ended, tokenizer=self._tokenizer
+        )
         if self._draft:
             sequence.draft_prompt = partial(self._draft_prompt, request, prompt.text)
         return sequence

@@ -6,7 +6,7 @@ import signal
 import sys
 
 from .interrupt import INTERRUPTED, exit_at_once
-lazy from .status import exit_status
+lazy from .status import run_command
 lazy from .streams import prepare_streams
 
 
@@ -17,7 +17,7 @@ def main() -> None:
         _restart_in_utf8_mode()
     gc.set_threshold(50_000)  # imports make many objects and little garbage, so collect less often
     prepare_streams()
-    status = exit_status()
+    status = run_command()
     if status == INTERRUPTED:
         exit_at_once()  # without waiting for a download's or the quantiser's threads
     sys.exit(status)

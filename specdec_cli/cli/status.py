@@ -15,7 +15,7 @@ from .terminal.safe import one_line
 FAILURE = 1
 
 
-def exit_status() -> int:
+def run_command() -> int:
     if sys.stdout is None:
         return _fail("stdout is closed, so the output would be lost; redirect it to a file or /dev/null")
     try:

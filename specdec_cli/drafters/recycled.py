@@ -22,6 +22,7 @@ _MOST_ROWS = 10  # Only this many rows are read, as scanning logits is most of P
 
 class RecycledDrafter(Drafter):
     source = "recycled"
+    best_probability = 0.25
 
     def __init__(self, sequence: Sequence) -> None:
         super().__init__(sequence)

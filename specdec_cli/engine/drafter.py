@@ -1,4 +1,4 @@
-"""The two kinds of drafter. Neither can change the text, however wrong it is."""
+"""The two kinds of drafter. They only propose tokens, and the target's own rule decides what is kept."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
@@ -12,6 +12,7 @@ class Drafter(ABC):
     """A drafter that costs next to nothing, and so is asked about every node. It serves one sequence."""
 
     source: str  # its name in summaries and traces
+    best_probability = 1.0  # of its guesses. While a row costs more tokens than this, it is left alone.
 
     def __init__(self, sequence: Sequence) -> None:
         self.sequence = sequence
@@ -22,7 +23,10 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, node: Node) -> Probabilities:
-        """Return some tokens that may follow this node, with rough probabilities."""
+        """Return `{token: rough probability}` for what may follow this node, or `{}` to guess nothing.
+
+        The text up to the node is `sequence.tokens` and then `node.path`.
+        """
 
     def observe(self, nodes: list[Node], logits: Logits) -> None:  # noqa: B027
         """See the target's logits for every node of a round, the rejected ones too."""

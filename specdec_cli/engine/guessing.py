@@ -20,7 +20,12 @@ class Guesser:
     def __init__(self, sequence: Sequence, drafters: list[Drafter], first_rates: dict[str, float]) -> None:
         self.sequence = sequence
         self.calibration = Calibration(first_rates)
+        self._all_drafters = drafters
         self._drafters = drafters
+
+    def choose_drafters(self, row_price: float) -> None:
+        """Leave out those whose guesses cannot pay for a row. On a small model, even asking them shows."""
+        self._drafters = [drafter for drafter in self._all_drafters if drafter.best_probability > row_price]
 
     def wants_more_after(self, node: Node) -> bool:
         """The reply's last token is never guessed, since the pass gives it anyway."""

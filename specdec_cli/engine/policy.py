@@ -54,7 +54,10 @@ class Policy:
         guesses = []
         if roots and most:
             # The price of the pass in tokens, for each number of guesses.
-            prices = [self._rate * self._costs.seconds(rows + extra) for extra in range(most + 1)]
+            rate = self._rate * TUNING.row_margin
+            prices = [rate * self._costs.seconds(rows + extra) for extra in range(most + 1)]
+            for guesser in roots:
+                guesser.choose_drafters(row_price(prices, 0))
             ranked = self._ranked_guesses(roots, prices)
             guesses = ranked[: self._best_count(ranked, prices, rows)]
         self._width = rows + len(guesses)
@@ -164,11 +167,15 @@ class Policy:
         # At the width of the last step, llama.cpp can use its graph again.
         if 0 <= self._width - rows < len(values):
             values[self._width - rows] += self._rate * costs.rebuild
+        if (
+            self._width == rows
+        ):  # Most rounds then have no guesses, so the width would have to change back too.
+            values[0] += self._rate * costs.rebuild
         return values.index(max(values))
 
     def _worth_of_asking(self, draft: CostlyDrafter, guesser: Guesser, node: Node, price: float) -> float:
         """The seconds that the draft's proposal for this node should save, if a row costs `price` tokens."""
-        tokens = max(self._yield(draft, guesser) * node.path_probability - price, 0.0)
+        tokens = max(self._expected_tokens(draft, guesser) * node.path_probability - price, 0.0)
         # Only a free guess that is all but sure leaves the draft nothing to add.
         unknown: float = 1 - max(node.probabilities.values(), default=0.0) ** TUNING.sureness_power
         return tokens * unknown / self._rate
@@ -183,7 +190,7 @@ class Policy:
         slowdown = max(costs.slowdown, 1.0) if has_been_idle else 1.0
         wider_pass = costs.seconds(2 * among) - costs.seconds(among)
         cost_a_round = (slowdown * draft.step_seconds(among) + wider_pass) / among
-        saved_a_round = self._yield(draft, self._guesser(sequence)) / self._rate - cost_a_round
+        saved_a_round = self._expected_tokens(draft, self._guesser(sequence)) / self._rate - cost_a_round
         # A reply that is already long is likely to go on for as long again.
         horizon = max(TUNING.horizon, len(sequence.tokens) - sequence.rule.prompt_tokens)
         rounds = (min(sequence.wanted, horizon) - 1) / 2  # at about two tokens a round
@@ -191,7 +198,7 @@ class Policy:
         return saved > 0 and saved > TUNING.catch_up_margin * slowdown * catch_up_seconds
 
     @staticmethod
-    def _yield(draft: CostlyDrafter, guesser: Guesser) -> float:
+    def _expected_tokens(draft: CostlyDrafter, guesser: Guesser) -> float:
         """The tokens gained by asking the draft about a node that is sure to be reached."""
         rate = guesser.calibration.acceptance_rate(draft.source)
         if draft.depths_a_step > 1:

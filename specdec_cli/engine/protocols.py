@@ -23,6 +23,14 @@ class Feed(NamedTuple):
     nodes: Sequence[Node] = ()
 
 
+class Spelling(Protocol):
+    """The target's tokenizer, as far as a drafter may need it."""
+
+    def piece(self, token: int) -> bytes: ...
+
+    def encode_continuation(self, text: str) -> list[int]: ...
+
+
 class Cache(Protocol):
     """A model with its memory of sequences, each of which has a slot.
 

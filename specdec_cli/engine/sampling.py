@@ -1,6 +1,6 @@
 """Sampling options, with llama.cpp's meanings, order and defaults.
 
-To add one, declare it in `SamplingOptions` and apply it in `Sampling`. Every interface then offers it.
+"Adding things" in docs/architecture.md has the steps for a new one.
 """
 
 from collections import Counter
@@ -23,10 +23,10 @@ _COLUMNS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingOptions[Open](Options):
-    """`Open` is the type of an option that is left open: None in a request, and Never in `Sampling`."""
+class SamplingOptions[Unset](Options):
+    """`Unset` is the type of an option that is left open: None in a request, and Never in `Sampling`."""
 
-    temp: float | Open = option(
+    temp: float | Unset = option(
         Range(float, 0, 1000),
         default=0.8,
         help="The temperature: a higher one gives more varied text, and 0 always takes the likeliest token. "
@@ -35,27 +35,27 @@ class SamplingOptions[Open](Options):
         http="temperature",
         modelfile="temperature",
     )
-    top_k: int | Open = option(
+    top_k: int | Unset = option(
         Range(int, -1, LARGEST_COUNT),
         default=40,
         help="Pick among the N likeliest tokens; 0 turns this off. Default: the model's, or {default}.",
         modelfile="top_k",
     )
-    top_p: float | Open = option(
+    top_p: float | Unset = option(
         Range(float, 0, 1),
         default=0.95,
         help="Pick among the likeliest tokens whose probabilities add up to X; 1 turns this off. "
         "Default: the model's, or {default}.",
         modelfile="top_p",
     )
-    min_p: float | Open = option(
+    min_p: float | Unset = option(
         Range(float, 0, 1),
         default=0.05,
         help="Leave out tokens that are less than X times as likely as the best; 0 turns this off. "
         "Default: the model's, or {default}.",
         modelfile="min_p",
     )
-    repeat_penalty: float | Open = option(
+    repeat_penalty: float | Unset = option(
         Range(float, 0.001, 1000),
         default=1.0,
         help="A value above 1 makes recent tokens less likely to come again. "
@@ -63,20 +63,20 @@ class SamplingOptions[Open](Options):
         gguf="penalty_repeat",
         modelfile="repeat_penalty",
     )
-    presence_penalty: float | Open = option(
+    presence_penalty: float | Unset = option(
         Range(float, -1000, 1000),
         default=0.0,
         help="Lower the score of each recent token by X. Default: the model's, or {default}.",
         modelfile="presence_penalty",
     )
-    frequency_penalty: float | Open = option(
+    frequency_penalty: float | Unset = option(
         Range(float, -1000, 1000),
         default=0.0,
         help="Lower the score of each recent token by X for every time that it came. "
         "Default: the model's, or {default}.",
         modelfile="frequency_penalty",
     )
-    penalty_last_n: int | Open = option(
+    penalty_last_n: int | Unset = option(
         Range(int, -1, LARGEST_COUNT),
         default=64,
         help="The penalties count the last N tokens as recent; -1 counts all. "

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from .protocols import Spelling
 from .rule import TokenRule
 
 # Headroom is the cells that are set aside for a reply before it needs them. Each costs time and memory at
@@ -20,6 +21,7 @@ class Sequence:
     max_length: int
     open_ended: bool = False  # `max_length` is only the context's, and no hint of how long the reply will be
     draft_prompt: Callable[[], list[int]] | None = None  # for a draft with another vocabulary
+    tokenizer: Spelling | None = None  # for drafters that go by the text, and not only by token ids
     slot: int = -1  # its slot in the target's cache, while it runs
     prefilled: int = 0  # prompt tokens that were evaluated for it just before it joined the engine
     reused: int = 0  # prompt tokens that were cached when it first ran

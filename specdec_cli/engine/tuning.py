@@ -1,4 +1,4 @@
-"""The constants that decide what is guessed. None can change the text. `scripts/fit_policy.py` fits them."""
+"""The constants that decide what is guessed. They affect only speed. `scripts/fit_policy.py` fits them."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,9 @@ class Tuning:
     # The policy
     least_probability: float = 0.0067  # A path that is less likely than this is not considered.
     rate_forgetting: float = 0.1  # how much of the past each step takes out of the rate of decoding
+    # A guess must be expected to earn its row this many times over. The guesses that look best are more
+    # often overrated than underrated, and where rows are dear, that would turn a small gain into a loss.
+    row_margin: float = 1.15
     horizon: float = 128  # A draft must earn back the cost of catching up within this many tokens.
     catch_up_margin: float = 1.5  # It must earn that this many times over, since a reply may end early.
     draft_follow_on: float = 0.75  # the worth of the further steps that a right guess opens

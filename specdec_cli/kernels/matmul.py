@@ -54,7 +54,7 @@ class Matmul:
     routed: bool = False  # whether a tensor of ids names each product's matrix
     schedule: Schedule = DEFAULT_SCHEDULE
     repacked: bool = False  # whether the node's parameters point to a copy of the weights from `repack.py`
-    folded: bool = False  # whether to use Winograd's tile, if the instruction set has it
+    uses_winograd: bool = False  # whether to use Winograd's tile, if the instruction set has it
 
     @staticmethod
     def serving(node: Tensor, routed: bool, schedule: Schedule = DEFAULT_SCHEDULE) -> Matmul | None:
@@ -79,8 +79,8 @@ class Matmul:
         )
         if not understood:
             return None
-        folded = winograd.is_faster(format_, schedule, repacked=False, width=node.ne[1])
-        return Matmul(format_.name, length, routed, schedule, folded=folded)
+        uses_winograd = winograd.is_faster(format_, schedule, repacked=False, width=node.ne[1])
+        return Matmul(format_.name, length, routed, schedule, uses_winograd=uses_winograd)
 
     @property
     def gains_by_repacking(self) -> bool:
@@ -89,8 +89,8 @@ class Matmul:
     @property
     def on_copy(self) -> Matmul:
         """The kernel that takes over once the weights are repacked. It serves every width."""
-        folded = winograd.is_faster(self._format, self.schedule, repacked=True)
-        return replace(self, repacked=True, folded=folded)
+        uses_winograd = winograd.is_faster(self._format, self.schedule, repacked=True)
+        return replace(self, repacked=True, uses_winograd=uses_winograd)
 
     def scratch(self, isa: InstructionSet, node: Tensor) -> Scratch:
         return self.scratch_for(isa, products=node.ne[1] * node.ne[2], matrices=node.source(0).ne[2])
@@ -238,7 +238,7 @@ class Matmul:
         kind: type[IntegerTile]
         if isinstance(format_, BlockFormat):
             kind = BlockTile
-        elif self.folded and winograd.runs_on(isa):
+        elif self.uses_winograd and winograd.runs_on(isa):
             kind = winograd.WinogradTile
         else:
             kind = SuperBlockTile

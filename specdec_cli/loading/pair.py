@@ -34,7 +34,7 @@ class Loaded:
     @property
     def shares_passes(self) -> bool:
         """Whether a reply comes out the same whatever runs beside or before it."""
-        return self.profile.cell_invariant and self.sizing.portable
+        return self.profile.cell_invariant and self.sizing.survives_resizing
 
     @property
     def sizing(self) -> Sizing:
@@ -46,8 +46,8 @@ class Loaded:
             footprint = self.fit.footprint
             share = min(footprint.cell_bytes(long=True) / footprint.cell_bytes(long=False), 1)
         # LongRoPE rotates tokens differently in a context of another size.
-        portable = "rope_factors_long.weight" not in self.file.tensor_bytes
-        return Sizing(self.limit, int(self.affordable * share), portable, slots, least_cells)
+        survives_resizing = "rope_factors_long.weight" not in self.file.tensor_bytes
+        return Sizing(self.limit, int(self.affordable * share), survives_resizing, slots, least_cells)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,9 @@ from ..base.errors import (
     PromptTooLong,
     SpecdecError,
 )
+from ..base.options import declarations
 from ..base.wording import Option, Words
+from ..engine.sampling import SamplingOptions
 from .log import entry_of
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -25,10 +27,10 @@ _ANTHROPIC_PATHS = "/v1/messages"  # Each of them begins with this.
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _SAME_NAME = (
     *("max_tokens", "stop", "seed", "logprobs", "tools", "tool_choice", "parallel_tool_calls"),
-    *("top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),
     *("grammar", "logit_bias", "reasoning_effort", "thinking_budget"),
 )
-_PARAMETERS = {"temp": "temperature", "schema": "response_format", "think": "reasoning_effort"}
+_PARAMETERS = {name: declared.http or name for name, declared in declarations(SamplingOptions).items()}
+_PARAMETERS |= {"schema": "response_format", "think": "reasoning_effort"}
 _PARAMETERS |= {"template_variables": "chat_template_kwargs"}
 _PARAMETERS |= {name: name for name in _SAME_NAME}
 

@@ -62,7 +62,9 @@ def run_server(
     # Without this, a request's random seed would take the place of the Modelfile's.
     defaults = defaults.with_options_of(session.target.file.modelfile)
     kept_cells = _kept_cells(session, cache_mib)
-    pool = session.open_pool(defaults, parallel, reuse=session.target.sizing.portable, kept_cells=kept_cells)
+    pool = session.open_pool(
+        defaults, parallel, reuse=session.target.sizing.survives_resizing, kept_cells=kept_cells
+    )
     engine_thread = EngineThread(session, pool, _trial_request(defaults))
     service = Service(name, defaults, session, engine_thread)
     routes = Routes(service)

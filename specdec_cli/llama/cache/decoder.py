@@ -1,4 +1,7 @@
-"""The two ways in which a head takes part in a cache: as its decoder, or as a follower of the target's."""
+"""What a cache calls in each pass: a decoder that runs it, and a follower that is told about it.
+
+`TokenDecoder` runs every ordinary pass. A head brings a decoder for its own cache, and follows the target's.
+"""
 
 from collections.abc import Sequence
 from typing import Protocol

@@ -15,7 +15,7 @@ CELL_BLOCK = 256  # llama.cpp rounds a context up to a multiple of this.
 class Sizing:
     limit: int  # tokens in one sequence
     affordable: int = 0  # cells that memory holds, or 0 if that is not known
-    portable: bool = True  # whether cached tokens stay valid in a context of another size
+    survives_resizing: bool = True  # whether cached tokens stay valid in a context of another size
     slots: int = 1
     least_cells: int = 0  # room in which sequences that have ended stay cached
 
@@ -33,7 +33,7 @@ class Sizing:
 
     def can_copy(self, cells: int) -> bool:
         """Whether a cache that grows to this size can take its content along."""
-        return self.portable and 2 * cells <= self.affordable
+        return self.survives_resizing and 2 * cells <= self.affordable
 
 
 def longest_full_window(model: Model) -> float:
