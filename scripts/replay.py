@@ -116,6 +116,7 @@ class _RecordedCache:
     takes_trees = True
     stepwise = False
     expert_bytes = 0
+    attention_seconds = 0.0
 
     def __init__(
         self, recording: Recording, rows: Rows, curve: dict[int, float], curves: Curves, fill_in: bool
@@ -139,7 +140,7 @@ class _RecordedCache:
     def length(self, slot: int) -> int:
         return self._length
 
-    def reusable(self, tokens: list[int]) -> int:
+    def reusable(self, tokens: list[int], owner: str = "") -> int:
         return 0
 
     def chunk(self, slot: int, tokens: list[int]) -> int:
@@ -154,7 +155,7 @@ class _RecordedCache:
     def has_room_for(self, tokens: int) -> bool:
         return True
 
-    def open(self, tokens: list[int]) -> int:
+    def open(self, tokens: list[int], owner: str = "") -> int:
         return 0
 
     def reserve(self, lengths: Mapping[int, int], spare: int) -> bool:

@@ -28,6 +28,7 @@ class FakeModel:
 
     stepwise = False
     expert_bytes = 0
+    attention_seconds = 0.0
     batch_rows = 100
     batch_nodes = 32
 
@@ -53,7 +54,7 @@ class FakeModel:
     def length(self, slot):
         return len(self.tokens[slot])
 
-    def reusable(self, tokens):
+    def reusable(self, tokens, owner=""):
         return max((common_length(cached, tokens[:-1]) for cached in self.tokens.values()), default=0)
 
     def chunk(self, slot, tokens):
@@ -68,7 +69,7 @@ class FakeModel:
     def has_room_for(self, tokens):
         return sum(self.reserved.values()) < self.cells / 2
 
-    def open(self, tokens):
+    def open(self, tokens, owner=""):
         slot = min(set(range(self.slots)) - self.reserved.keys())
         self.tokens[slot] = tokens[: self.reusable(tokens)]
         self.reserved[slot] = len(tokens)

@@ -14,6 +14,8 @@ from specdec_cli.drafters.recycled import RecycledDrafter
 from specdec_cli.drafters.translation import SameVocabulary
 from specdec_cli.engine.constraint import Constraint
 from specdec_cli.engine.costs import Costs
+from specdec_cli.engine.engine import Engine
+from specdec_cli.engine.policy import Policy
 from specdec_cli.engine.rounds import Statistics
 from specdec_cli.engine.sampling import Sampling
 from specdec_cli.engine.tree import Node
@@ -138,11 +140,41 @@ def test_a_draft_as_slow_as_the_target_is_never_run():
     assert model.widths == []
 
 
-@pytest.mark.parametrize(("length", "used"), [(300, True), (1_200, False)])
-def test_a_draft_reads_a_prompt_only_if_the_answer_can_pay_for_that(length, used):
+@pytest.mark.parametrize(("answer", "least", "most"), [(8, 0, 0), (40, 256, 500), (200, 1000, 1300)])
+def test_a_draft_reads_as_much_of_a_prompt_as_the_answer_can_pay_for(answer, least, most):
     model = FakeModel(1, order=8)
-    run(FakeModel(1, order=8), [sequence(GREEDY, prompt=[1] * length)], [], draft(model, 0.2))
-    assert bool(model.widths) == used
+    long_prompt = sequence(GREEDY, tokens=answer, prompt=[1] * 1200)
+    run(FakeModel(1, order=8), [long_prompt], [], draft(model, 0.2))
+    assert least <= sum(width for width in model.widths if width > 20) <= most
+
+
+def test_an_awaited_reply_passes_a_long_prompt_in_narrow_passes():
+    target = FakeModel(1, slots=3)
+    engine = Engine(target, Policy(target, Costs(FLAT)))
+    long, same_start, short = (
+        sequence(GREEDY, tokens=5, prompt=prompt) for prompt in ([1] * 3000, [1] * 2999 + [2], [3] * 20)
+    )
+    for joining in (long, same_start, short):
+        joining.is_awaited = True
+        engine.add(joining)
+        engine.step()
+    while not short.finished:
+        engine.step()
+    assert target.widths == [100, 100, 52, 33, 33, 33, 33]
+    while not same_start.finished:
+        engine.step()
+    assert long.finished and same_start.reused == 2999
+
+
+def test_attention_is_priced_for_each_row_even_where_the_weights_are_not():
+    costs = Costs({1: 30.0, 8: 30.0, 32: 86.0}, adaptive=True)
+    before = costs.seconds(5) - costs.seconds(1)
+    costs.observe(256, 2000.0, attention_seconds=10 + 3.0 * 256)
+    assert costs.seconds(5) - costs.seconds(1) - before == pytest.approx(12, rel=0.05)
+    for width in [1, 6, 3, 8] * 10:
+        costs.observe(width, 30 + 20 + 2.0 * width, attention_seconds=20 + 2.0 * width)
+    assert costs.seconds(5) - costs.seconds(1) == pytest.approx(8, rel=0.25)
+    assert costs.seconds(1) == pytest.approx(52, rel=0.1)
 
 
 def test_an_always_wrong_draft_is_soon_given_up():

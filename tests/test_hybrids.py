@@ -94,4 +94,4 @@ def test_states_do_not_pile_up_over_many_turns(tiny):
             reply = session.generate(messages, max_tokens=5, seed=1).wait()
             messages.append({"role": "assistant", "content": "A rewritten answer."})
         assert reply.cached_tokens > reply.prompt_tokens - 100
-        assert len(session.engines.cache._hybrid.memory._states.stored) <= 5
+        assert len(session.engines.cache._hybrid.memory._states.stored) <= 7

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 import pytest
-from ggml_nodes import guarded, run, tensor, weight_tensor
+from ggml_nodes import tensor, weight_tensor
 from hypothesis import given
 from hypothesis import strategies as st
 from kernel_cases import (
@@ -24,7 +24,6 @@ from kernel_cases import (
 from llvmlite import ir
 
 from specdec_cli.kernels import winograd
-from specdec_cli.kernels.attention import Attention
 from specdec_cli.kernels.code import I64, Code
 from specdec_cli.kernels.compiler import entry_address
 from specdec_cli.kernels.formats import FORMATS
@@ -173,87 +172,6 @@ def test_products_that_are_not_understood_are_declined():
     assert not Matmul.serving(node(np.zeros((2, 64), "f2")), False)
     assert not Matmul.serving(node(np.zeros((64, 2), "f4").T), False)
     assert not Matmul.serving(node(np.zeros((2, 64), "f4"), params=(0, 1)), False)
-
-
-def attend(isa, queries, keys, values, mask, soft_cap=0.0, sinks=None, threads=1):
-    """Arrays are [token or cell, head, dimension], as llama.cpp stores them."""
-    sources = [tensor(guarded(array).transpose(1, 0, 2)) for array in (queries, keys, values)]
-    sources.append(tensor(guarded(mask)))
-    if sinks is not None:
-        sources.append(tensor(sinks))
-    result = guarded(np.zeros((*queries.shape[:2], values.shape[2]), "f4"))
-    node = tensor(result, *sources, params=(0.125, 0, soft_cap))
-    return run(Attention.serving(node), isa, node, threads)
-
-
-@every_set
-@pytest.mark.parametrize(
-    ("size", "value_size", "heads", "sharing", "soft_cap", "sinks"),
-    [
-        (64, 64, 8, 1, 0, False),
-        (64, 64, 3, 3, 0, True),
-        (80, 80, 2, 2, 0, False),
-        (128, 128, 2, 7, 0, False),
-        (192, 128, 1, 80, 0, False),
-        (256, 256, 1, 4, 5, False),
-    ],
-)
-@quick
-@given(seed=seeds, width=st.integers(1, 40), window=st.integers(1, 300), threads=st.sampled_from([1, 2, 16]))
-def test_attention_matches_numpy_and_ignores_where_cells_lie(
-    isa, size, value_size, heads, sharing, soft_cap, sinks, seed, width, window, threads
-):
-    random = np.random.default_rng(seed)
-    queries = random.normal(0, 3, (width, heads * sharing, size)).astype("f4")
-    keys = random.normal(0, 1, (256, heads, size)).astype("f2")
-    values = random.normal(0, 1, (256, heads, value_size)).astype("f2")
-    sinks = random.normal(0, 5, heads * sharing).astype("f4") if sinks else None
-    last = random.integers(0, 256, (width, 1))
-    cells = np.arange(256)
-    visible = (cells == last) | (cells < last) & (cells > last - window) & (random.random((width, 256)) < 0.8)
-    mask = np.where(visible, 0, -np.inf).astype("f2")
-    result = attend(isa, queries, keys, values, mask, soft_cap, sinks, threads)
-
-    scores = np.einsum("thd,chd->thc", queries.astype("f8"), keys.repeat(sharing, 1)) * 0.125
-    weights = np.exp((np.tanh(scores / soft_cap) * soft_cap if soft_cap else scores) + mask[:, None])
-    weights /= (weights.sum(-1) + (0 if sinks is None else np.exp(sinks)))[..., None]
-    assert_close(result, np.einsum("thc,chd->thd", weights, values.repeat(sharing, 1)), 2e-5)
-
-    packed = random.permutation(256)
-    alone = attend(isa, queries[-1:], keys[packed], values[packed], mask[-1:, packed], soft_cap, sinks)
-    assert np.array_equal(alone, result[-1:])
-
-
-@every_set
-@quick
-@given(seed=seeds, slices=st.integers(1, 4), width=st.integers(1, 5), scale=st.sampled_from([1e-3, 1, 1e4]))
-def test_attention_through_lists_of_cells_equals_attention_under_a_mask(isa, seed, slices, width, scale):
-    random = np.random.default_rng(seed)
-    tokens = slices * width
-    queries = random.normal(0, 1, (slices, width, 4, 32)).astype("f4")
-    keys = random.normal(0, 1, (512, 2, 32)).astype("f2")
-    values = random.normal(0, scale, (512, 2, 32)).astype("f2")
-    cells = np.stack([random.permutation(512)[:256] for _ in range(slices)]).astype("i4")
-    mask = np.where(random.random((slices, 1, width, 256)) < 0.7, 0, -np.inf).astype("f2")
-    mask[..., 200:] = -np.inf
-    cells[:, 200:] = -1
-    sources = [
-        tensor(queries.transpose(0, 2, 1, 3)),
-        tensor(keys.transpose(1, 0, 2)),
-        tensor(values.transpose(1, 0, 2)),
-        tensor(mask),
-        None,  # no sinks
-        tensor(cells),
-    ]
-    node = tensor(guarded(np.zeros_like(queries)), *sources, params=(0.125, 0, 0))
-    listed = run(Attention.serving(node), isa, node, threads=2)
-
-    whole = np.full((slices, width, 512), -np.inf, "f2")
-    for index in range(slices):
-        whole[index][:, cells[index, :200]] = mask[index, 0, :, :200]
-    masked = attend(isa, queries.reshape(tokens, 4, 32), keys, values, whole.reshape(tokens, 512))
-    assert np.array_equal(listed.reshape(masked.shape), masked)
-    assert 0 < np.abs(masked).mean() < scale
 
 
 class Operation(NamedTuple):

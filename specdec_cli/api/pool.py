@@ -160,7 +160,10 @@ class Pool:
         cache = self._engines.cache
         for sequence in self._replies:
             if not sequence.started:
-                done = cache.reusable(sequence.tokens) if sequence.slot < 0 else cache.length(sequence.slot)
+                if sequence.slot < 0:
+                    done = cache.reusable(sequence.tokens, sequence.owner)
+                else:
+                    done = cache.length(sequence.slot)
                 self._report_prefill(done, len(sequence.tokens))
 
     def _report_prefill(self, done: int, total: int) -> None:

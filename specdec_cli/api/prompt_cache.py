@@ -31,7 +31,7 @@ class PromptCache:
     def prepare(self, cache: ModelCache, sequence: Sequence, progress: Callable[[int, int], None]) -> None:
         """Leave the start of the prompt in the model's cache, where the engine will find it."""
         tokens = sequence.tokens
-        slot = cache.open(tokens)
+        slot = cache.open(tokens, sequence.owner)
         try:
             if not cache.reserve({slot: len(tokens)}, sequence.headroom(cache.slots)):
                 return  # The engine will find the same, and end the reply with that error.

@@ -87,6 +87,9 @@ class ReplyFactory:
         sequence = Sequence(
             prompt.tokens, rule, ends_reply, max_length, open_ended, tokenizer=self._tokenizer
         )
+        sequence.owner = request.user or ""
+        if request.prediction:
+            sequence.prediction = self._tokenizer.encode_continuation(request.prediction)[:context]
         if self._draft:
             sequence.draft_prompt = partial(self._draft_prompt, request, prompt.text)
         return sequence

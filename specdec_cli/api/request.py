@@ -92,6 +92,8 @@ class Request(GenerationOptions):
     tool_choice: str | Tool = AUTO
     parallel_tool_calls: bool = option(SWITCH, default=True)
     logprobs: int | None = option(Range(int, 0, 20))
+    prediction: str | None = option(TEXT)
+    user: str | None = option(TEXT)
     prompt_cache: str | os.PathLike[str] | None = option(OfType(str | os.PathLike, "a path"))
 
     @classmethod

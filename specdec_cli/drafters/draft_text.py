@@ -15,6 +15,7 @@ _STRIDE = 512  # This many tokens leave at a time, so that a growing text is sel
 
 
 class DraftText:
+    SHORTEST = 256  # With less of a text than this, a draft guesses too badly.
     MOST_GROWTH = _STRIDE
     MOST_CELLS = _LONGEST + _STRIDE
 
@@ -23,6 +24,7 @@ class DraftText:
         self._vocabulary = vocabulary
         self._windowed = windowed
         self._followed = 0  # how many of the sequence's tokens have been taken in
+        self.owner = sequence.owner
         self.tokens: list[int] = []
         self.seen: Seen = defaultdict(Counter)
         self.slot: int | None = None  # in the draft's cache
@@ -43,6 +45,14 @@ class DraftText:
             return False
         dropped = -(-excess // _STRIDE) * _STRIDE
         del self.tokens[_KEPT_START : _KEPT_START + dropped]
+        return True
+
+    def shorten(self, length: int) -> bool:
+        """Keep the start and the end, in about this many tokens. Return True if any were dropped."""
+        excess = len(self.tokens) - max(length, self.SHORTEST)
+        if not self._windowed or excess <= 0:
+            return False
+        del self.tokens[_KEPT_START : _KEPT_START + excess]
         return True
 
     def mirror(self, node: Node) -> list[Node]:

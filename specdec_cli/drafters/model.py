@@ -51,8 +51,14 @@ class ModelDrafter:
         text = self._text(sequence)
         if len(text.tokens) > self._cache.limit:
             return math.inf
-        cached = self._cache.reusable(text.tokens) if text.slot is None else self._cache.length(text.slot)
-        return (len(text.tokens) - 1 - cached) * self._costs.per_token
+        return self._unread(text) * self._costs.per_token
+
+    def limit_catch_up(self, sequence: Sequence, seconds: float) -> None:
+        text = self._text(sequence)
+        length = int(seconds / self._costs.per_token)
+        # A shortened text has to be read from its start, so that may be more work and not less.
+        if not text.nodes and self._unread(text) > max(length, text.SHORTEST) and text.shorten(length):
+            self._release(text)
 
     def catch_up(self, sequences: list[Sequence]) -> None:
         if sequences and not self._is_in_round():
@@ -79,7 +85,9 @@ class ModelDrafter:
             )
         started = perf_counter()
         outputs = cache.evaluate(feeds)
-        self._costs.observe(sum(len(feed.text) + len(feed.nodes) for feed in feeds), perf_counter() - started)
+        seconds = perf_counter() - started
+        width = sum(len(feed.text) + len(feed.nodes) for feed in feeds)
+        self._costs.observe(width, seconds, attention_seconds=cache.attention_seconds)
 
         row_of = {node: row for feed, logits in zip(feeds, outputs) for node, row in zip(feed.nodes, logits)}
         proposals = {}
@@ -104,7 +112,12 @@ class ModelDrafter:
         """Give the text a slot, if one is free."""
         taken = sum(other.slot is not None for other in self._texts.values())
         if text.slot is None and taken < self._cache.slots:
-            text.slot = self._cache.open(text.tokens[:-1])
+            text.slot = self._cache.open(text.tokens[:-1], text.owner)
+
+    def _unread(self, text: DraftText) -> int:
+        if text.slot is None:
+            return len(text.tokens) - 1 - self._cache.reusable(text.tokens, text.owner)
+        return len(text.tokens) - 1 - self._cache.length(text.slot)
 
     def _release(self, text: DraftText) -> None:
         if text.slot is not None:

@@ -1,7 +1,7 @@
 """What a pass costs at each width: a stored curve, optionally corrected by what this run measures.
 
 A narrow pass waits for memory and a wide one for arithmetic. The two speeds drift apart, as other programs
-come and go or the text grows, so each has its own correction.
+come and go, so each has its own correction. Attention comes on top.
 """
 
 import math
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .attention_costs import AttentionCosts
 from .expert_costs import ExpertCosts
 from .protocols import MAX_WIDTH
 
@@ -46,6 +47,7 @@ class Costs:
         widths, seconds = zip(*sorted(measured.items()))
         self._stored: list[float] = np.interp(range(MAX_WIDTH + 1), widths, seconds).tolist()
         self._experts = experts
+        self._attention = AttentionCosts()
         self._corrections = _Corrections(self._stored) if adaptive else None
         self._seconds = self._corrections.optimistic_curve() if self._corrections else self._stored
 
@@ -56,15 +58,22 @@ class Costs:
 
     @property
     def slowdown(self) -> float:
-        """How many times longer a pass of one token takes now than the stored curve says."""
-        return self.seconds(1) / self._stored[1]
+        """How many times longer the weights take now than the stored curve says, in a pass of one token."""
+        return self._seconds[1] / self._stored[1]
 
     def seconds(self, width: int) -> float:
-        return self._seconds[width] if width <= MAX_WIDTH else _on_wide_line(self._seconds, width)
+        for_weights = self._seconds[width] if width <= MAX_WIDTH else _on_wide_line(self._seconds, width)
+        return for_weights + self._attention.seconds(width)
 
-    def observe(self, width: int, seconds: float, expert_bytes: int = 0) -> None:
-        if not self._corrections or width > MAX_WIDTH:
+    def observe(
+        self, width: int, seconds: float, expert_bytes: int = 0, attention_seconds: float = 0
+    ) -> None:
+        if not self._corrections:
             return
+        self._attention.observe(width, attention_seconds)
+        if width > MAX_WIDTH:
+            return
+        seconds -= attention_seconds
         if self._experts:  # The corrections are left only what the experts do not explain.
             seconds /= self._factor(width, self._experts.observe(width, expert_bytes))
         self._corrections.update(width, seconds)

@@ -31,6 +31,9 @@ class Drafter(ABC):
     def observe(self, nodes: list[Node], logits: Logits) -> None:  # noqa: B027
         """See the target's logits for every node of a round, the rejected ones too."""
 
+    def close(self) -> None:  # noqa: B027
+        """The sequence has left the engine."""
+
 
 class Question(NamedTuple):
     """A node that a costly drafter may be asked about."""
@@ -57,6 +60,9 @@ class CostlyDrafter(Protocol):
 
     def catch_up_seconds(self, sequence: Sequence) -> float:
         """The cost of reading those tokens of the sequence that it has not read yet."""
+
+    def limit_catch_up(self, sequence: Sequence, seconds: float) -> None:
+        """If it can do without the sequence's older tokens, leave out what takes longer than this to read."""
 
     def catch_up(self, sequences: list[Sequence]) -> None:
         """Read them now. Otherwise `propose` does."""

@@ -1,13 +1,14 @@
 """Growing trees of guesses from drafters' proposals, with the likeliest nodes first."""
 
 import heapq
+from collections import Counter
 from collections.abc import Mapping
 from itertools import compress, count
 from typing import NamedTuple
 
 from .calibration import Calibration
 from .drafter import Drafter
-from .protocols import Cache, Logits
+from .protocols import MAX_WIDTH, Cache, Logits
 from .rounds import Round
 from .sequence import Sequence
 from .tree import Node, Probabilities
@@ -36,6 +37,8 @@ class Guesser:
         if not self.wants_more_after(node):
             return {}
         for drafter in self._drafters:
+            if max(node.probabilities.values(), default=0.0) >= TUNING.sure_probability:
+                break
             if drafter.source not in node.proposals:
                 self.add_proposal(node, drafter.source, drafter.propose(node))
         return node.probabilities
@@ -50,6 +53,10 @@ class Guesser:
     def observe(self, nodes: list[Node], logits: Logits) -> None:
         for drafter in self._drafters:
             drafter.observe(nodes, logits)
+
+    def close(self) -> None:
+        for drafter in self._all_drafters:
+            drafter.close()
 
     def learn(self, round_: Round) -> None:
         accepted_path = [round_.root, *(pick.guess for pick in round_.picks if pick.guess)]
@@ -69,6 +76,7 @@ def likeliest_guesses(roots: Mapping[Guesser, Node], prices: list[float], target
     """
     ranked: list[Guess] = []
     room = {guesser: target.guess_room(guesser.sequence.slot) for guesser in roots}
+    taken = Counter[Guesser]()
     # A heap of minus the path probability, a number that breaks ties, the parent, and the token.
     candidates: list[tuple[float, int, Guess, int]] = []
     tie_breaks = count()
@@ -88,8 +96,10 @@ def likeliest_guesses(roots: Mapping[Guesser, Node], prices: list[float], target
         negated_probability, _, (guesser, parent), token = heapq.heappop(candidates)
         if -negated_probability < row_price(prices, len(ranked)):
             break
-        if room[guesser] and not guesser.sequence.ends_reply(token):
-            room[guesser] -= 1
+        is_sure = -negated_probability >= TUNING.long_guess_probability
+        most = room[guesser] if is_sure else min(room[guesser], MAX_WIDTH - 1)
+        if taken[guesser] < most and not guesser.sequence.ends_reply(token):
+            taken[guesser] += 1
             guess = Guess(guesser, parent.child(token))
             guess.node.path_probability = -negated_probability
             ranked.append(guess)

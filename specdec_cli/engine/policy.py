@@ -68,7 +68,7 @@ class Policy:
 
     def observe(self, plans: list[Plan], outputs: list[Logits], seconds: float) -> None:
         """Learn from the target's pass, before anything is picked."""
-        self._costs.observe(self._width, seconds, self._target.expert_bytes)
+        self._costs.observe(self._width, seconds, self._target.expert_bytes, self._target.attention_seconds)
         for plan, logits in zip(plans, outputs):
             if plan.nodes:
                 self._guesser(plan.sequence).observe(plan.nodes, logits)
@@ -98,7 +98,8 @@ class Policy:
             draft.catch_up([sequence for sequence in new_prompts if self._worth_catching_up(draft, sequence)])
 
     def forget(self, sequence: Sequence) -> None:
-        self._guessers.pop(sequence, None)
+        if guesser := self._guessers.pop(sequence, None):
+            guesser.close()
         if self._draft:
             self._draft.forget(sequence)
 
@@ -181,11 +182,11 @@ class Policy:
         return tokens * unknown / self._rate
 
     def _worth_catching_up(self, draft: CostlyDrafter, sequence: Sequence) -> bool:
-        """Whether the rest of the reply should earn back the draft's reading of the text so far."""
+        """Whether the rest of the reply should earn back the draft's reading of the text, or of its end."""
         costs = self._costs
         among = self._decoding
         catch_up_seconds = draft.catch_up_seconds(sequence)
-        # A draft that has been idle has not seen what a long text, or a busy machine, now adds to a pass.
+        # A draft that has been idle has not seen what a busy machine now adds to a pass.
         has_been_idle = catch_up_seconds > draft.step_seconds(MAX_WIDTH)
         slowdown = max(costs.slowdown, 1.0) if has_been_idle else 1.0
         wider_pass = costs.seconds(2 * among) - costs.seconds(among)
@@ -195,7 +196,13 @@ class Policy:
         horizon = max(TUNING.horizon, len(sequence.tokens) - sequence.rule.prompt_tokens)
         rounds = (min(sequence.wanted, horizon) - 1) / 2  # at about two tokens a round
         saved = saved_a_round * rounds
-        return saved > 0 and saved > TUNING.catch_up_margin * slowdown * catch_up_seconds
+        if saved <= 0:
+            return False
+        affordable = TUNING.catch_up_share * saved / slowdown
+        if has_been_idle and catch_up_seconds > affordable:
+            draft.limit_catch_up(sequence, affordable)
+            catch_up_seconds = draft.catch_up_seconds(sequence)
+        return saved > TUNING.catch_up_margin * slowdown * catch_up_seconds
 
     @staticmethod
     def _expected_tokens(draft: CostlyDrafter, guesser: Guesser) -> float:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from .protocols import Cache, Feed, Logits
 from .tree import Node
 
+_COMPARED_AT_ONCE = 256  # tokens; Python compares two lists far faster than it loops over them
+
 
 def prefill(
     cache: Cache, slot: int, tokens: list[int], progress: Callable[[int, int], None] | None = None
@@ -38,5 +40,9 @@ def logits_of(cache: Cache, tokens: list[int], nodes: list[Node]) -> Logits:
 
 def common_length(first: list[int], second: list[int]) -> int:
     """Return the length of the longest prefix that both lists have."""
-    differences = (index for index, (a, b) in enumerate(zip(first, second)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    length = min(len(first), len(second))
+    for start in range(0, length, _COMPARED_AT_ONCE):
+        end = min(start + _COMPARED_AT_ONCE, length)
+        if first[start:end] != second[start:end]:
+            return next(index for index in range(start, end) if first[index] != second[index])
+    return length

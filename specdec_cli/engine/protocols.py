@@ -11,7 +11,8 @@ from .tree import Node
 Logits = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 
-MAX_WIDTH = 32  # nodes in a tree, the root included
+MAX_WIDTH = 32  # nodes in a usual tree, the root included; wider passes are not timed
+MOST_NODES = 64  # in a pass, which several trees or one long, sure chain can fill
 
 
 class Feed(NamedTuple):
@@ -44,13 +45,14 @@ class Cache(Protocol):
     takes_trees: bool  # If this is false, the guesses must form a chain.
     stepwise: bool  # whether a node's parent must be in an earlier batch
     expert_bytes: int  # the size of the distinct experts that the last batch used, or 0 if that is not known
+    attention_seconds: float  # the part of the last batch's time that went to attention, or 0 likewise
 
     # These methods change nothing.
 
     def length(self, slot: int) -> int:
         """How many tokens the slot has committed."""
 
-    def reusable(self, tokens: list[int]) -> int:
+    def reusable(self, tokens: list[int], owner: str = "") -> int:
         """How many of these tokens `open` would find cached, at most."""
 
     def chunk(self, slot: int, tokens: list[int]) -> int:
@@ -67,8 +69,8 @@ class Cache(Protocol):
 
     # These methods change the cache.
 
-    def open(self, tokens: list[int]) -> int:
-        """Take a slot, holding as much of all but the last of these tokens as is cached anywhere."""
+    def open(self, tokens: list[int], owner: str = "") -> int:
+        """Take a slot, holding as much of all but the last of these tokens as is cached for this owner."""
 
     def reserve(self, lengths: Mapping[int, int], spare: int) -> bool:
         """Make room for slots to reach these lengths, between rounds. False if memory does not allow it.

@@ -9,6 +9,8 @@ from .sequence import Sequence
 from .tree import Node
 
 _WORTH_SHARING = 8  # A sequence waits for another to compute a common prefix, if it saves this many tokens.
+# While someone awaits a reply's tokens, long prompts get only this many rows of a pass, which stays quick.
+_ROWS_BESIDE_AWAITED = 32
 
 
 @dataclass
@@ -56,14 +58,26 @@ class Scheduler:
         return self._fill_batch()
 
     def _fill_batch(self) -> list[Plan]:
-        """Sequences that are decoding get their rows first. Prompts fill the rest of the batch, in order."""
+        """Sequences that are decoding get their rows first, and then prompts that fit a batch.
+
+        Longer prompts fill the rest. They share it evenly if they are awaited, and otherwise go in order.
+        """
         cache = self._cache
         free_rows = cache.batch_rows
+        long = [sequence for sequence in self.running if self._uncached(sequence) > cache.batch_rows]
+        short = [sequence for sequence in self.running if sequence not in long]
+        share = free_rows
+        if any(sequence.is_awaited for sequence in short):
+            share = _ROWS_BESIDE_AWAITED
+        if any(sequence.is_awaited for sequence in long):
+            share = max(share // len(long), 1)
         plans = []
-        for sequence in sorted(self.running, key=self._needs_several_rows):
+        for sequence in sorted(short, key=self._uncached) + long:
             tokens = sequence.tokens
             start = cache.length(sequence.slot)
             count = min(cache.chunk(sequence.slot, tokens), free_rows)
+            if sequence in long:
+                count = min(count, share)
             if start + count == len(tokens):
                 plans.append(Plan(sequence, tokens[start:-1], [Node(tokens[-1])]))
             elif count:
@@ -73,28 +87,40 @@ class Scheduler:
 
     def _admit(self) -> list[Sequence]:
         admitted = []
-        while self.waiting and len(self.running) < self._cache.slots and self._is_ready(self.waiting[0]):
-            sequence = self.waiting.popleft()
-            sequence.slot = self._cache.open(sequence.tokens)
+        for sequence in list(self.waiting):
+            if len(self.running) == self._cache.slots:
+                break
+            if self._gains_by_waiting(sequence):
+                if sequence.is_awaited:
+                    continue
+                break
+            if not self._has_room_for(sequence):  # Nothing overtakes it, or it might never get room.
+                break
+            self.waiting.remove(sequence)
+            sequence.slot = self._cache.open(sequence.tokens, sequence.owner)
             self.running.append(sequence)
             admitted.append(sequence)
         return admitted
 
-    def _is_ready(self, sequence: Sequence) -> bool:
-        """A sequence waits for room in the batch and in memory, and for a prefix that another computes."""
+    def _gains_by_waiting(self, sequence: Sequence) -> bool:
+        """It does while another computes its prefix or, unless it is awaited, while the batch is full."""
+        cache = self._cache
+        if not sequence.is_awaited and sum(map(self._uncached, self.running)) >= cache.batch_rows:
+            return True
+        for other in self.running:
+            if not other.started and other.owner == sequence.owner:
+                common = common_length(other.tokens, sequence.tokens[:-1])
+                is_to_come = common > cache.length(other.slot)
+                if is_to_come and common >= cache.reusable(sequence.tokens, sequence.owner) + _WORTH_SHARING:
+                    return True
+        return False
+
+    def _has_room_for(self, sequence: Sequence) -> bool:
         if not self.running:
             return True
-        cache = self._cache
-        uncached = sum(map(self._uncached, self.running))
-        if uncached >= cache.batch_rows:
-            return False
-        reusable = cache.reusable(sequence.tokens)
-        prompt = sequence.tokens[:-1]
-        prefilling = (other for other in self.running if not other.started)
-        if any(common_length(other.tokens, prompt) >= reusable + _WORTH_SHARING for other in prefilling):
-            return False
-        headroom = self._headroom([*self.running, sequence])
-        return cache.has_room_for(uncached + len(sequence.tokens) - reusable + headroom)
+        own = len(sequence.tokens) - self._cache.reusable(sequence.tokens, sequence.owner)
+        uncached = own + sum(map(self._uncached, self.running))
+        return self._cache.has_room_for(uncached + self._headroom([*self.running, sequence]))
 
     def _reserve(self) -> None:
         """If memory runs out, the newest sequence goes back to waiting, and is later evaluated again."""
@@ -116,9 +142,6 @@ class Scheduler:
 
     def _headroom(self, sequences: list[Sequence]) -> int:
         return sum(sequence.headroom(self._cache.slots) for sequence in sequences)
-
-    def _needs_several_rows(self, sequence: Sequence) -> bool:
-        return self._uncached(sequence) > 1
 
     def _uncached(self, sequence: Sequence) -> int:
         return len(sequence.tokens) - self._cache.length(sequence.slot)

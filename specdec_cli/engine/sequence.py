@@ -1,7 +1,7 @@
 """One reply in progress, as the engine sees it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .protocols import Spelling
 from .rule import TokenRule
@@ -22,6 +22,10 @@ class Sequence:
     open_ended: bool = False  # `max_length` is only the context's, and no hint of how long the reply will be
     draft_prompt: Callable[[], list[int]] | None = None  # for a draft with another vocabulary
     tokenizer: Spelling | None = None  # for drafters that go by the text, and not only by token ids
+    owner: str = ""  # It shares cached prompts and remembered replies only with sequences of this owner.
+    may_be_remembered: bool = True  # whether later sequences may guess from its reply
+    prediction: list[int] = field(default_factory=list)  # what the caller expects the reply to be like
+    is_awaited: bool = False  # whether someone waits for each token, so that no long prompt may hold it up
     slot: int = -1  # its slot in the target's cache, while it runs
     prefilled: int = 0  # prompt tokens that were evaluated for it just before it joined the engine
     reused: int = 0  # prompt tokens that were cached when it first ran

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 class Tuning:
     # The policy
     least_probability: float = 0.0067  # A path that is less likely than this is not considered.
+    long_guess_probability: float = 0.3  # Only a path this likely may make a tree wider than is usual.
+    sure_probability: float = 0.9  # After a guess this likely, other free drafters would only add doubt.
     rate_forgetting: float = 0.1  # how much of the past each step takes out of the rate of decoding
     # A guess must be expected to earn its row this many times over. The guesses that look best are more
     # often overrated than underrated, and where rows are dear, that would turn a small gain into a loss.
     row_margin: float = 1.15
     horizon: float = 128  # A draft must earn back the cost of catching up within this many tokens.
     catch_up_margin: float = 1.5  # It must earn that this many times over, since a reply may end early.
+    catch_up_share: float = 0.4  # It leaves out older text rather than spend more of its earnings than this.
     draft_follow_on: float = 0.75  # the worth of the further steps that a right guess opens
     draft_most_yield: float = 1.0  # tokens that asking about one node can be expected to gain
     sureness_power: float = 4.0  # The higher this is, the surer a free guess must be to spare a draft step.
@@ -31,6 +34,8 @@ class Tuning:
     draft_least: float = 0.015  # A draft proposes no token that is less likely than this.
 
     # Lookup: for each length of match, how many sightings make it an even bet
+    doubt_96: float = 0.015
+    doubt_48: float = 0.03
     doubt_24: float = 0.06
     doubt_12: float = 0.12
     doubt_7: float = 0.22

@@ -56,6 +56,7 @@ def tasks(
 ) -> Iterator[AttentionTask]:
     """Form the groups and list their cells, and then run the block once for each task."""
     code = team.code
+    team.start_timing()
     group_count = visibility.form_groups(groups, most_tokens=max(_HEAD_QUERIES // sharing, 1))
 
     def tokens_of(group: Value) -> tuple[Value, Value]:
@@ -91,7 +92,7 @@ def tasks(
     with team.prepare(group_count) as group:
         visibility.list_cells(group, *tokens_of(group))
 
-    with team.tasks(first_task(group_count).load(I64)) as task:
+    with team.tasks(first_task(group_count).load(I64), is_timed=True) as task:
         # Skip the groups whose tasks all come before this one.
         found = Variable(code.value(0))
         with code.repeat(lambda: first_task(found.get() + 1).load(I64), task + 1):

@@ -130,6 +130,9 @@ class Value:
             convert = builder.sext if element.width > self.element.width else builder.trunc
         return Value(self.code, convert(self.ir, vector(element, self.lanes) if self.lanes else element))
 
+    def lane(self, index: int) -> Value:
+        return Value(self.code, self.code.builder.extract_element(self.ir, ir.Constant(I32, index)))
+
     def with_lane(self, index: int, value: Value) -> Value:
         return Value(self.code, self.code.builder.insert_element(self.ir, value.ir, ir.Constant(I32, index)))
 
@@ -280,6 +283,15 @@ class Code:
         with self.repeat(counter.get, stop) as index:
             yield index
             counter.set(index + step)
+
+    @contextlib.contextmanager
+    def true_lanes(self, conditions: Value) -> Iterator[Value]:
+        """Run the block with the index of each lane that is true, of at most 64."""
+        bits = conditions.view(ir.IntType(conditions.lanes))
+        left = Variable(bits)
+        with self.repeat(lambda: left.get().equals(0).to(I8), 1):
+            yield self.intrinsic("cttz", bits.type, left.get(), self.value(1, BOOL)).to(I64)
+            left.set(left.get() & (left.get() - 1))
 
     def bundles(self, count: Value, most: int) -> Iterator[list[Value]]:
         """Yield the indices below `count` in bundles of `most`, and then the rest as one smaller bundle.

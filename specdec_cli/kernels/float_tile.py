@@ -1,7 +1,8 @@
 """The tile for unquantised weights, whose lanes run along a row, so that nothing has to be transposed."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import add
 
 from .code import F32, Value, Variable, vector
 from .formats import FloatFormat
@@ -70,7 +71,7 @@ def dot_products(
                 weights = (format_.load(row + column * weight_bytes, lanes) for row in rows)
                 grid.add_products(values, weights)
         for token, vectors in zip(bundle, grid.get()):
-            yield token, _totals(*vectors)
+            yield token, lane_totals(vectors, add)
 
 
 class Grid:
@@ -94,13 +95,11 @@ class Grid:
         return [[total.get() for total in row] for row in self._sums]
 
 
-def _totals(a: Value, b: Value, c: Value, d: Value) -> Value:
-    """A vector of four lanes, which hold the sums of the lanes of the four vectors."""
-    ab_low, ab_high = interleaved(a, b, 1)
-    cd_low, cd_high = interleaved(c, d, 1)
-    low, high = interleaved(ab_low + ab_high, cd_low + cd_high, 2)
-    total = low + high
+def lane_totals(vectors: Iterable[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine the lanes of each of four vectors, all in the same order, into one lane of the result."""
+    a, b, c, d = vectors
+    total = combine(*interleaved(combine(*interleaved(a, b, 1)), combine(*interleaved(c, d, 1)), 2))
     while total.lanes > SIDE:
         middle = total.lanes // 2
-        total = total.shuffle(range(middle)) + total.shuffle(range(middle, total.lanes))
+        total = combine(total.shuffle(range(middle)), total.shuffle(range(middle, total.lanes)))
     return total

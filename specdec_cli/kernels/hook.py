@@ -25,6 +25,7 @@ type Kernel = Matmul | Attention
 
 _REMEMBERED_ANSWERS = 1 << 15  # Two keys that share a place would both be asked about in every pass.
 _MOST_OPS = 256
+_HADAMARD_HINT = 1  # ggml's GGML_HINT_SRC0_IS_HADAMARD
 _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
 
 
@@ -246,6 +247,12 @@ class Hook:
         self._workspace.layout.expert_bytes = 0
         return count
 
+    def take_attention_seconds(self) -> float:
+        """How long attention has taken since the last call."""
+        nanoseconds: int = self._workspace.layout.attention_nanoseconds
+        self._workspace.layout.attention_nanoseconds = 0
+        return nanoseconds / 1e9
+
     def run_alone(self, kernel: Kernel, node: Tensor) -> None:
         """Compute a node on the calling thread, outside any graph."""
         _Run(self._prepare(kernel, node))(ctypes.addressof(node), 0, 1, self._workspace.address)
@@ -259,7 +266,8 @@ class Hook:
             return None
         if kernel := self.kernel_for(node):
             return self._prepare(kernel, node)
-        self.declined = True
+        # llama.cpp rotates a quantised cache's rows one by one, so the width plays no part in that.
+        self.declined |= node.op != self.ops.matmul or node.op_params[1] != _HADAMARD_HINT
         return None
 
     def _copy_address(self, node: Tensor) -> int | None:

@@ -4,7 +4,8 @@ import ctypes
 from dataclasses import dataclass
 from typing import Any
 
-from .code import F16, F32, I32, I64, POINTER, vector
+from .cells import CELL_FORMATS
+from .code import F32, I32, I64, POINTER, vector
 from .isa import InstructionSet
 from .team import Team
 
@@ -19,19 +20,24 @@ class CellStore(ctypes.Structure):
 
 @dataclass(frozen=True)
 class StoreRows:
-    """Takes the place of ggml's SET_ROWS. It stores each row in its cell, as 16-bit floats."""
+    """Takes the place of ggml's SET_ROWS. It stores each row in its cell."""
+
+    cell_type: int
 
     def emit(self, module: Any, isa: InstructionSet) -> None:
         team = Team(module)
         source = team.node.source(0)
         store = team.node.argument
-        length = source.size(0)
+        cells = CELL_FORMATS[self.cell_type]
+        runs = source.size(0) // cells.run
+        run_bytes = cells.format.row_bytes(cells.run)
         with team.tasks(source.size(1)) as row:
             cell = (store.field(CellStore.cells).load(POINTER) + row * 4).load(I32).to(I64)
-            destination = store.field(CellStore.rows).load(POINTER) + cell * length * 2
-            with team.code.loop(length, step=LANES) as column:
-                values = (source.data + row * source.stride(1) + column * 4).load(vector(F32, LANES))
-                (destination + column * 2).store(values.to(F16))
+            destination = store.field(CellStore.rows).load(POINTER) + cell * runs * run_bytes
+            floats = source.data + row * source.stride(1)
+            with team.code.loop(runs) as run:
+                values = (floats + run * (4 * cells.run)).load(vector(F32, cells.run))
+                cells.store(destination + run * run_bytes, values)
 
 
 @dataclass(frozen=True)

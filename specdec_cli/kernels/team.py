@@ -34,11 +34,12 @@ class Team:
             pass
 
     @contextlib.contextmanager
-    def tasks(self, count: Value) -> Iterator[Value]:
+    def tasks(self, count: Value, is_timed: bool = False) -> Iterator[Value]:
         """Run the block once for each task, and end the op.
 
         A thread first takes a contiguous share, so that memory streams, and then helps with what is left
-        of the others', so that fast cores do not wait for slow ones.
+        of the others', so that fast cores do not wait for slow ones. If the op `is_timed`, it must have
+        called `start_timing`.
         """
         code = self.code
         with code.loop(self.threads) as turn:
@@ -57,7 +58,21 @@ class Team:
                 self._field(counter).store(0)
             with code.loop(self.threads) as owner:
                 self._cursor(owner).store(0)
+            if is_timed:
+                self._add_clock(1)
         code.finish()
+
+    def start_timing(self) -> None:
+        """Count this op's time as attention's."""
+        with self.code.when(self.thread.equals(0)):
+            self._add_clock(-1)
+
+    def _add_clock(self, sign: int) -> None:
+        clock = self._field("clock").load(I64)
+        with self.code.when(clock.differs(0)):
+            self.code.call_pointer(clock, I32, self._field("now"))
+            total = self._field("attention_nanoseconds")
+            total.store(total.load(I64) + self._field("now").load(I64) * sign)
 
     def _field(self, name: str) -> Value:
         return self._workspace.field(getattr(Layout, name))

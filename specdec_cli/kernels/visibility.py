@@ -3,22 +3,21 @@
 Neighbouring tokens that see mostly the same cells form a group. A group gets a list of just those cells and
 a mask over that list, so a sequence pays for its own cells only, wherever they lie.
 
-Shared scratch has one record for each token, of `room = columns + 2 * CELLS` places:
+Shared scratch has one record for each token, of `room = columns + 2 * SPAN` places:
 
     length (8 bytes) | cell ids (4 * room) | biases (2 * room)
 
 Record g holds the length and the cell ids of group g, and the biases, or mask values, of token g.
 """
 
-import contextlib
 import ctypes
-from collections.abc import Iterator
 
-from .code import F16, I16, I32, I64, Records, Value, Variable, vector
+from .code import I16, I32, I64, Records, Value, Variable, vector
 from .team import Team
 from .tensor import TensorValue
 
-CELLS = 16  # cells in a span, which is read at a time; a list is padded to whole spans, and one to prefetch
+CELLS = 16  # columns of a mask that are read at a time
+SPAN = 64  # cells that are multiplied at a time; a list is padded to whole spans, and one to prefetch
 _MASKED = -1024  # the bits of a 16-bit minus infinity
 # Neighbours part when the cells that only one sees exceed a quarter of those that both see by this many.
 _TOLERATED = 32
@@ -30,7 +29,7 @@ class TokenGroup(ctypes.Structure):
 
 def shared_bytes(tokens: int, columns: int) -> int:
     """The size of all tokens' records."""
-    return tokens * (8 + 6 * (columns + 2 * CELLS))
+    return tokens * (8 + 6 * (columns + 2 * SPAN))
 
 
 class Visibility:
@@ -43,7 +42,7 @@ class Visibility:
         self._team = team
         self._mask = mask
         self._cell_ids = cell_ids
-        self._room = mask.size(0) + 2 * CELLS
+        self._room = mask.size(0) + 2 * SPAN
         self.tokens = mask.size(1) * mask.size(3)
 
     def cell_count(self, group: Value) -> Value:
@@ -80,19 +79,17 @@ class Visibility:
         code = group.code
         cells = self.cells(group)
         count = Variable(group.like(0))
-        # Every column is written, but only a visible one stays. That needs no branch.
-        with self._visible_columns(first, tokens) as (column, visible):
-            (cells + count.get() * 4).store(column.to(I32))
-            count.set(count.get() + visible)
-        padded = count.get().ceil_div(CELLS) * CELLS
+        with code.loop(self._mask.size(0), step=CELLS) as start:
+            seen = self._seen_by_any(first, tokens, start)
+            is_whole = seen.view(I16).equals(-1)
+            with code.when(is_whole):
+                lanes = code.value(list(range(CELLS)), vector(I32, CELLS))
+                self._list(cells, count, start.to(I32).splat(CELLS) + lanes, first, tokens)
+            with code.when(~is_whole), code.true_lanes(seen) as lane:
+                self._list(cells, count, (start + lane).to(I32).splat(1), first, tokens)
+        padded = count.get().ceil_div(SPAN) * SPAN
         with code.loop(first + tokens, start=first) as token:
-            source = self._mask_row(token)
-            biases = self.biases(token)
-            with code.loop(count.get()) as index:
-                destination = biases + index * 2
-                column = (cells + index * 4).load(I32).to(I64)
-                destination.store((source + column * 2).load(F16))
-            (biases + count.get() * 2).store(code.value(_MASKED, I16).splat(CELLS))
+            (self.biases(token) + count.get() * 2).store(code.value(_MASKED, I16).splat(SPAN))
         if self._cell_ids is not None:  # the list holds columns so far, which now become cell ids
             ids = self._cell_ids.data + first // self._mask.size(1) * self._cell_ids.stride(1)
             with code.loop(count.get() * 4, step=4) as offset:
@@ -102,20 +99,23 @@ class Visibility:
         # The padding is masked but still read, so it repeats a cell that holds real values.
         padding = cells + count.get() * 4
         filler = (count.get() > 0).choose(cells.load(I32), 0)
-        padding.store(filler.splat(2 * CELLS))
+        padding.store(filler.splat(2 * SPAN))
         self._record(group).store(padded)
 
-    @contextlib.contextmanager
-    def _visible_columns(self, first: Value, tokens: Value) -> Iterator[tuple[Value, Value]]:
-        """Yield each column with 1 if any of these tokens sees it, or else 0. Unseen spans are skipped."""
-        code = first.code
-        with code.loop(self._mask.size(0), step=CELLS) as start:
-            seen = Variable(self._seen(first, start))
-            with code.loop(first + tokens, start=first + 1) as token:
-                seen.set(seen.get() | self._seen(token, start))
-            bits = seen.get().view(I16).to(I64)
-            with code.when(bits.differs(0)), code.loop(CELLS) as lane:
-                yield start + lane, (bits >> lane) & 1
+    def _list(self, cells: Value, count: Variable, columns: Value, first: Value, tokens: Value) -> None:
+        """Add neighbouring columns to a list, and their biases to those of each of its tokens."""
+        (cells + count.get() * 4).store(columns)
+        offset = columns.lane(0).to(I64) * 2
+        with first.code.loop(first + tokens, start=first) as token:
+            biases = (self._mask_row(token) + offset).load(vector(I16, columns.lanes))
+            (self.biases(token) + count.get() * 2).store(biases)
+        count.set(count.get() + columns.lanes)
+
+    def _seen_by_any(self, first: Value, tokens: Value, column: Value) -> Value:
+        seen = Variable(self._seen(first, column))
+        with first.code.loop(first + tokens, start=first + 1) as token:
+            seen.set(seen.get() | self._seen(token, column))
+        return seen.get()
 
     def _overlaps_previous(self, token: Value) -> Value:
         """Whether this token and the one before it see mostly the same cells."""
@@ -132,7 +132,7 @@ class Visibility:
         return balance.get().reduce("add") > -4 * _TOLERATED
 
     def _seen(self, token: Value, column: Value) -> Value:
-        """For each column of the span that starts here, whether the token sees it."""
+        """For each of the columns that start here, whether the token sees it."""
         return (self._mask_row(token) + column * 2).load(vector(I16, CELLS)).differs(_MASKED)
 
     def _mask_row(self, token: Value) -> Value:

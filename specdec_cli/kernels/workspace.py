@@ -28,6 +28,9 @@ class Layout(ctypes.Structure):
         ("prepared", ctypes.c_int64),  # items of `Team.prepare` that are done
         ("finished", ctypes.c_int64),  # threads that have found no task left
         ("expert_bytes", ctypes.c_int64),  # of the experts that routed matmuls have read since it was cleared
+        ("clock", ctypes.c_void_p),  # a function that writes the nanoseconds to the address that it is given
+        ("now", ctypes.c_int64),  # where it writes them
+        ("attention_nanoseconds", ctypes.c_int64),  # since it was cleared
         ("touched", ctypes.c_int64 * (2**TOUCHED_BITS // 64)),  # a bit for each hash; see `pages.py`
     ]
 
@@ -38,7 +41,7 @@ CURSOR_BYTES = 128  # a thread's private memory starts with its task cursor, on 
 class Workspace:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.layout = Layout()
+        self.layout = Layout(clock=ctypes.cast(ctypes.pythonapi.PyTime_PerfCounterRaw, ctypes.c_void_p))
         self._size = Scratch(-1, -1)  # Even a kernel that needs no scratch needs the cursors.
 
     @property

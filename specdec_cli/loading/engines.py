@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..drafters import free_drafters
 from ..drafters.head import head_drafter
 from ..drafters.model import ModelDrafter
+from ..drafters.reply_memory import ReplyMemory
 from ..drafters.translation import SameVocabulary, Translation
 from ..engine.costs import Costs
 from ..engine.drafter import CostlyDrafter, Drafter
@@ -56,6 +57,7 @@ class Engines:
         self._draft = draft
         self._plain = plain
         self._caches = self._new_caches(1)
+        self._memory = ReplyMemory()
         self._vocabulary = SameVocabulary(target.model.tokenizer.size)
         if draft and not same_tokenizer(draft.file, target.file):
             self._vocabulary = Translation(target.model.tokenizer, draft.model.tokenizer)
@@ -77,7 +79,8 @@ class Engines:
         return next(slots for slots in range(1, MAX_WIDTH + 1) if costs.seconds(slots) / slots <= good_enough)
 
     def empty_caches(self, slots: int = 1, kept_cells: int = 0) -> None:
-        """The last engine cannot be used after this."""
+        """Earlier replies are forgotten too. The last engine cannot be used after this."""
+        self._memory = ReplyMemory()
         self.close()
         self._caches = self._new_caches(slots, kept_cells)
 
@@ -92,8 +95,11 @@ class Engines:
         if self._plain:
             return Engine(self.cache, Policy(self.cache, costs))
 
+        # Nor must earlier replies shape it then, unless its neighbours in a pass already do.
+        memory = self._memory if (adaptive or options.slots > 1) and not options.tester else None
+
         def make_drafters(sequence: Sequence) -> list[Drafter]:
-            drafters = free_drafters(sequence)
+            drafters = free_drafters(sequence, memory)
             if options.tester:
                 drafters.append(options.tester(sequence))
             return drafters

@@ -6,9 +6,9 @@ from .errors import ApiError
 
 # These label a request, or concern a provider's records, caches and speed. None can change the answer.
 _HARMLESS = {
-    *("model", "user", "safety_identifier", "metadata", "client_metadata", "store", "service_tier"),
+    *("model", "metadata", "client_metadata", "store", "service_tier"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"),
-    *("prediction", "keep_alive", "id_slot", "timings_per_token", "return_progress"),
+    *("keep_alive", "id_slot", "timings_per_token", "return_progress"),
     # These only tune a sampler that must itself be off.
     *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),

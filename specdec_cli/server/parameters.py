@@ -4,6 +4,7 @@ A parameter that can change the answer is honoured, or refused by name. Any othe
 """
 
 import contextlib
+import hashlib
 import math
 import re
 from collections.abc import Iterator
@@ -131,7 +132,7 @@ def completion_order(values: dict[str, Any], defaults: Request) -> Order:
 def _order(body: _Body, prompts: list[Request]) -> Order:
     """Read the parameters that both kinds of request have, and then judge those that are left."""
     changes = _sampling(body) | _seed(body, prompts[0].seed) | _token_limit(body) | _language(body)
-    changes |= _stops(body) | _logit_bias(body)
+    changes |= _stops(body) | _logit_bias(body) | _user(body) | _prediction(body)
     choices = body.checked("n", Range(int, 1, MOST_CHOICES // len(prompts))) or 1
     stream = bool(body.flag("stream"))
     stream_options = _Body(body.take("stream_options", dict, "an object") or {})
@@ -194,6 +195,29 @@ def _logit_bias(body: _Body) -> dict[str, Any]:
                 raise ApiError(400, "logit_bias must give each token or text one number", "logit_bias")
     with _blaming("logit_bias"):
         return {"logit_bias": _OPTIONS["logit_bias"].takes.check("logit_bias", biases)}
+
+
+def _user(body: _Body) -> dict[str, Any]:
+    """Requests count as one user's only if all their labels agree. The digest is short to keep."""
+    metadata = body.take("metadata")
+    anthropics = metadata.get("user_id") if isinstance(metadata, dict) else None
+    labels = {
+        repr(label)
+        for label in (body.take("user"), body.take("safety_identifier"), anthropics)
+        if label not in (None, "")
+    }
+    return {"user": hashlib.sha256(repr(sorted(labels)).encode()).hexdigest()} if labels else {}
+
+
+def _prediction(body: _Body) -> dict[str, Any]:
+    match body.take("prediction"):
+        case None:
+            return {}
+        case {"type": "content", "content": str() | list() as content}:
+            with _blaming("prediction"):
+                [message] = checked_messages([{"role": "user", "content": content}])
+                return {"prediction": text_of(message)}
+    raise ApiError(400, 'prediction must have the type "content", and a content', "prediction")
 
 
 def _language(body: _Body) -> dict[str, Any]:

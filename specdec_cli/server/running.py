@@ -1,5 +1,6 @@
 """Putting the server together, and running it until a signal or a failure ends it."""
 
+import ipaddress
 import logging
 import os
 import signal
@@ -66,7 +67,8 @@ def run_server(
         defaults, parallel, reuse=session.target.sizing.survives_resizing, kept_cells=kept_cells
     )
     engine_thread = EngineThread(session, pool, _trial_request(defaults))
-    service = Service(name, defaults, session, engine_thread)
+    is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    service = Service(name, defaults, session, engine_thread, is_local)
     routes = Routes(service)
     app = log.recording(access.guarding(routes.app()), routes.paths)
     server = _Server(_uvicorn_config(app), service)

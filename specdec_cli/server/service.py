@@ -25,7 +25,10 @@ _MOST_LARGE_BODIES = 4  # that are checked at once, which bounds the memory that
 class Service:
     """Only `prepare` and `count_tokens` may be called from outside the event loop."""
 
-    def __init__(self, model: str, defaults: Request, session: Session, engine_thread: EngineThread) -> None:
+    def __init__(
+        self, model: str, defaults: Request, session: Session, engine_thread: EngineThread, is_local: bool
+    ) -> None:
+        self._is_local = is_local
         self.model = model
         self.context_length = session.target.limit
         self.engine_thread = engine_thread
@@ -92,6 +95,9 @@ class Service:
             exchange = endpoint.parse(parse_body(body), self._defaults)
             replies = [self._session.new_reply(request) for request in exchange.order.requests]
         for reply in replies:
+            reply.sequence.is_awaited = True
+            # The speed of a reply would show a stranger how much of it another client has been told.
+            reply.sequence.may_be_remembered = self._is_local
             # Otherwise the draft's template would be rendered in the middle of a step.
             if self._session.engines.translates and reply.sequence.draft_prompt:
                 draft_tokens = reply.sequence.draft_prompt()

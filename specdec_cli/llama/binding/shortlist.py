@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...engine.protocols import MAX_WIDTH, Logits
+from ...engine.protocols import MOST_NODES, Logits
 from ...engine.sampling import Tokens
 from ...kernels.ggml import Tensor
 from .model import STOCK, Model
@@ -20,7 +20,6 @@ lazy from ...kernels.matmul import Matmul
 
 _FEWEST_TOKENS = 16_384
 _MOST_TOKENS = 32_768
-_MOST_OUTPUT_ROWS = 2 * MAX_WIDTH  # in a pass
 _OUTPUT_MATRICES = ("output.weight", "token_embd.weight")
 _OWN_OUTPUT_MATRIX = ".shared_head_head.weight"  # that of a multi-token layer
 
@@ -97,7 +96,7 @@ class Shortlist:
         kernel = Matmul.serving(node, routed=False, schedule=self._model.placement.schedule)
         if not kernel:
             return None
-        editing.reserve(kernel.scratch_for(editing.isa, _MOST_OUTPUT_ROWS))
+        editing.reserve(kernel.scratch_for(editing.isa, MOST_NODES))
         return editing.custom(kernel, sources={0: self._matrix(weights).tensor})
 
     def _matrix(self, weights: Tensor) -> _Matrix:

@@ -10,9 +10,10 @@ from ..binding.context import Row
 from ..binding.memory import CopyableMemory, State
 from ..binding.model import Model
 from .branches import Branches, SpareIds
+from .checkpoints import MOST_PER_PROMPT, checkpoint_lengths
 from .rollback import Rollback
 from .sizing import longest_full_window
-from .slot import PROMPT_MARGIN, Slot
+from .slot import Slot
 
 
 class _Checkpoint(NamedTuple):
@@ -35,12 +36,20 @@ class LlamaSlot(Slot[CopyableMemory]):
         self._rollback = rollback
         self._recurrent = recurrent
         self._pauses: list[int] = []  # lengths at which a chunk of the prompt must end
-        self._checkpoint_at = 0
-        self._checkpoints: dict[str, _Checkpoint] = {}
+        self._ends_turn = model.tokenizer.ends_reply
+        self._wanted_checkpoints: set[int] = set()
+        self._checkpoints: dict[str | int, _Checkpoint] = {}  # under "round", or else by length
         # A sliding window needs a checkpoint only once it starts to recycle cells.
         self._longest_without_checkpoint = 0 if recurrent else longest_full_window(model) / 2
 
     def reusable(self, tokens: list[int]) -> int:
+        length = self.shareable(tokens)
+        if length or self.reserved:
+            return length
+        common = common_length(self.tokens, tokens)
+        return max((kept.length for kept in self._checkpoints.values() if kept.length <= common), default=0)
+
+    def shareable(self, tokens: list[int]) -> int:
         length = common_length(self.tokens, tokens)
         return length if self._window_reaches(length) else 0
 
@@ -51,10 +60,11 @@ class LlamaSlot(Slot[CopyableMemory]):
     def turn_to(self, tokens: list[int]) -> None:
         known = common_length(self.tokens + self._uncached, tokens[:-1])
         self.rewind(known)
-        needs_checkpoint = len(tokens) > self._longest_without_checkpoint
-        self._checkpoint_at = len(tokens) - 1 - PROMPT_MARGIN if needs_checkpoint else 0
+        self._wanted_checkpoints = set()
+        if len(tokens) > self._longest_without_checkpoint:
+            self._wanted_checkpoints = checkpoint_lengths(tokens, len(self.tokens), self._ends_turn)
         # With the end of the last reply in a chunk of its own, the other chunks are those of plain decoding.
-        self._pauses = [known, self._checkpoint_at]
+        self._pauses = [known, *self._wanted_checkpoints]
         self.reserved = len(tokens)
 
     def move_to(self, memory: CopyableMemory | None, with_tokens: bool) -> None:
@@ -73,8 +83,10 @@ class LlamaSlot(Slot[CopyableMemory]):
 
     def evaluated(self, text: Sequence[int], nodes: Sequence[Node]) -> None:
         super().evaluated(text, nodes)
-        if len(self.tokens) == self._checkpoint_at and not nodes:
-            self._save_checkpoint("prompt")
+        if len(self.tokens) in self._wanted_checkpoints and not nodes:
+            self._save_checkpoint(len(self.tokens))
+            if len(self._checkpoints) > MOST_PER_PROMPT:
+                del self._checkpoints[next(iter(self._checkpoints))]
 
     def commit(self, accepted: list[int], keep_branch: bool) -> None:
         super().commit(accepted, keep_branch)
@@ -88,7 +100,7 @@ class LlamaSlot(Slot[CopyableMemory]):
             return length
         return self._restore_checkpoint()
 
-    def _save_checkpoint(self, name: str) -> None:
+    def _save_checkpoint(self, name: str | int) -> None:
         if self.tokens:
             self._checkpoints[name] = _Checkpoint(len(self.tokens), self.memory.save(self.id))
 

@@ -24,6 +24,7 @@ class ModelCache(ABC):
 
     stepwise = False
     expert_bytes = 0
+    attention_seconds = 0.0
     recurrent: bool
     _slots: Sequence[Slot[Any]]
 
@@ -74,8 +75,9 @@ class ModelCache(ABC):
         """The length that the slot may reach without asking. It is 0 unless the slot is open."""
         return self._slots[slot].reserved
 
-    def reusable(self, tokens: list[int]) -> int:
-        return min(max(slot.reusable(tokens) for slot in self._slots), len(tokens) - 1)
+    def reusable(self, tokens: list[int], owner: str = "") -> int:
+        lengths = (slot.reusable(tokens[:-1]) for slot in self._slots if slot.owner == owner)
+        return max(lengths, default=0)
 
     def chunk(self, slot: int, tokens: list[int]) -> int:
         return min(self._slots[slot].chunk(tokens), self.batch_rows)
@@ -92,9 +94,12 @@ class ModelCache(ABC):
         cells_in_use = set[int]().union(*(slot.cells for slot in self._slots if slot.reserved))
         return len(cells_in_use) + tokens <= min(self._sizing.comfortable_cells, self._most_cells)
 
-    def open(self, tokens: list[int]) -> int:
+    def open(self, tokens: list[int], owner: str = "") -> int:
         self._follower.between_rounds([slot.tokens for slot in self._slots], opening=True)
-        slot, source = self._choose_slot(tokens)
+        slot, source = self._choose_slot(tokens, owner)
+        if self._slots[slot].owner != owner:
+            self._empty(self._slots[slot])
+            self._slots[slot].owner = owner
         self.open_from(slot, source, tokens)
         self._follower.opened(slot, source, tokens, self.length(slot))
         return slot
@@ -102,7 +107,7 @@ class ModelCache(ABC):
     def open_from(self, slot: int, source: int, tokens: list[int]) -> None:
         """Open this very slot, with as many of the tokens as the slot `source` has."""
         if slot != source:
-            self._slots[slot].share(self._slots[source], self._slots[source].reusable(tokens[:-1]))
+            self._slots[slot].share(self._slots[source], self._slots[source].shareable(tokens[:-1]))
         self._slots[slot].turn_to(tokens)
 
     def reserve(self, lengths: Mapping[int, int], spare: int) -> bool:
@@ -142,7 +147,9 @@ class ModelCache(ABC):
             for slot in slots:
                 slot.rewind(len(slot.tokens), interrupted=True)
             raise
-        self.expert_bytes = self.context.hook.take_expert_bytes() if self.context.hook else 0
+        if hook := self.context.hook:
+            self.expert_bytes = hook.take_expert_bytes()
+            self.attention_seconds = hook.take_attention_seconds()
         for slot, feed in zip(slots, feeds):
             slot.evaluated(feed.text, feed.nodes)
         bounds = accumulate((len(feed.nodes) for feed in feeds), initial=0)
@@ -176,8 +183,7 @@ class ModelCache(ABC):
     def forget(self) -> None:
         """Empty every slot."""
         for slot in self._slots:
-            slot.rewind(0)
-            self._follower.emptied(slot.id)
+            self._empty(slot)
 
     @abstractmethod
     def close(self) -> None: ...
@@ -194,11 +200,18 @@ class ModelCache(ABC):
     def _grow(self, wanted: int, needed: int) -> None:
         """Raise the capacity to `wanted` or, if memory does not allow that, lower `_most_cells`."""
 
-    def _choose_slot(self, tokens: list[int]) -> tuple[int, int]:
+    def _empty(self, slot: Slot[Any]) -> None:
+        slot.rewind(0)
+        self._follower.emptied(slot.id)
+
+    def _choose_slot(self, tokens: list[int], owner: str) -> tuple[int, int]:
         """Return the slot to open, and the one that has the most of these tokens."""
         idle = [slot for slot in self._slots if not slot.reserved]
-        shared = {slot: slot.reusable(tokens[:-1]) for slot in self._slots}
-        source = max(self._slots, key=lambda slot: (shared[slot], not slot.reserved))
+        shared = {slot: slot.reusable(tokens[:-1]) for slot in self._slots if slot.owner == owner}
+        if not shared:
+            oldest = min(idle, key=lambda slot: slot.released_at)
+            return oldest.id, oldest.id
+        source = max(shared, key=lambda slot: (shared[slot], not slot.reserved))
         # A slot that holds much else is left as it is, in case its own sequence comes back.
         holds_much_else = 2 * shared[source] < len(source.tokens)
         if source.reserved or (holds_much_else and len(idle) > 1):

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from ...engine.protocols import MAX_WIDTH
+from ...engine.protocols import MOST_NODES
 
 
 @dataclass(frozen=True)
 class Rollback:
     name: str
     description: str
-    most_guesses: int = MAX_WIDTH - 1
+    most_guesses: int = MOST_NODES - 1
     takes_trees: bool = False
     truncates: bool = True  # whether it is worth asking llama.cpp to drop a sequence's last tokens
     snapshots: int = 0  # how many tokens of its last batch a recurrent state can then undo

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ...engine.protocols import MAX_WIDTH
+from ...engine.protocols import MOST_NODES
 from ..binding.context import ContextSize
 from ..binding.model import Model
 from .rollback import Rollback
@@ -42,8 +42,7 @@ def longest_full_window(model: Model) -> float:
 
 
 def context_size(model: Model, rollback: Rollback, cells: int, slots: int = 1) -> ContextSize:
-    outputs = MAX_WIDTH * min(slots, 2)
     compact = slots == 1 and cells > longest_full_window(model)
     # Each branch of a tree would need a window of its own, so a compact cache takes only chains.
-    branch_ids = outputs - 1 if rollback.takes_trees and not compact else 0
-    return ContextSize(max(cells, CELL_BLOCK), slots + branch_ids, rollback.snapshots, outputs, compact)
+    branch_ids = MOST_NODES - 1 if rollback.takes_trees and not compact else 0
+    return ContextSize(max(cells, CELL_BLOCK), slots + branch_ids, rollback.snapshots, MOST_NODES, compact)

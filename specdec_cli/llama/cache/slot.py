@@ -10,9 +10,6 @@ from ..binding.context import Row
 from ..binding.memory import Memory
 from .branches import Branches
 
-# A template may spell a prompt's last few tokens differently once the reply is history, so the checkpoint
-# that the next turn goes back to is made this far before the end.
-PROMPT_MARGIN = 8
 _cell_numbers = count()
 
 
@@ -27,12 +24,17 @@ class Slot[M: Memory](ABC):
         self.cells: list[int] = []  # a number of our own for each token's cell
         self.reserved = 0  # the length that it may reach without asking, or 0 unless it is open
         self.released_at = 0
+        self.owner = ""  # of the sequence whose tokens it has
         self._holders = holders
         self._uncached: list[int] = []  # accepted in the last round, but not kept in the cache
 
     @abstractmethod
     def reusable(self, tokens: list[int]) -> int:
         """How many of these tokens a sequence would find cached here, at most."""
+
+    def shareable(self, tokens: list[int]) -> int:
+        """The same, for a sequence in another slot."""
+        return self.reusable(tokens)
 
     @abstractmethod
     def turn_to(self, tokens: list[int]) -> None:

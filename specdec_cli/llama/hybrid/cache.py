@@ -10,11 +10,12 @@ from ..binding.context import Context, Row
 from ..binding.memory import StateFiles
 from ..binding.model import Model
 from ..cache.branches import Branches, SpareIds
+from ..cache.checkpoints import checkpoint_lengths
 from ..cache.decoder import Follower
 from ..cache.model_cache import ModelCache
 from ..cache.rollback import REPLAY
 from ..cache.sizing import Sizing
-from ..cache.slot import PROMPT_MARGIN, Slot
+from ..cache.slot import Slot
 from .context import HybridContext
 from .memory import HybridMemory
 
@@ -68,12 +69,12 @@ class HybridCache(ModelCache):
         return max(self._sizing.comfortable_cells // self._hybrid.memory.slot_cells, 1)
 
     def open_from(self, slot: int, source: int, tokens: list[int]) -> None:
-        parting = max(common_length(other.tokens, tokens[:-1]) for other in self._slots)
+        kindred = (other for other in self._slots if other.owner == self._slots[slot].owner)
+        parting = max(common_length(other.tokens, tokens[:-1]) for other in kindred)
         super().open_from(slot, source, tokens)
-        near_end = len(tokens) - 1 - PROMPT_MARGIN
-        lengths = {near_end}
+        lengths = checkpoint_lengths(tokens, self.length(slot), self.model.tokenizer.ends_reply)
         # Where this prompt parts from an earlier one, the next is likely to part too.
-        if self.length(slot) + _WORTH_A_CHECKPOINT <= parting < near_end:
+        if self.length(slot) + _WORTH_A_CHECKPOINT <= parting < max(lengths):
             lengths.add(parting)
         self._hybrid.memory.want_checkpoints(slot, lengths)
 

@@ -14,12 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels.attention import Attention
+from ...kernels.cells import CELL_FORMATS
 from ...kernels.editing import Edit, Editing
 from ...kernels.ggml import F16_TYPE, F32_TYPE, I32_TYPE, KernelsUnavailable, Tensor
 from ...kernels.recurrence import Convolution, Delay, DeltaNet, Layer, Recurrence, Walks
-from ...kernels.rows import LANES, CellStore, CopyRows, StoreRows
+from ...kernels.rows import CellStore, CopyRows, StoreRows
 
-type Cells = NDArray[np.float16]  # one layer's keys or values, with a row for each cell
+type Cells = NDArray[np.uint8]  # one layer's keys or values, with a row for each cell
 
 _STATE_CACHES = ("cache_r_l", "cache_s_l", "cache_ple_r_l")  # llama.cpp's names, before the layer's number
 _STATE_MOVES = ("FILL", "GET_ROWS", "CPY")
@@ -39,7 +40,8 @@ class PassInputs(NamedTuple):
 class _CellTensor(NamedTuple):
     """One layer's keys or values, as the op that writes them and the op that reads them see them."""
 
-    length: int  # of a row
+    cell_type: int
+    row_bytes: int
     store: CellStore
     view: Tensor
 
@@ -64,8 +66,8 @@ class HybridGraph:
         self._alive: object = None  # the arrays that the structures above point into
 
     @property
-    def row_lengths(self) -> dict[str, int]:
-        return {name: tensor.length for name, tensor in self._cell_tensors.items()}
+    def row_bytes(self) -> dict[str, int]:
+        return {name: tensor.row_bytes for name, tensor in self._cell_tensors.items()}
 
     def set_inputs(self, inputs: PassInputs, cells: dict[str, Cells], editing: Editing) -> None:
         # Multimodal RoPE reads four positions for each row, of which text leaves the last at zero.
@@ -92,7 +94,8 @@ class HybridGraph:
             case "ROPE":
                 return Edit.with_sources({1: self._positions})
             case "SET_ROWS" if node.owner.label.startswith("cache_"):
-                return editing.custom(StoreRows(), self._cell_tensor(node).store)
+                cells = self._cell_tensor(node)
+                return editing.custom(StoreRows(cells.cell_type), cells.store)
             case "FLASH_ATTN_EXT":
                 return self._attention(node, editing)
             case "CONCAT" if _is_state(node.source(0).owner.source(0)):
@@ -115,9 +118,11 @@ class HybridGraph:
 
     def _cell_tensor(self, view: Tensor) -> _CellTensor:
         cache = view.owner
-        _require(cache.type == F16_TYPE and cache.ne[0] % LANES == 0, cache)
+        cell_type = F16_TYPE if "_idx_" in cache.label else cache.type  # NumPy reads an indexer's keys.
+        _require(cell_type in CELL_FORMATS and cache.ne[0] % CELL_FORMATS[cell_type].run == 0, cache)
         if cache.label not in self._cell_tensors:
-            self._cell_tensors[cache.label] = _CellTensor(cache.ne[0], CellStore(), Tensor())
+            row_bytes = CELL_FORMATS[cell_type].format.row_bytes(cache.ne[0])
+            self._cell_tensors[cache.label] = _CellTensor(cell_type, row_bytes, CellStore(), Tensor())
         return self._cell_tensors[cache.label]
 
     def _attention(self, node: Tensor, editing: Editing) -> Edit:

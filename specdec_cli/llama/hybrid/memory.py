@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ...kernels.visibility import CELLS
 from ..binding.context import Row
+from ..cache.checkpoints import MOST_PER_PROMPT
 from ..cache.state_file import HEADER, MAGIC
 from .graph import Cells, HybridGraph, PassInputs
 from .states import PassPlan, RecurrentStates, WalkRow
@@ -30,13 +31,13 @@ class HybridMemory:
         self._positions = np.zeros(0, np.int32)  # for each cell
         self.tokens = np.zeros(0, np.int32)  # for each cell
         self.cells: dict[str, Cells] = {
-            name: np.empty((0, length), np.float16) for name, length in graph.row_lengths.items()
+            name: np.empty((0, size), np.uint8) for name, size in graph.row_bytes.items()
         }
 
     @property
     def slot_cells(self) -> float:
         """As how many cells a slot's own state and its checkpoint count."""
-        cell_bytes = sum(layer.shape[1] * layer.itemsize for layer in self.cells.values())
+        cell_bytes = sum(layer.shape[1] for layer in self.cells.values())
         return 2 * self._state_bytes / max(cell_bytes, 1)
 
     def grow(self, capacity: int) -> None:
@@ -44,7 +45,7 @@ class HybridMemory:
         capacity = -(-capacity // CELLS) * CELLS
         used = self._used_extent()
         for name, old in self.cells.items():
-            new = np.empty((capacity, old.shape[1]), np.float16)
+            new = np.empty((capacity, old.shape[1]), np.uint8)
             new[:used] = old[:used]
             self.cells[name] = new
         self._positions = np.pad(self._positions, (0, capacity - len(self._positions)))
@@ -175,7 +176,7 @@ class HybridMemory:
             if file.read(len(start)) != start or file.readinto(state.data) != state.nbytes:
                 return False
             for layer in self.cells.values():
-                rows = np.empty((len(tokens), layer.shape[1]), np.float16)
+                rows = np.empty((len(tokens), layer.shape[1]), np.uint8)
                 if file.readinto(rows.data) != rows.nbytes:
                     return False
                 layer[cells] = rows
@@ -199,8 +200,8 @@ class HybridMemory:
             cells = self._sequences[slot]
             if start := self._states.replay_start(cells, len(cells)):
                 needed.add(cells[start - 1])
-        # There is a checkpoint near the end of each slot's prompt, and one where prompts part.
-        self._states.drop_oldest(needed, most_others=self._slots + 1)
+        # This keeps all the checkpoints of the latest prompt, one where prompts part, and one for each other.
+        self._states.drop_oldest(needed, most_others=MOST_PER_PROMPT + self._slots)
 
 
 def _indices(cells: array[int]) -> NDArray[np.int32]:

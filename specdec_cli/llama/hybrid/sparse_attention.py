@@ -16,8 +16,10 @@ from ...kernels.editing import CallPython, Edit, Editing, PythonOp
 from ...kernels.ggml import F32_TYPE, Tensor
 from ..binding.context import Row
 from ..binding.model import Model
-from .graph import Cells, PassInputs, unknown_node
+from .graph import PassInputs, unknown_node
 from .memory import HybridMemory
+
+type _Keys = NDArray[np.float16]  # with a row for each cell
 
 # Queries are rounded to multiples of this. Their products with 16-bit keys then add up exactly in doubles,
 # so that a score does not depend on the order in which BLAS adds them.
@@ -85,11 +87,11 @@ class SparseAttention:
 
     def _index(self, layer: int, node: Tensor) -> None:
         node.floats().fill(0)  # llama.cpp goes on to sort these, for a mask that nothing reads.
-        token_keys, block_keys = np.hsplit(self._cells[f"cache_idx_k_l{layer}"], 2)
+        token_keys, block_keys = np.hsplit(self._cells[f"cache_idx_k_l{layer}"].view(np.float16), 2)
         self._form_blocks(token_keys, block_keys, self._transforms[layer])
         self._choose_blocks(node.source(0).floats(), block_keys)
 
-    def _form_blocks(self, token_keys: Cells, block_keys: Cells, transform: _KeyTransform) -> None:
+    def _form_blocks(self, token_keys: _Keys, block_keys: _Keys, transform: _KeyTransform) -> None:
         """Store the key of each block that a row of this pass completes."""
         paths = [path for path in self._paths if len(path) % self._block_size == 0]
         if paths:
@@ -98,7 +100,7 @@ class SparseAttention:
             means = token_keys[blocks].astype(np.float64).mean(axis=1)
             block_keys[blocks[:, -1]] = transform.apply(means, first_positions)
 
-    def _choose_blocks(self, queries: NDArray[np.float32], block_keys: Cells) -> None:
+    def _choose_blocks(self, queries: NDArray[np.float32], block_keys: _Keys) -> None:
         """Fill the mask of each row that has too many blocks to see. The queries are [row][head][size]."""
         size = self._block_size
         ends = {row: path[size - 1 :: size] for row, path in enumerate(self._paths)}
