@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import shutil
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from kernel_cases import NATIVE, QUANTISED, every_set, multiply, quick, random_operands, random_weights, seeds
 
 from specdec_cli import open_session
-from specdec_cli.base import machine
+from specdec_cli.base import machine, storage
 from specdec_cli.engine.prefill import logits_of
 from specdec_cli.engine.tree import chain
 from specdec_cli.kernels import repack
@@ -23,6 +24,7 @@ from specdec_cli.kernels.ggml import CustomOp, KernelsUnavailable
 from specdec_cli.kernels.matmul import Matmul
 from specdec_cli.kernels.repack import Repacker
 from specdec_cli.kernels.schedule import Schedule
+from specdec_cli.llama import stored_copy
 from specdec_cli.llama.first_use import kernel_tuning
 from specdec_cli.loading import fitting, preparing
 
@@ -65,10 +67,10 @@ def test_copying_waits_until_the_passes_would_earn_it_back(slow_copying, seconds
     assert least <= passes <= most
 
 
-def test_nothing_is_copied_after_settling(slow_copying):
+def test_nothing_is_copied_after_stopping(slow_copying):
     repacker, copy = slow_copying
     repacker.after_pass(0.1)
-    repacker.settle()
+    repacker.stop()
     repacker.after_pass(1000.0)
     assert not copy.kernel
 
@@ -92,7 +94,7 @@ def repacking(monkeypatch):
 
 def test_a_graph_in_use_goes_over_to_the_copies(real, repacking, monkeypatch):
     monkeypatch.setattr(Repacker, "after_pass", lambda *_: None)
-    with open_session(real("Q4_K_M"), "none") as session:
+    with open_session(real("Q4_K_M"), "none", repack_cache=0) as session:
         cache = session.engines.cache
         repacker = session.target.model.repacker
 
@@ -109,7 +111,7 @@ def test_a_graph_in_use_goes_over_to_the_copies(real, repacking, monkeypatch):
 
 def test_the_copies_take_the_files_place_in_memory(real, repacking, tmp_path):
     path = str(shutil.copy(real(), tmp_path / "model.gguf"))
-    with open_session(path, "none") as session:
+    with open_session(path, "none", repack_cache=0) as session:
         session.generate("Count to ten.", max_tokens=4).wait()
         repacker = session.target.model.repacker
         repacker.finish()
@@ -129,3 +131,45 @@ def test_a_wrong_copy_fails_the_first_use_check(real, monkeypatch):
     monkeypatch.setattr(kernel_tuning, "_WORTH_REPACKING", -100)
     with open_session(real(), "none") as session, pytest.raises(KernelsUnavailable, match="repacked"):
         kernel_tuning.tune_kernels(session.target.model)
+
+
+def stored_copies():
+    return list((storage.cache_root() / "repacked").glob("*.weights"))
+
+
+@pytest.fixture
+def own_copies(real, repacking, monkeypatch):
+    """The real model's path, with no copy stored yet and a disk that always has room."""
+    monkeypatch.setattr(stored_copy, "_SPARE_DISK_BYTES", 0)
+    shutil.rmtree(storage.cache_root() / "repacked", ignore_errors=True)
+    return real("Q4_K_M")
+
+
+def answer(path, **setup):
+    with open_session(path, plain=True, **setup) as session:
+        reply = session.generate("Count to ten.", max_tokens=6, seed=1, logprobs=1).wait()
+        repacker = session.target.model.repacker
+        return reply.logprobs, len(repacker._stored) > 0 and not repacker.copied_bytes
+
+
+def test_a_stored_copy_serves_from_the_first_pass_and_is_written_again_after_damage(own_copies):
+    expected, is_stored = answer(own_copies, repack_cache=0)
+    assert not is_stored and not stored_copies()
+    assert answer(own_copies) == (expected, True)
+    [copy] = stored_copies()
+    written = copy.stat().st_mtime_ns
+    assert answer(own_copies) == (expected, True) and copy.stat().st_mtime_ns == written
+    with copy.open("r+b") as file:
+        file.write(bytes(5_000_000))
+    assert answer(own_copies) == (expected, True)
+    assert copy in storage.cached_files()
+
+
+def test_stored_copies_keep_to_their_cap_and_only_an_idle_one_makes_way(own_copies, tmp_path):
+    other = str(shutil.copy(own_copies, tmp_path / "other.gguf"))
+    assert answer(own_copies, repack_cache=0.15)[1]
+    [first] = stored_copies()
+    assert not answer(other, repack_cache=0.15)[1] and stored_copies() == [first]
+    os.utime(first.with_suffix(".entry"), (0, 0))
+    assert answer(other, repack_cache=0.15)[1]
+    assert len(stored_copies()) == 1 and not first.exists()

@@ -13,8 +13,8 @@ from .part_files import atomic_path as atomic_path
 from .part_files import is_being_written, remove_abandoned_parts
 from .part_files import temporary_path as temporary_path
 
-SECTIONS = ("models", "kernels", "profiles", "drafts")
-_OUR_NAMES = re.compile(r"[0-9a-f]{32}\.entry|specdec-\w+\.part|.+--.+\.v\d+\.gguf")
+SECTIONS = ("models", "kernels", "profiles", "drafts", "repacked")
+_OUR_NAMES = re.compile(r"[0-9a-f]{32}\.(entry|weights)|specdec-\w+\.part|.+--.+\.v\d+\.gguf")
 _PACKAGES = Path(__file__).parents[1]
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -40,10 +40,10 @@ def cached_files() -> list[Path]:
 def read_entry(section: str, key: str) -> bytes | None:
     """Return what `write_entry` stored under this key, or None if it is absent, damaged or not ours alone."""
     _tidy_once(cache_root())
-    path = _entry_path(section, key)
+    path = entry_path(section, key)
     try:
         with path.open("rb") as file:
-            if not (_is_private(path.parent.stat()) and _is_private(os.fstat(file.fileno()))):
+            if not (is_private(path.parent.stat()) and is_private(os.fstat(file.fileno()))):
                 return None
             digest = file.read(_DIGEST_BYTES)
             payload = file.read()
@@ -56,7 +56,7 @@ def write_entry(section: str, key: str, payload: bytes) -> None:
     """Store an entry if possible: a full or read-only disk only means computing it again next time."""
     with contextlib.suppress(OSError):
         make_section(section)
-        with atomic_path(_entry_path(section, key)) as temporary:
+        with atomic_path(entry_path(section, key)) as temporary:
             temporary.write_bytes(_digest(key, payload) + payload)
 
 
@@ -78,7 +78,7 @@ def _tidy(root: Path) -> None:
 _tidy_once = cache(_tidy)
 
 
-def _entry_path(section: str, key: str) -> Path:
+def entry_path(section: str, key: str) -> Path:
     return cache_root() / section / f"{_digest(key, b'').hex()[:32]}.entry"
 
 
@@ -86,7 +86,7 @@ def _digest(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(os.fsencode(key) + payload).digest()
 
 
-def _is_private(status: os.stat_result) -> bool:
+def is_private(status: os.stat_result) -> bool:
     if not hasattr(os, "geteuid"):  # Windows guards the profile folder with access lists instead
         return True
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022

@@ -2,7 +2,7 @@
 
 A copy holds the same bytes in another order, so no result changes, and a matrix can go over to its copy
 between any two passes. New memory is cheap on most machines and very slow on some virtual ones, so copying
-goes on only while the passes are likely to earn it back.
+goes on only while the passes are likely to earn it back. Copies that are stored in a file cost nothing.
 """
 
 import contextlib
@@ -12,10 +12,11 @@ import mmap
 import sys
 import threading
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,6 +58,7 @@ class _Repack:
 
 
 class _Matrix(NamedTuple):
+    name: str
     rows: Bytes  # [row][byte], where the file is mapped
     kernel: Matmul
     copy: Copy
@@ -84,10 +86,13 @@ class Repacker:
         self._unplaced: list[_Matrix] = []  # those whose copies have no memory yet
         self._pieces: deque[_Piece] = deque()  # those still to be copied
         self._memory: list[Bytes] = []
+        self._stored = np.empty(0, np.uint8)
+        self._stored_offsets: dict[str, int] = {}  # by a matrix's name
+        self._is_stopped = False
+        self._tile_rows = isa.lanes * isa.panels
         self.copied_bytes = 0
         self._copy_seconds = 0.0
         self._pass_seconds = 0.0
-        self._expected_gain = 0.0  # seconds that the copies would save in the passes to come
 
     def enrol(self, weights: Tensor, kernel: Matmul) -> Copy | None:
         """Plan a copy of these weights, and return its record, or None if they would not gain by one."""
@@ -95,9 +100,40 @@ class Repacker:
             return None
         with self._lock:
             if weights.data not in self._matrices:
-                self._matrices[weights.data] = _Matrix(weights.row_bytes(), kernel, Copy())
-                self._unplaced.append(self._matrices[weights.data])
+                name = f"{weights.label} {kernel.format} {weights.ne[0]}x{weights.ne[1]}"
+                matrix = _Matrix(name, weights.row_bytes(), kernel, Copy())
+                self._matrices[weights.data] = matrix
+                if not self._switch_to_stored(matrix):
+                    self._unplaced.append(matrix)
             return self._matrices[weights.data].copy
+
+    @property
+    def bytes_to_write(self) -> int:
+        return sum(_copy_bytes(matrix, self._tile_rows) for matrix in self._matrices.values())
+
+    def write(self, file: BinaryIO, progress: Callable[[int], None]) -> dict[str, int]:
+        """Write a copy of each matrix that has been enrolled, and return where each starts."""
+        offsets = {}
+        buffer = np.empty(0, np.uint8)
+        for matrix in self._matrices.values():
+            offsets[matrix.name] = file.tell()
+            function = _Run(entry_address(_Repack(matrix.kernel.format), self._isa))
+            size = _copy_bytes(matrix, self._tile_rows)
+            # Only the shapes of these pieces count, so the array under them never takes any memory.
+            for piece in _cut_into_pieces(matrix, np.empty(size, np.uint8), self._tile_rows):
+                if buffer.shape != piece.destination.shape:
+                    buffer = np.empty_like(piece.destination)
+                _copy(function, piece._replace(destination=buffer))
+                file.write(buffer.data)
+            file.write(bytes(-size % CACHE_LINE))
+            progress(file.tell())
+        return offsets
+
+    def use_stored(self, memory: Bytes, offsets: dict[str, int]) -> None:
+        """Take copies from what `write` wrote. Call this before the first pass."""
+        self._stored = memory
+        self._stored_offsets = offsets
+        self._unplaced = [matrix for matrix in self._unplaced if not self._switch_to_stored(matrix)]
 
     def release_if_copied(self, rows: Bytes) -> None:
         """Take a matrix's mapped pages out of memory again, if passes read its copy."""
@@ -109,13 +145,15 @@ class Repacker:
         """Copy for about as long as the pass took, so that text keeps coming."""
         self._pass_seconds += seconds
         seconds_to_come = self._pass_seconds / 2 + _EXPECTED_PASSES * seconds
-        self._expected_gain = self._saving * seconds_to_come
-        self._copy_until(perf_counter() + seconds)
+        expected_gain = self._saving * seconds_to_come
+        deadline = perf_counter() + seconds
+        while not self._is_stopped and self._expected_cost <= expected_gain:
+            if not self._copy_burst() or perf_counter() >= deadline:
+                return
 
-    def settle(self) -> None:
-        """Make the copies that pay by now, and no others, so that later passes can be timed."""
-        self._copy_until(math.inf)
-        self._pieces.clear()
+    def stop(self) -> None:
+        """Make no more copies between passes."""
+        self._is_stopped = True
 
     def finish(self, despite_short_memory: bool = False) -> None:
         """Make all copies, however long they take."""
@@ -126,12 +164,17 @@ class Repacker:
         """Free the copies. The model's contexts read them, and so must be closed first."""
         self._pieces.clear()
         self._memory.clear()
+        self._stored = np.empty(0, np.uint8)
 
-    def _copy_until(self, deadline: float) -> None:
-        while self._expected_cost <= self._expected_gain:
-            copied = self._copy_burst()
-            if not copied or perf_counter() >= deadline:
-                return
+    def _switch_to_stored(self, matrix: _Matrix) -> bool:
+        if matrix.name not in self._stored_offsets:
+            return False
+        stored = self._stored[self._stored_offsets[matrix.name] :][: _copy_bytes(matrix, self._tile_rows)]
+        _unmap_pages(matrix.rows)
+        stored[:: mmap.PAGESIZE].max()  # A CPU ignores prefetches into pages that have not been touched.
+        matrix.copy.weights = stored.ctypes.data
+        matrix.copy.kernel = entry_address(matrix.kernel.on_copy, self._isa)
+        return True
 
     def _copy_burst(self, despite_short_memory: bool = False) -> bool:
         """Copy the next few pieces. Return False if none is left, or other programs have taken the memory."""
@@ -182,15 +225,14 @@ class Repacker:
         """Give the new matrices one block of memory, which NumPy backs with huge pages as it is touched."""
         matrices = self._unplaced
         self._unplaced = []
-        tile_rows = self._isa.lanes * self._isa.panels
-        sizes = [_copy_bytes(matrix, tile_rows) for matrix in matrices]
+        sizes = [_copy_bytes(matrix, self._tile_rows) for matrix in matrices]
         memory = np.empty(sum(sizes) + CACHE_LINE, np.uint8)
         self._memory.append(memory)
         start = -memory.ctypes.data % CACHE_LINE
         for matrix, size in zip(matrices, sizes):
             destination = memory[start : start + size]
             matrix.copy.weights = destination.ctypes.data
-            self._pieces += _cut_into_pieces(matrix, destination, tile_rows)
+            self._pieces += _cut_into_pieces(matrix, destination, self._tile_rows)
             start += size
 
 

@@ -35,6 +35,19 @@ class SetupOptions(Options):
         modelfile="num_ctx",
         modelfile_lowest=1,
     )
+    cache_type: str = option(
+        OfType(Literal["f16", "q8_0"], "f16 or q8_0"),
+        default="f16",
+        help="Store what the model has read as f16, or as q8_0, which takes half the memory and is slightly "
+        "less precise. Default: {default}.",
+    )
+    repack_cache: float = option(
+        Range(float, 0, 1e6),
+        default=8.0,
+        help="Keep up to this many gigabytes of repacked weights in the cache folder, which makes short "
+        "commands faster. Default: {default}.",
+        metavar="GB",
+    )
     threads: int | None = option(
         Range(int, 1, 256),
         help="Compute on this many threads. Default: one for each core that other programs leave free.",

@@ -84,7 +84,8 @@ def find_pair(
 def run_command(target: ModelFile, *options: str, setup: Setup | None = None) -> str:
     """For a user to copy, and put a prompt after."""
     rpc = ("--rpc", ",".join(setup.rpc)) if setup and setup.rpc and "--gpu-layers" not in options else ()
-    return shlex.join(["specdec", "run", "--target", name_of(target), *options, *rpc])
+    cache = ("--cache-type", setup.cache_type) if setup and setup.cache_type != "f16" else ()
+    return shlex.join(["specdec", "run", "--target", name_of(target), *options, *rpc, *cache])
 
 
 def check_draft(draft: ModelFile, target: ModelFile) -> None:

@@ -229,7 +229,9 @@ def _fit(
     threads = setup.threads or usable_cores()
     shards = [str(path) for path in file.shards]
     head_shards = [str(path) for path in head.shards] if head else []
-    probe = Probe(shards, head_shards, threads, offload, kernels, yields_cores=not setup.threads)
+    probe = Probe(
+        shards, head_shards, threads, offload, kernels, not setup.threads, cache_type=setup.cache_type
+    )
     alone = probe if head is file else replace(probe, head_shards=[])
     footprint = load_footprint(alone, [device.name for device in devices]) or _estimate(file, offload)
     if head and head is not file:  # A head in a file of its own goes where the last layers are.

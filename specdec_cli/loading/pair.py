@@ -4,16 +4,22 @@ import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
+from ..base.machine import readable_size
 from ..base.reporting import SILENT, Reporter
+from ..base.wording import Option
 from ..llama.binding import hooking
 from ..llama.binding.model import Model, Placement
 from ..llama.cache.sizing import Sizing
 from ..llama.first_use.profile import Profile
+from ..llama.stored_copy import StoredCopy
 from ..models.file import ModelFile
 from .finding import Draft, check_draft
 from .fitting import Fit, Room, Setup
 from .preparing import Prepared, prepare, prepare_draft, prepare_target
+
+_WORTH_MENTIONING = 200_000_000  # bytes of disk
 
 
 @dataclass
@@ -112,9 +118,21 @@ def _load(prepared: Prepared, room: Room, reporter: Reporter) -> Iterator[Loaded
         repacked_bytes = prepared.repacked_bytes(room)
         if repacked_bytes:
             hooking.start_repacking(model, profile.repack_saving)
+            _use_stored_copy(model, setup, reporter)
         affordable = room.less(repacked_bytes).affordable_tokens(fit)
         limit = setup.ctx or max(min(file.trained_context, affordable), 2)
         yield Loaded(fit, model, profile, limit, affordable, head_model)
+
+
+def _use_stored_copy(model: Model, setup: Setup, reporter: Reporter) -> None:
+    copy = StoredCopy(model)
+    if not setup.repack_cache or copy.use():
+        return
+    name = model.shards[0].name
+    size = copy.write(setup.repack_cache * 1e9, partial(reporter.progress, f"Repacking {name}"))
+    if size and copy.use() and size >= _WORTH_MENTIONING:
+        kept = t"A repacked copy of {name} ({readable_size(size)}) is kept in the cache folder, for speed"
+        reporter.remark(reporter.worded(kept + t". {Option('repack_cache', 0)} does without."))
 
 
 def _load_weights(

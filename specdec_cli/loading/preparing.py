@@ -111,7 +111,8 @@ def draft_setup(draft: ModelFile, setup: Setup) -> Setup:
     """
     window = min(DraftText.MOST_CELLS, draft.trained_context)
     on_cpu = setup.rpc or setup.gpu_layers == 0
-    return replace(setup, ctx=min(setup.ctx or window, window), rpc=(), gpu_layers=0 if on_cpu else None)
+    ctx = min(setup.ctx or window, window)
+    return replace(setup, ctx=ctx, cache_type="f16", rpc=(), gpu_layers=0 if on_cpu else None)
 
 
 def _first_that_runs(candidates: Iterable[Fit], setup: Setup, reporter: Reporter) -> Prepared:

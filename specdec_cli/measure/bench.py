@@ -55,7 +55,6 @@ class Benchmark:
             peak_memory = machine.peak_memory()  # It is read before the rivals add to it.
             results = self._with_rivals(stack, contenders)
             race(results.ways, "Hello.", warm_up)
-            _settle_repacking(results.ways)
             interrupted = self._measure(results, cases, timed)
         return self._report(results, peak_memory, interrupted)
 
@@ -91,7 +90,9 @@ class Benchmark:
         """Load the ways that are ranked: one with no draft, and one for each draft."""
         target, _ = stack.enter_context(load_pair(self.target, None, setup, self.reporter))
         if self.plain_only:
-            return [Way("plain again", target, plain=True, options=("--plain",))]
+            ways = [Way("plain again", target, plain=True, options=("--plain",))]
+            _stop_repacking(ways)
+            return ways
         ways = [Way(NO_DRAFT, target, options=("--draft", "none"))]
         file_names = [draft.path.name for draft in self.drafts]
         for number, draft in enumerate(self.drafts, 1):
@@ -103,6 +104,7 @@ class Benchmark:
             if file_names.count(name) > 1:
                 name += f" ({number})"
             ways.append(Way(name, *pair, options=("--draft", name_of(draft.path))))
+        _stop_repacking(ways)
         return ways
 
     def _with_rivals(self, stack: contextlib.ExitStack, contenders: list[Way]) -> Results:
@@ -151,9 +153,9 @@ class Benchmark:
         return False
 
 
-def _settle_repacking(ways: list[Way]) -> None:
-    """Keep the repacking of weights out of the timed runs."""
+def _stop_repacking(ways: list[Way]) -> None:
+    """A fresh command starts with no repacked weights but those in the cache folder, and so must each run."""
     for way in ways:
         for loaded in (way.target, way.draft):
             if loaded and loaded.model.repacker:
-                loaded.model.repacker.settle()
+                loaded.model.repacker.stop()

@@ -89,6 +89,9 @@ class Context:
             options.cb_eval = observer
         with without_accelerators() if has_our_kernels else contextlib.nullcontext(), native_call():
             self.handle: Any = self._call(api.llama_init_from_model, model.handle, options)
+        if not self.handle and model.placement.cache_type != "f16" and not _has_whole_blocks(model):
+            cause = "this model's attention heads are not a multiple of 32 long, as a quantised cache needs"
+            raise SpecdecError(cause, t"use {Option('cache_type', 'f16')}")
         if not self.handle:
             raise log.failure(f"no context of {size.cells} tokens could be made", kind=OutOfMemory)
         if not api.llama_get_memory(self.handle):
@@ -234,9 +237,19 @@ def _options(model: Model, size: ContextSize) -> Any:
     options.kv_unified = True
     options.no_perf = True
     options.swa_full = not size.compact
-    if not model.placement.flash_attention:
+    if model.placement.cache_type == "q8_0":  # llama.cpp can read that only with flash attention.
+        options.type_k = api.GGML_TYPE_Q8_0
+        options.type_v = api.GGML_TYPE_Q8_0
+    elif not model.placement.flash_attention:
         options.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
     return options
+
+
+def _has_whole_blocks(model: Model) -> bool:
+    """Whether q8_0's blocks of 32 numbers fill the keys and the values of a head."""
+    usual = model.setting("embedding_length") // np.max(model.setting("attention.head_count") or 1)
+    sizes = (model.setting(f"attention.{name}_length") or usual for name in ("key", "value"))
+    return all(size % 32 == 0 for size in sizes)
 
 
 def _with_hidden(batch: Any, hidden: Hidden) -> Any:

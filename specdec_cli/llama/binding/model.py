@@ -36,6 +36,7 @@ class Placement:
     yields_cores: bool = False  # `threads` is then the most, and fewer run while other programs are busy
     schedule: Schedule = DEFAULT_SCHEDULE
     flash_attention: bool = True  # where the back end has it
+    cache_type: str = "f16"  # how keys and values are stored
 
     @property
     def gpu_layers(self) -> int:

@@ -54,6 +54,11 @@ class WatchedFiles:
         if sys.platform != "win32":  # Windows lets nobody cut a mapped file short.
             _catch_bus_errors()
 
+    @property
+    def statuses(self) -> list[os.stat_result]:
+        """Those of the files that were opened, even if others have since taken their names."""
+        return [os.fstat(file.descriptor) for file in self._files]
+
     def check(self) -> None:
         for file in self._files:
             if file.has_changed:

@@ -39,18 +39,20 @@ class Probe:
     kernels: str
     yields_cores: bool
     failed: dict[str, str] = field(default_factory=dict)  # features to leave out, and why
+    cache_type: str = "f16"
 
     @property
     def placement(self) -> Placement:
         kernels = STOCK if KERNELS_STAGE in self.failed else self.kernels
-        return Placement(self.threads, self.offload, kernels, self.yields_cores)
+        return Placement(self.threads, self.offload, kernels, self.yields_cores, cache_type=self.cache_type)
 
     @property
     def identity(self) -> str:
-        """A string that changes with the model's files, the CPU, the build of llama.cpp and our own code."""
+        """A string that changes with the model's files and cache, the CPU, llama.cpp's build and our code."""
         paths = map(Path, (*self.shards, *self.head_shards))
         files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-        return repr((files, machine.cpu_name(), library.build_identity(), storage.source_version("llama")))
+        code = (library.build_identity(), storage.source_version("llama"))
+        return repr((files, self.cache_type, machine.cpu_name(), code))
 
 
 @dataclass
