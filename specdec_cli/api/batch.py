@@ -1,12 +1,16 @@
 """Running many prompts through a pool, and giving their outcomes back in the order of the prompts."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from ..base.errors import Fatal, SpecdecError
+from ..text.messages import Message
 from .pool import Pool
 from .reply import Reply
+from .request import Request
 
+# A request brings options of its own. An error stands for a prompt that could not be read.
+type BatchPrompt = str | Sequence[Message] | Request | SpecdecError
 Outcome = Reply | SpecdecError
 _MOST_PENDING = 1024  # This many finished answers may wait behind an earlier one that is long.
 

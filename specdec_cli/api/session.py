@@ -18,7 +18,7 @@ from ..loading.fitting import Setup
 from ..loading.pair import Loaded, load_pair
 from ..text.messages import Message
 from ..text.prompt import Prompt
-from .batch import Outcome, in_order
+from .batch import BatchPrompt, Outcome, in_order
 from .model_lock import ModelLock
 from .pool import Pool
 from .reply import Reply
@@ -89,7 +89,7 @@ class Session:
 
     def submit_many(
         self,
-        prompts: Iterable[str | Sequence[Message] | SpecdecError],
+        prompts: Iterable[BatchPrompt],
         options: Request,
         parallel: int | None = None,
         has_input: Callable[[], bool] = lambda: True,
@@ -160,9 +160,7 @@ class Session:
         if self._pool is not None:
             self._pool.end(SpecdecError(f"this request cannot go on, because {because}"))
 
-    def _add_replies(
-        self, pool: Pool, prompts: Iterable[str | Sequence[Message] | SpecdecError], options: Request
-    ) -> Iterator[Outcome]:
+    def _add_replies(self, pool: Pool, prompts: Iterable[BatchPrompt], options: Request) -> Iterator[Outcome]:
         """For each prompt, add a reply to the pool and yield it, or else yield why the prompt is refused."""
         is_first = True
         for number, prompt in enumerate(prompts, 1):
@@ -171,7 +169,7 @@ class Session:
                 continue
             with self._lock.working():
                 try:
-                    request = replace(options, prompt=prompt)
+                    request = prompt if isinstance(prompt, Request) else replace(options, prompt=prompt)
                     outcome: Outcome = self.new_reply(request)
                 except SpecdecError as error:
                     outcome = error
