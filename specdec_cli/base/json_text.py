@@ -46,14 +46,14 @@ def json_values(text: str) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def to_json(value: object, readable: bool = False) -> str:
-    """Return one line of ASCII or, if `readable`, indented Unicode.
+def to_json(value: object, readable: bool = False, escaped: bool = True) -> str:
+    """Return one line of ASCII, or of Unicode if it is not to be `escaped`. `readable` is indented Unicode.
 
     Dataclasses become objects. JSON has no infinity or NaN, so a figure that came out as one becomes null.
     """
-    if not readable:
+    if escaped and not readable:
         return _written(value, _ASCII_ENCODER, None)
-    text = _written(value, _UNICODE_ENCODER, "\n")
+    text = _written(value, _UNICODE_ENCODER, "\n" if readable else None)
     # UTF-8 cannot hold a lone surrogate, so it stays an escape.
     return _SURROGATE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 

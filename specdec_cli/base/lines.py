@@ -6,19 +6,29 @@ import stat
 
 from .signals import holding
 
+PRIVATE = 0o600
+
 
 def is_regular_file(descriptor: int) -> bool:
     return stat.S_ISREG(os.fstat(descriptor).st_mode)
 
 
+def open_private(path: str, flags: int) -> int:
+    """An opener for `open`. If it creates the file, only the owner can read it."""
+    return os.open(path, flags, PRIVATE)
+
+
 def write_line(descriptor: int, text: str) -> None:
+    write_whole(descriptor, f"{text}\n".encode())
+
+
+def write_whole(descriptor: int, data: bytes) -> None:
     """Write it in one piece, which Ctrl-C cannot cut. If the disk takes only a part, that is removed."""
-    line = f"{text}\n".encode()
     written = 0
     with holding():
         try:
-            while written < len(line):
-                written += os.write(descriptor, line[written:])
+            while written < len(data):
+                written += os.write(descriptor, data[written:])
         except OSError:
             with contextlib.suppress(OSError):
                 _take_back(descriptor, written)

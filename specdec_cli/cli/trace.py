@@ -11,7 +11,7 @@ import typer
 
 from ..base.errors import SpecdecError
 from ..base.json_text import to_json
-from ..base.lines import is_regular_file, write_line
+from ..base.lines import PRIVATE, is_regular_file, open_private, write_line
 from ..base.locks import try_lock
 from .streams import is_same_file
 lazy from ..engine.rounds import Round
@@ -20,7 +20,6 @@ lazy from ..llama.binding.tokenizer import Tokenizer
 
 _LINE_START = b'{"round": '
 _LONGEST_LINE = 1 << 20
-_PRIVATE = 0o600
 _LOCK_TRIES = 100
 _LOCK_PAUSE = 0.01  # seconds
 
@@ -29,17 +28,26 @@ def check_outputs(trace: Path | None, others: list[Path | None], inputs: Iterabl
     """Before any work, refuse files that would be written over each other."""
     written = [path.resolve() for path in (trace, *others) if path]
     if len(set(written)) < len(written):
-        raise typer.BadParameter("--session, --prompt-cache and --trace each need a file of their own")
+        raise typer.BadParameter(
+            "--session, --output, --prompt-cache and --trace each need a file of their own"
+        )
     _check_trace_path(trace, inputs)
+
+
+def refuse_an_input(flag: str, path: Path, inputs: Iterable[Path | None]) -> None:
+    """Refuse to write over a file that the command reads."""
+    if not path.is_file():
+        return
+    is_named_input = any(source and source.exists() and path.samefile(source) for source in inputs)
+    if is_named_input or is_same_file(sys.stdin, path.stat()):
+        raise typer.BadParameter(f"{flag} would overwrite the input {path}; name another file")
 
 
 def _check_trace_path(path: Path | None, inputs: Iterable[Path | None] = ()) -> None:
     """Refuse to write over anything but an earlier trace, or over any file that the command reads."""
     if not path or not path.is_file() or _standard_stream(path):
         return
-    is_named_input = any(source and source.exists() and path.samefile(source) for source in inputs)
-    if is_named_input or is_same_file(sys.stdin, path.stat()):
-        raise typer.BadParameter(f"--trace would overwrite the input {path}; name another file")
+    refuse_an_input("--trace", path, inputs)
     with path.open("rb") as file:
         while line := file.readline(_LONGEST_LINE):
             if not line.startswith(_LINE_START):
@@ -73,7 +81,7 @@ def open_trace(path: Path | None) -> Iterator[Trace | None]:
         return
     _check_trace_path(path)  # Check again, since it may name a model that was fetched in the meantime.
     shared = _standard_stream(path)  # Opening /dev/stderr anew would empty the log that it goes to.
-    with os.fdopen(os.dup(shared), "wb") if shared else open(path, "ab", opener=_open_private) as file:
+    with os.fdopen(os.dup(shared), "wb") if shared else open(path, "ab", opener=open_private) as file:
         if not shared and is_regular_file(file.fileno()):
             _start_anew(path, file.fileno())
         trace = Trace(file.fileno())
@@ -82,15 +90,11 @@ def open_trace(path: Path | None) -> Iterator[Trace | None]:
         raise SpecdecError(f"the answer is whole, but the trace {path} is not: {trace.failure.strerror}")
 
 
-def _open_private(path: str, flags: int) -> int:
-    return os.open(path, flags, _PRIVATE)
-
-
 def _start_anew(path: Path, descriptor: int) -> None:
     """Make an earlier trace private, and empty it unless another command is still adding to it."""
     try:
         if os.fstat(descriptor).st_mode & 0o077:
-            path.chmod(_PRIVATE)
+            path.chmod(PRIVATE)
     except OSError as error:
         cause = f"the trace {path} would hold the answer, and cannot be made private ({error.strerror})"
         raise SpecdecError(cause, "name another file") from None

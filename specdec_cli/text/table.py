@@ -3,14 +3,16 @@
 import csv
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..base.errors import SpecdecError
-from ..base.limits import MAX_INPUT_BYTES
+from ..base.limits import LARGEST_COUNT, MAX_INPUT_BYTES
 from .reading import Line, located
 
 ID = "id"
+OTHER_FIELD = "say which holds the prompts with `batch --field NAME`"
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # Text never holds it, so a table with one column keeps its commas.
 _DECLARATION = re.compile(r'(?i)"?sep=([^"\n])"?[,;\t]*\s*')  # Excel's way to state the delimiter.
@@ -20,16 +22,24 @@ _LONGEST_HEADER = 100_000  # characters
 _WORDS_IN_A_NAME = 4
 
 
+class Column(NamedTuple):
+    heading: str
+    repeat: int = 0  # how many earlier columns have the same heading
+
+
 class Row(NamedTuple):
     line: int  # where it starts
     cells: dict[str, str]  # by column name; the column that was asked for has the name that was asked for
     problem: SpecdecError | None
+    saved: dict[Column, str]  # the cells and their headings exactly as the file has them
+    delimiter: str
 
 
 class _Record(NamedTuple):
     line: int
     cells: list[str]
     problem: SpecdecError | None
+    saved: list[str]  # A row that cannot be split is one cell here.
 
 
 def starts_a_table(line: str, column: str) -> bool:
@@ -45,10 +55,15 @@ def starts_a_table(line: str, column: str) -> bool:
 
 
 def read_rows(
-    lines: Iterator[Line], name: str, column: str, notice: Callable[[str], None], tabs: bool = False
+    lines: Iterator[Line],
+    name: str,
+    column: str,
+    notice: Callable[[str], None],
+    tabs: bool = False,
+    is_required: bool = False,
 ) -> Iterator[Row]:
-    """Yield the rows with content. A table without `column` must have just one, which stands for it."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_INPUT_BYTES))
+    """Yield the rows with content. Unless `column` is required, a table's only column may stand for it."""
+    allow_long_cells()
     lines, delimiter = _from_header(lines, name, column, notice, tabs)
     records: Iterator[_Record] = (
         record for record in _records(lines, name, delimiter) if record.problem or _filled(record.cells)
@@ -59,7 +74,10 @@ def read_rows(
     if header.problem:
         raise _stopped(name, header.line, header.problem)
     names = _column_names(header.cells, name, column)
+    columns = _columns(header.saved)
     if column not in names.values():
+        if is_required:
+            raise _missing_column(_filled(header.cells), name, column)
         index = _only_column(header.cells, name, column)
         names = {index: column}
         width = index + 1
@@ -67,6 +85,7 @@ def read_rows(
         if _is_a_sentence(heading):
             notice(f"{name} seems to have no header, so its first row is a {column} too.")
             records = itertools.chain([header], records)
+            columns[index] = Column(column)
         else:
             notice(f"The first row of {name}, {heading!r}, is read as its header, not as a {column}.")
     else:
@@ -74,7 +93,12 @@ def read_rows(
     for record in records:
         repeats_header = len(names) > 1 and record.cells == header.cells  # as in files that were joined
         if not repeats_header:
-            yield _row(record, names, width)
+            cells, problem = _named_cells(record, names, width)
+            yield Row(record.line, cells, problem, _saved_cells(record, columns), delimiter)
+
+
+def allow_long_cells() -> None:
+    csv.field_size_limit(LARGEST_COUNT)  # Our own limit is on the whole row.
 
 
 def _from_header(
@@ -151,9 +175,17 @@ def _records(lines: Iterator[Line], name: str, delimiter: str) -> Iterator[_Reco
             problem = SpecdecError("a quote that opens a cell is not closed at the cell's end", remedy)
             if feed.last_line > feed.first_line:  # There is no telling where the next row starts.
                 raise _stopped(name, feed.first_line, problem) from None
-            yield _Record(feed.first_line, [], problem)
+            yield _Record(feed.first_line, [], problem, ["".join(feed.texts).rstrip("\n")])
         else:
-            yield _Record(feed.first_line, cells, feed.problem)
+            yield _Record(feed.first_line, cells, feed.problem, _with_blanks(cells, feed.texts, delimiter))
+
+
+def _with_blanks(cells: list[str], texts: list[str], delimiter: str) -> list[str]:
+    """Give the cells back their leading blanks, which the reader skips in order to find a quote."""
+    exact = next(csv.reader(texts, delimiter=delimiter), [])
+    if len(exact) != len(cells):
+        return cells
+    return [whole if whole.lstrip(" ") == cell else cell for whole, cell in zip(exact, cells)]
 
 
 class _Feed:
@@ -168,6 +200,7 @@ class _Feed:
         self.first_line = 0
         self.last_line = 0
         self.problem: SpecdecError | None = None
+        self.texts: list[str] = []
         self._size = 0
 
     def __iter__(self) -> Iterator[str]:
@@ -180,6 +213,7 @@ class _Feed:
                 cause = f"the row is longer than the limit of {MAX_INPUT_BYTES >> 20} MiB"
                 problem = SpecdecError(cause, "shorten it", "close a quote that is left open")
                 raise _stopped(self._name, self.first_line, problem)
+            self.texts.append(line.text)
             yield line.text
 
 
@@ -197,6 +231,27 @@ def _column_names(header: list[str], name: str, column: str) -> dict[int, str]:
     return names
 
 
+def _columns(headings: list[str]) -> list[Column]:
+    seen: Counter[str] = Counter()
+    columns = []
+    for heading in headings:
+        columns.append(Column(heading, seen[heading]))
+        seen[heading] += 1
+    return columns
+
+
+def _saved_cells(record: _Record, columns: list[Column]) -> dict[Column, str]:
+    saved = dict.fromkeys(columns, "") | dict(zip(columns, record.saved))
+    for index in range(len(columns), len(record.saved)):
+        if record.saved[index].strip():
+            saved[Column(_unnamed(index))] = record.saved[index]
+    return saved
+
+
+def _unnamed(index: int) -> str:
+    return f"column {index + 1}"
+
+
 def _only_column(header: list[str], name: str, column: str) -> int:
     headings = _filled(header)
     if len(headings) > 1:
@@ -207,10 +262,12 @@ def _only_column(header: list[str], name: str, column: str) -> int:
 def _missing_column(headings: list[str], name: str, column: str) -> SpecdecError:
     listed = ", ".join(f"{heading.strip()!r:.60}" for heading in headings)
     cause = f"{name} has no column named {column!r}: its columns are {listed:.1000}"
-    return SpecdecError(cause, f"name one {column!r} in the header")
+    return SpecdecError(cause, f"name one {column!r} in the header", OTHER_FIELD)
 
 
-def _row(record: _Record, names: dict[int, str], width: int) -> Row:
+def _named_cells(
+    record: _Record, names: dict[int, str], width: int
+) -> tuple[dict[str, str], SpecdecError | None]:
     cells = dict.fromkeys(names.values(), "")
     problem = record.problem
     for index, cell in enumerate(record.cells):
@@ -223,8 +280,8 @@ def _row(record: _Record, names: dict[int, str], width: int) -> Row:
                 "put quotes around a cell that holds the delimiter",
             )
         # Blanks around one line are padding, as in a list of prompts. Several lines may be indented code.
-        cells[names.get(index, f"column {index + 1}")] = cell if "\n" in cell else cell.strip()
-    return Row(record.line, cells, problem)
+        cells[names.get(index, _unnamed(index))] = cell if "\n" in cell else cell.strip()
+    return cells, problem
 
 
 def _stopped(name: str, line: int, problem: SpecdecError) -> SpecdecError:

@@ -1,124 +1,49 @@
-"""The work of `specdec batch`."""
+"""The work of `specdec batch`. Its parts are in `cli/batching/`."""
 
 import contextlib
 import io
-import itertools
-import queue
 import sys
-import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import NamedTuple
 
-from ...api.batch import Outcome
-from ...api.reply import Reply
+from ...api.batch import BatchPrompt, Outcome
 from ...api.request import Request
 from ...api.session import Session, open_session
-from ...base.errors import SpecdecError
+from ...base.errors import Fatal, SpecdecError
 from ...base.json_text import to_json
 from ...base.lines import write_line
-from ...text.messages import Message, text_of
-from ...text.prompt_list import Entry, listed, read_entries
-from ...text.reading import joined, read_argument, read_file
-from ...text.table import ID
+from ...base.signals import holding
+from ...text.prompt_list import Entry, listed
+from ...text.reading import read_argument, read_file
 from ..arguments.options import Machine
-from ..error_wording import as_flag
-from ..terminal import stdin
-from ..terminal.console import ConsoleReporter, err, is_live, remark, reporting
-from ..terminal.summary import plural, reply_record
-from ..trace import Trace, open_trace
+from ..batching.asking import Asking, Question
+from ..batching.progress import Progress
+from ..batching.records import ERROR, EXTRA, Record, new_record
+from ..batching.source import Source, open_source
+from ..terminal.console import ConsoleReporter, remark, reporting, say
+from ..terminal.summary import plural
+from ..trace import open_trace, refuse_an_input
+lazy from ..batching.fingerprint import fingerprint
+lazy from ..batching.output import Destination, OutputFile, open_output
 
-_EXTRA = "extra"  # the key of a record that holds the other keys or columns of its input
-_READ_AHEAD = 64  # prompts
-_LOGGED_EVERY = 10.0  # seconds, where stderr is no terminal
-
-
-class _Input:
-    """The prompts. A thread of their own reads them, so that a slow writer does not hold up the answers."""
-
-    def __init__(self, paths: list[Path]) -> None:
-        if not (paths or stdin.is_piped()):
-            raise SpecdecError(
-                "there are no prompts; pipe them in, one a line, or name a file with --prompts"
-            )
-        self.notices: deque[str] = deque()  # The reading thread leaves them for the main one to print.
-        self.failure: Exception | None = None
-        self._queue: queue.Queue[Entry | Exception | None] = queue.Queue(_READ_AHEAD)
-        with contextlib.ExitStack() as opened:
-            sources = [self._from_file(path, opened.enter_context(path.open("rb"))) for path in paths]
-            if not paths:
-                piped = opened.enter_context(stdin.detached())
-                sources.append(read_entries(piped, "stdin", self.notices.append))
-            arguments = [itertools.chain(*sources), opened.pop_all()]
-        threading.Thread(target=self._read, args=arguments, daemon=True).start()
-
-    def has_input(self) -> bool:
-        return not self._queue.empty()
-
-    def report_notices(self, reporter: ConsoleReporter) -> None:
-        while self.notices:
-            reporter.notice(self.notices.popleft())
-
-    def __iter__(self) -> Iterator[Entry]:
-        with stdin.announcing_a_wait("Waiting for prompts on stdin; --prompts names a file instead."):
-            item = self._queue.get()
-        while isinstance(item, Entry):
-            yield item
-            item = self._queue.get()
-        self.failure = item
-
-    def _from_file(self, path: Path, stream: io.BufferedReader) -> Iterator[Entry]:
-        entries = read_entries(stream, str(path), self.notices.append)
-        # A wrong header should show before the model is loaded. A pipe could keep us waiting here.
-        first = list(itertools.islice(entries, 1)) if path.is_file() else []
-        return itertools.chain(first, entries)
-
-    def _read(self, entries: Iterator[Entry], opened: contextlib.ExitStack) -> None:
-        try:
-            with opened:
-                for entry in entries:
-                    self._queue.put(entry)
-        except Exception as error:  # The main thread must hear of any failure, or it waits for ever.
-            self._queue.put(error)
-        else:
-            self._queue.put(None)
+_REPORTED_EVERY = 1000  # entries, while the input or an earlier output is looked through
 
 
-class _Progress:
-    def __init__(self, session: Session, reporter: ConsoleReporter, trace: Trace | None) -> None:
-        self._session = session
-        self._reporter = reporter
-        self._trace = trace
-        self._started = perf_counter()
-        self._logged = self._started
-        self._tokens = 0
-        self.answered = 0
-        self.failed = 0
+class Task(NamedTuple):
+    """What a batch reads, and where it writes."""
 
-    def watch(self, replies: list[Reply]) -> None:
-        for reply in replies:
-            for round_, _ in reply.unseen:
-                self._tokens += len(round_.picks)
-                if self._trace:
-                    self._trace.write(round_, reply.statistics.rounds, self._session.tokenizer, reply.number)
-        if is_live(err):
-            self._reporter.progress(str(self))
-        elif perf_counter() - self._logged > _LOGGED_EVERY:
-            self._logged = perf_counter()
-            remark(str(self))
-
-    def __str__(self) -> str:
-        failed = f", {self.failed:,} failed" if self.failed else ""
-        speed = self._tokens / (perf_counter() - self._started)
-        return f"{self.answered:,} answered{failed} · {plural(self._tokens, 'token')} · {speed:.1f} tokens/s"
+    instruction: str
+    prompts: list[Path]
+    field: str | None
+    files: list[Path]
+    destination: Destination | None  # None stands for stdout.
 
 
 def batch(
-    instruction: str,
-    prompts: list[Path],
-    files: list[Path],
+    task: Task,
     request: Request,
     parallel: int | None,
     models: tuple[str | None, str | None],
@@ -127,91 +52,162 @@ def batch(
     machine: Machine,
 ) -> None:
     started = perf_counter()
-    documents = [read_file(file, request.raw) for file in files]
-    after = read_argument(instruction, "the prompt", request.raw)
-    source = _Input(prompts)
-    entries: deque[Entry] = deque()  # those that are read and have no record yet
-
-    def whole_prompts() -> Iterator[str | Sequence[Message] | SpecdecError]:
-        for entry in source:
-            entries.append(entry)
-            yield _surrounded(entry.prompt, documents, after, request.raw)
-
+    documents = [read_file(file, request.raw) for file in task.files]
+    instruction = read_argument(task.instruction, "the prompt", request.raw)
+    if task.destination:
+        task.destination.check()
     with (
+        open_source(
+            task.prompts, task.field, needs_a_good_line=bool(task.field or task.destination)
+        ) as source,
         reporting(machine.verbose) as reporter,
         open_session(*models, plain=plain, reporter=reporter, **machine.setup) as session,
         open_trace(trace_path) as trace,
+        contextlib.ExitStack() as opened,
     ):
-        load_seconds = perf_counter() - started
-        progress = _Progress(session, reporter, trace)
+        asking = Asking(request, documents, instruction, session.target.file, reporter)
+        progress = Progress(session, source, reporter, trace)
+        work = _Batch(session, source, asking, progress, reporter, load_seconds=perf_counter() - started)
         if parallel not in (None, 1) and not session.shares_passes(request):
             reporter.notice("Here a shared pass could change an answer, so the prompts run one at a time.")
-        has_named_extra = False
-        outcomes = session.submit_many(whole_prompts(), request, parallel, source.has_input, progress.watch)
-        for outcome in outcomes:
-            entry = entries.popleft()
-            record = _record(session, entry, outcome, load_seconds)
-            source.report_notices(reporter)
-            if _EXTRA in record and not has_named_extra:
-                has_named_extra = True
-                names = listed(record[_EXTRA])
-                reporter.remark(f'The model does not see {names}; each record keeps them under "{_EXTRA}".')
-            if sys.stdout.isatty():
-                reporter.clear()
-            _write(record, entry, progress.answered + progress.failed)
-            if "error" in record:
-                progress.failed += 1
-            else:
-                progress.answered += 1
-        source.report_notices(reporter)
-        reporter.clear()
-        if source.failure:
-            raise source.failure
-        if progress.answered + progress.failed == 0:
-            raise SpecdecError("there are no prompts in the input; give one a line")
-        remark(str(progress))
+        # Bad options and an empty input are refused before the output's file is touched.
+        outcomes = session.submit_many(work.prompts(), request, parallel, source.has_input, progress.watch)
+        if task.destination:
+            refuse_an_input("--output", task.destination.path, _model_files(session))
+        for index, entry in enumerate(source.preview()):
+            if task.destination and not work.output:
+                options = fingerprint(session, asking, task.field, machine.setup)
+                work.output = opened.enter_context(open_output(task.destination, options))
+            work.preview(index, entry)
+        work.skip_answered(request.schema)
+        work.write_all(outcomes)
+        remark(progress.summary())
     if progress.failed:
-        raise SpecdecError(f'{plural(progress.failed, "line")} failed; see the records with an "error"')
+        raise SpecdecError(f'{plural(progress.failed, "line")} failed; see the records with an "{ERROR}"')
 
 
-def _surrounded(
-    prompt: str | Sequence[Message] | SpecdecError, documents: list[str], after: str, raw: bool
-) -> str | Sequence[Message] | SpecdecError:
-    """Put the prompt, or the last message of a conversation, between the files and the instruction."""
-    if isinstance(prompt, SpecdecError) or not (documents or after):
-        return prompt
-    if isinstance(prompt, str):
-        return joined([*documents, prompt], after, raw)
-    *earlier, last = prompt
-    if last["role"] != "user":
-        earlier.append(last)
-        last = {"role": "user", "content": ""}
-    return [*earlier, {**last, "content": joined([*documents, text_of(last)], after, raw)}]
+def _model_files(session: Session) -> list[Path]:
+    return [shard for model in (session.target, session.draft) if model for shard in model.file.shards]
 
 
-def _record(session: Session, entry: Entry, outcome: Outcome, load_seconds: float) -> dict[str, Any]:
-    record = {ID: entry.id}
-    if isinstance(outcome, Reply):
-        record |= vars(reply_record(session, outcome, load_seconds))
-    extra = {name: value for name, value in entry.fields.items() if name != ID}
-    if extra:
-        record[_EXTRA] = extra
-    problem = outcome if isinstance(outcome, SpecdecError) else outcome.misfit
-    if problem:
-        record |= {"line": entry.line, "error": f"{entry.place}: {problem.worded(as_flag)}"}
-    return record
+class _Batch:
+    def __init__(
+        self,
+        session: Session,
+        source: Source,
+        asking: Asking,
+        progress: Progress,
+        reporter: ConsoleReporter,
+        load_seconds: float,
+    ) -> None:
+        self.output: OutputFile | None = None
+        self._session = session
+        self._source = source
+        self._asking = asking
+        self._progress = progress
+        self._reporter = reporter
+        self._load_seconds = load_seconds
+        self._entries = source.entries()
+        self._questions: deque[Question] = deque()  # those that are asked and have no record yet
+        self._has_named_extra = False
 
+    def prompts(self) -> Iterator[BatchPrompt]:
+        for entry in self._entries:
+            question = self._asking.question(entry)
+            self._questions.append(question)
+            yield question.prompt
 
-def _write(record: dict[str, Any], entry: Entry, records_written: int) -> None:
-    try:
-        write_line(sys.stdout.fileno(), to_json(record))
-    except io.UnsupportedOperation:  # A program that calls us has replaced stdout with an object of its own.
-        print(to_json(record), flush=True)
-    except BrokenPipeError:  # The reader has all that it wants.
-        raise
-    except OSError as error:
-        raise SpecdecError(
-            f"the output cannot be written ({error.strerror}), so the batch stops after "
-            f"{plural(records_written, 'whole record')}",
-            f"the input from {entry.place} on is not answered",
-        ) from None
+    def preview(self, index: int, entry: Entry) -> None:
+        if self.output:
+            self.output.preview(index, entry)
+        if index and index % _REPORTED_EVERY == 0:
+            self._reporter.progress(f"Reading the prompts: {index:,}")
+
+    def skip_answered(self, schema: str | None) -> None:
+        self._report_notices()
+        progress = self._progress
+        if self.output:
+            for has_failed in self.output.skip_answered(self._source, self._entries, schema):
+                progress.count(has_failed)
+                if progress.written % _REPORTED_EVERY == 0:
+                    self._reporter.progress(
+                        f"Checking {self.output.path}", progress.written, self._source.total or 0
+                    )
+            if progress.written:
+                self._reporter.remark(f"{self.output.path} has the records of {progress.share} already.")
+        progress.start()
+
+    def write_all(self, outcomes: Iterator[Outcome]) -> None:
+        try:
+            for outcome in outcomes:
+                # This failure is not the prompt's, so it gets no record, and `--resume` answers it.
+                if self.output and isinstance(outcome, Fatal):
+                    raise outcome
+                self._write(outcome)
+        except KeyboardInterrupt, Fatal:
+            self._reporter.clear()
+            say(self._how_to_go_on(), "yellow")
+            raise
+        self._report_notices()
+        self._reporter.clear()
+        if self._source.failure:
+            raise self._source.failure
+        if self._progress.written == 0:
+            raise SpecdecError("there are no prompts in the input; give one a line")
+        if self.output:
+            self.output.finish()
+
+    def _write(self, outcome: Outcome) -> None:
+        question = self._questions[0]
+        record = new_record(self._session, question, outcome, self._load_seconds)
+        self._report_notices()
+        self._name_extra(record)
+        try:
+            with holding():  # Ctrl-C must not come between a record and its count.
+                if self.output:
+                    self.output.write(question.entry, record)
+                else:
+                    self._print(record)
+                self._questions.popleft()
+                self._progress.count(has_failed=ERROR in record)
+        except BrokenPipeError:  # The reader has all that it wants.
+            raise
+        except OSError as error:
+            raise self._unwritable(error, question.entry) from None
+
+    def _print(self, record: Record) -> None:
+        if sys.stdout.isatty():
+            self._reporter.clear()
+        try:
+            write_line(sys.stdout.fileno(), to_json(record))
+        except (
+            io.UnsupportedOperation
+        ):  # A program that calls us has replaced stdout with an object of its own.
+            print(to_json(record), flush=True)
+
+    def _report_notices(self) -> None:
+        while self._source.notices:
+            self._reporter.notice(self._source.notices.popleft())
+
+    def _name_extra(self, record: Record) -> None:
+        if EXTRA in record and not self._has_named_extra:
+            self._has_named_extra = True
+            is_table = self.output and self.output.is_table
+            keeper = "the output keeps them" if is_table else f'each record keeps them under "{EXTRA}"'
+            self._reporter.remark(f"The model does not see {listed(record[EXTRA])}; {keeper}.")
+
+    def _how_to_go_on(self) -> str:
+        stopped = f"Stopped after {self._progress.share}."
+        if self.output:
+            return f"{stopped} To go on with {self.output.path}, run the same command with --resume."
+        if self._questions:
+            stopped += f" The input from {self._questions[0].entry.place} on is not answered."
+        return f"{stopped} A batch with --output FILE can be continued with --resume."
+
+    def _unwritable(self, error: OSError, entry: Entry) -> SpecdecError:
+        name = self.output.path if self.output else "the output"
+        records = plural(self._progress.written, "whole record")
+        cause = f"{name} cannot be written ({error.strerror}), so the batch stops after {records}"
+        if self.output:
+            return SpecdecError(cause, "make room, and run the same command with --resume")
+        return SpecdecError(cause, f"the input from {entry.place} on is not answered")

@@ -1,8 +1,6 @@
 """Reading piped input, and saying so if it keeps the user waiting."""
 
 import contextlib
-import io
-import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -14,11 +12,6 @@ _SECONDS_BEFORE_ANNOUNCING = 1.0
 
 def is_piped() -> bool:
     return sys.stdin is not None and not sys.stdin.isatty()
-
-
-def detached() -> io.BufferedReader:
-    """A copy of stdin for a background thread. Python aborts at exit if a thread waits inside `sys.stdin`."""
-    return os.fdopen(os.dup(sys.stdin.fileno()), "rb")
 
 
 @contextlib.contextmanager
