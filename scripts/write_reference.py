@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs/commands.md"
-COMMANDS = ("", "run", "batch", "chat", "serve", "bench", "verify", "inspect", "models")
+COMMANDS = ("", "run", "batch", "chat", "serve", "bench", "verify", "inspect", "models", "pull")
 
 
 def reference() -> str:

@@ -49,6 +49,7 @@ def _takes_a_setting(ctx: Any, name: str) -> bool:
     # A conversation that goes on has its own system message.
     going_on = given("session") and Path(given("session")).exists()
     overruled = {
+        "target": given("model"),
         "system": given("raw") or going_on,
         "chat_template": given("raw"),
         "no_think": given("think") or given("raw"),

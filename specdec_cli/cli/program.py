@@ -12,6 +12,7 @@ from .commands.bench import bench
 from .commands.chat import chat
 from .commands.inspect import inspect
 from .commands.models import models
+from .commands.pull import pull
 from .commands.run import run
 from .commands.serve import serve
 from .commands.verify import verify
@@ -24,7 +25,7 @@ program = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (run, batch, chat, serve, bench, verify, inspect, models):
+for command in (run, batch, chat, serve, bench, verify, inspect, models, pull):
     program.command(cls=CommandWithSettings)(with_groups(command))
 
 

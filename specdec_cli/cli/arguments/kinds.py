@@ -66,6 +66,10 @@ def model(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, metavar="MODEL", autocompletion=_complete_model)
 
 
+def model_argument(text: str) -> Any:
+    return typer.Argument(help=text, metavar="MODEL", autocompletion=_complete_model)
+
+
 def _complete_model(incomplete: str) -> list[str]:
     pattern = Path(incomplete + "*")
     offers = []

@@ -32,6 +32,7 @@ _KEYS_OF_TABLE = {
     **dict.fromkeys(("run", "chat", "batch", "bench", "verify"), (*_FOR_ALL, *_FOR_GENERATING)),
     "serve": _KEYS,
     "inspect": _FOR_ALL,
+    "pull": _FOR_ALL,
 }
 _MEASURING = ("bench", "verify", "inspect")
 _PATHS = ("target", "draft", "chat_template")
