@@ -23,13 +23,16 @@ def _end(process):
         process.kill()
 
 
-def finish(process):
-    out, err = process.communicate(timeout=120)
+def finish(process, input=None):
+    out, err = process.communicate(input, timeout=120)
     return Result(process.returncode, out.decode(), err.decode())
 
 
-def run(*arguments, **options):
-    return finish(start(*arguments, **options))
+def run(*arguments, input=None, **options):
+    """`input` comes through a pipe."""
+    if input is not None:
+        options["stdin"] = subprocess.PIPE
+    return finish(start(*arguments, **options), input)
 
 
 def wait_for(condition):

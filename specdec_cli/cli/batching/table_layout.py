@@ -123,7 +123,7 @@ class TableLayout:
     def _row(self, cells: list[str]) -> bytes:
         # Some spreadsheets split at several delimiters at once, which could start a cell with a formula.
         has_other_delimiter = set(_ANY_DELIMITER.findall("".join(cells))) - {self._delimiter}
-        quoting = csv.QUOTE_ALL if has_other_delimiter else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_ALL if has_other_delimiter else csv.QUOTE_MINIMAL
         row = io.StringIO()
         csv.writer(row, delimiter=self._delimiter, quoting=quoting).writerow(cells)
         return _encoded(row.getvalue())
