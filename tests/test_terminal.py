@@ -1,61 +1,14 @@
 """The live view and chat, in a pseudo-terminal with an emulated screen."""
 
 import json
-import os
 import re
 
-import pexpect
-import pyte
 import pytest
-from processes import COMMAND, run
+from processes import run
+from terminals import ANSWERED, Terminal
 from tiny_models import CHATML, CYCLE
 
 COUNT = CYCLE.decode()
-
-
-class Terminal:
-    def __init__(self, *arguments, rows=30, columns=120, **environment):
-        self.screen = pyte.HistoryScreen(columns, rows, history=10_000)
-        self.raw = b""
-        self._stream = pyte.ByteStream(self.screen)
-        inherited = {
-            name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "COLUMNS", "LINES")
-        }
-        self.child = pexpect.spawn(
-            COMMAND[0],
-            [*COMMAND[1:], *map(str, arguments)],
-            dimensions=(rows, columns),
-            env=inherited | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"} | environment,
-            timeout=30,
-        )
-        self.child.logfile_read = self
-
-    def write(self, data):
-        self.raw += data
-        self._stream.feed(data)
-
-    def flush(self):
-        pass
-
-    def type(self, line, expected):
-        """Wait for the editor, enter a line, and return what was printed up to the expected text."""
-        self.child.expect_exact("\x1b[?2004h")
-        self.child.send(line + "\r")
-        self.child.expect(expected)
-        return self.child.before.decode(errors="replace") + self.child.after.decode(errors="replace")
-
-    def finish(self):
-        self.child.expect(pexpect.EOF)
-        self.child.close()
-        return self.child.exitstatus
-
-    @property
-    def lines(self):
-        scrolled = [
-            "".join(row[column].data for column in range(self.screen.columns))
-            for row in self.screen.history.top
-        ]
-        return [line.rstrip() for line in scrolled + self.screen.display if line.strip()]
 
 
 @pytest.mark.parametrize("environment", [{}, {"NO_COLOR": "1"}, {"TERM": "dumb"}], ids=str)
@@ -103,7 +56,7 @@ def test_chat_renders_markdown_and_switches_thinking(tiny):
     template = CHATML + "{% if enable_thinking %}<think>{% endif %}"
     terminal = Terminal("chat", "-m", tiny(says=b"# Title", **{"tokenizer.chat_template": template}))
     terminal.type("/think off", "Thinking is off")
-    terminal.type("Go", "seed")
+    terminal.type("Go", ANSWERED)
     assert (
         "Title" in terminal.lines and "Thinking:" not in terminal.lines and b"\x1b[1;4mTitle" in terminal.raw
     )
@@ -126,9 +79,9 @@ def test_chat_commands(tiny, tmp_path):
         terminal.type(f"/save {saved}", "Saved")
         return [message["content"] for message in json.loads(saved.read_text())]
 
-    terminal.type("\x1b[200~two\rlines\x1b[201~", "seed 1")
+    terminal.type("\x1b[200~two\rlines\x1b[201~", ANSWERED)
     first = conversation()
-    terminal.type("/regen", "seed 1")
+    terminal.type("/regen", ANSWERED)
     second = conversation()
     assert first[0] == second[0] == "two\nlines" and first[1] != second[1] and len(second) == 2
     terminal.type(f"/save {saved}", "Not saved")
@@ -150,8 +103,8 @@ def test_chat_commands(tiny, tmp_path):
 def test_chat_reads_only_what_is_new_though_thinking_is_stripped(tiny, kind):
     thinker = tiny(kind, says=(259, *b"hm", 260, *b"OK"), **{"tokenizer.chat_template": CHATML + "<think>"})
     terminal = Terminal("chat", "-m", thinker)
-    terminal.type("x" * 300, "seed")
-    terminal.type("y", "seed")
+    terminal.type("x" * 300, ANSWERED)
+    terminal.type("y", ANSWERED)
     terminal.type("/stats", r"Read [23]\d new of 34\d prompt tokens")
     assert ["Thinking:", "hm", "OK"] in [terminal.lines[at : at + 3] for at in range(len(terminal.lines))]
 
@@ -167,12 +120,3 @@ def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(tiny, tmp_path):
     messages = json.loads((tmp_path / "chat.json").read_text())
     assert [message["role"] for message in messages] == ["user", "assistant"] * 2
     assert messages[1]["content"]
-
-
-def test_a_full_context_is_said_and_nothing_is_dropped(specdec, counter, tmp_path):
-    result = specdec(
-        "chat", "-m", counter, "-c", 40, stdin=f"Go\nMore\n/save {tmp_path / 'chat.json'}\n".encode()
-    )
-    assert "context is full" in result.err and "Not sent" in result.err
-    messages = json.loads((tmp_path / "chat.json").read_text())
-    assert [message["content"] for message in messages] == ["Go", COUNT[:19]]

@@ -2,6 +2,7 @@
 
 import io
 import re
+from itertools import pairwise
 
 import pyte
 import pytest
@@ -81,7 +82,27 @@ def test_markdown_loses_its_marks_and_nothing_else():
     ]
     assert rows(screen)[-3:] == ["a    b", "────────", "one  two"]
     assert screen.buffer[4][8].bold and not screen.buffer[4][18].bold
-    assert (screen.buffer[7][0].fg, screen.buffer[9][5].fg) == ("blue", "brown")
+    assert (screen.buffer[8][0].fg, screen.buffer[10][5].fg) == ("blue", "brown")
+
+
+@pytest.mark.parametrize("ending", ["```\nAfter", ""])
+def test_a_block_of_code_stands_between_two_rules(ending):
+    _, screen = shown(MarkdownView, f"Before\n```sh\nls\n{ending}", 21)
+    assert rows(screen)[:4] == ["Before", "┌─ sh " + "─" * 14, "ls", "└" + "─" * 19]
+
+
+@pytest.mark.parametrize("columns", [30, 60, 120])
+def test_a_wide_table_wraps_inside_its_cells(columns):
+    texts = [PROSE.strip(), "short [bold] a|b", "東京 " * 30 + "end"]
+    cells = " | ".join(text.replace("|", "\\|") for text in texts)
+    _, screen = shown(MarkdownView, f"| one | two | three |\n|---|---|---|\n| {cells} |\n", columns)
+    header, _, *body = rows(screen)
+    edges = [header.index(heading) for heading in ("one", "two", "three")] + [columns]
+    for text, (start, end) in zip(texts, pairwise(edges), strict=True):
+        column = "".join(
+            screen.buffer[row + 2][x].data for row in range(len(body)) for x in range(start, end)
+        )
+        assert column.replace(" ", "") == text.replace(" ", "")
 
 
 def test_markdown_shows_words_before_their_line_ends():

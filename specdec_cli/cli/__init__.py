@@ -6,6 +6,7 @@ program.py      gathers the commands
 invocation.py   fills in the user's settings before a command runs
 commands/       one file a command: its options and its help
 actions/        one file a command: its work
+batching/       the parts of `batch`, as chatting/ has those of `chat`
 terminal/       how things are shown
 arguments/      the options that commands share, and how they are parsed
 """

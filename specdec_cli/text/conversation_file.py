@@ -10,6 +10,7 @@ lazy from filelock import FileLock
 
 from ..base.errors import SpecdecError
 from ..base.json_text import from_json, to_json
+from ..base.limits import MAX_INPUT_BYTES
 from ..base.part_files import atomic_path, remove_abandoned_parts
 from .messages import Message, checked_messages
 from .reading import read_file
@@ -85,7 +86,16 @@ class SessionFile:
         """Append turns. Those in `replacing` are removed first, unless others have been added after them."""
         with self._locked():
             messages = without_ending(self.read(), replacing)
-            _write(self._real, with_system([*messages, *turns], system))
+            _write(self._real, with_system([*messages, *turns], system), MAX_INPUT_BYTES)
+
+    def remove_ending(self, ending: Sequence[Message]) -> bool:
+        """Remove these messages if the file still ends with them, and return whether it did."""
+        with self._locked():
+            messages = self.read()
+            remaining = without_ending(messages, ending)
+            if len(remaining) < len(messages):
+                _write(self._real, remaining)
+        return len(remaining) < len(messages)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -93,9 +103,12 @@ class SessionFile:
             yield
 
 
-def _write(path: Path, messages: Sequence[Message]) -> None:
+def _write(path: Path, messages: Sequence[Message], most_bytes: int | None = None) -> None:
     with atomic_path(path) as temporary:
         temporary.write_text(to_json(messages, readable=True), "utf-8")
+        if most_bytes and temporary.stat().st_size > most_bytes:  # It could not be opened again.
+            cause = f"{path} gets no more turns, as it would pass the limit of {most_bytes >> 20} MiB"
+            raise SpecdecError(cause, "go on in a new session")
         if path.exists():
             shutil.copymode(path, temporary)
 

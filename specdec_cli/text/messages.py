@@ -17,9 +17,11 @@ CONTENT_KEYS = (
     *("text", "parts", "refusal", "function_call", "tool_responses", "tools", "context", "documents"),
     *("image", "images", "image_url", "audio", "input_audio", "video", "file", "files", "attachments"),
 )
+SYSTEM_ROLES = ("system", "developer")
 MOST_MESSAGES = 8192
 _MOST_VALUES = 250_000
 _DEEPEST = 100
+_QUOTED_CHARACTERS = 32
 
 
 class _CheckedMessages(tuple[Message, ...]):
@@ -68,6 +70,14 @@ def checked_size(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]
 def text_of(message: Message) -> str:
     content = message["content"]
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def opening_words(text: str) -> str:
+    """Return the start of a message in quotes, by which a user can tell which one is meant."""
+    start = " ".join(text.lstrip()[: 10 * _QUOTED_CHARACTERS].split())
+    if len(start) > _QUOTED_CHARACTERS:
+        start = start[:_QUOTED_CHARACTERS].rsplit(" ", 1)[0] + "…"
+    return f'"{start}"'
 
 
 def thought_of(message: Message) -> str:

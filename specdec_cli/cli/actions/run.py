@@ -10,18 +10,20 @@ from ...api.prompting import Prompter
 from ...api.request import Request
 from ...api.session import open_session
 from ...base.errors import DeviceLost, EmptyPrompt
+from ...base.reporting import Reporter
 from ...llama.binding.model import open_tokenizer
 from ...loading.finding import find_files
 from ...models.discovery import places_named
 from ...text.messages import text_of
 from ...text.reading import joined, read_argument, read_file, read_stream
 from ..arguments.options import Machine, Watching
+from ..context_window import ContextWindow, Fitted
 from ..conversation import Conversation
 from ..terminal import stdin
-from ..terminal.console import print_json, reporting
-from ..terminal.live import show_reply
+from ..terminal.console import print_json, remark, reporting
+from ..terminal.live import show_replies
 from ..terminal.safe import printable
-from ..terminal.summary import print_summary, print_warnings, reply_record
+from ..terminal.summary import plural, print_remarks_on_guesses, print_summary, print_warnings, reply_record
 from ..trace import open_trace
 
 # Memory is planned by these guesses, since there is no tokenizer before the model is loaded.
@@ -62,7 +64,10 @@ def show_prompt(target: str | None, request: Request, machine: Machine, as_json:
         file, _ = find_files(target, [], reporter, speculate=False)
         with open_tokenizer(file.shards) as tokenizer:
             context = machine.setup.get("ctx", file.default_context)
-            prompt = Prompter(file, tokenizer, context).encode(request)
+            encode = Prompter(file, tokenizer, context).encode
+            fitted = ContextWindow(encode, tokenizer, context).fit(request)
+            prompt = encode(fitted.request)
+            _say_what_left(fitted, reporter)
     if as_json:
         print_json({"prompt": prompt.text, "token_ids": prompt.tokens})
     elif sys.stdout.isatty():
@@ -88,11 +93,13 @@ def run(
         reporting(machine.verbose) as reporter,
         open_session(*models, plain=plain, reporter=reporter, **setup) as session,
     ):
-        reply = session.submit(request)
+        fitted = ContextWindow(session.encode, session.tokenizer, session.target.limit).fit(request)
+        reply = session.submit(fitted.request)
+        _say_what_left(fitted, reporter)
         load_seconds = perf_counter() - started
         with open_trace(watching.trace) as trace:
             try:
-                show_reply(session, reply, reporter, watching, trace, answer=not as_json)
+                show_replies(session, [reply], reporter, watching, trace, answer=not as_json)
                 if as_json:
                     print_json(reply_record(session, reply, load_seconds))
             except DeviceLost:
@@ -102,12 +109,20 @@ def run(
             finally:
                 if conversation.file and reply.text:  # an answer that was stopped stays as far as it got
                     conversation.add(prompt.text, reply.text, options.system)
-            if as_json:
-                print_warnings(session, reply, prompt.piped_lines)
-            else:
-                print_summary(session, reply, prompt.piped_lines)
+            if not as_json:
+                print_summary(reply)
+            if prompt.piped_lines:
+                lines = plural(prompt.piped_lines, "line")
+                remark(f"The prompt includes {lines} piped to stdin; --no-stdin leaves stdin alone.")
+            print_remarks_on_guesses(session, reply)
+            print_warnings([reply])
         if reply.misfit:
             raise reply.misfit
+
+
+def _say_what_left(fitted: Fitted, reporter: Reporter) -> None:
+    if fitted.turns_left_out:
+        reporter.notice(f"{fitted.news} The session's file keeps everything.")
 
 
 def _expected_tokens(request: Request) -> int:

@@ -1,8 +1,8 @@
 """Showing a reply as it is generated."""
 
 import sys
-from collections.abc import Iterator
-from itertools import zip_longest
+from collections.abc import Iterable, Iterator
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from ...api.reply import Reply, ReplyRound
@@ -24,18 +24,20 @@ class _Piece(NamedTuple):
     is_thinking: bool
 
 
-def show_reply(
+def show_replies(
     session: Session,
-    reply: Reply,
+    replies: Iterable[Reply],
     reporter: ConsoleReporter,
     watching: Watching,
     trace: Trace | None,
     answer: bool = True,
 ) -> None:
-    """Generate the reply. Its answer goes to stdout, if it is wanted, and all else to stderr."""
-    display = _Display(reply, watching, answer)
+    """Generate a reply, and any that continue it. The answer goes to stdout if wanted, the rest to stderr."""
+    replies = iter(replies)
+    first = next(replies)
+    display = _Display(first.constrained, watching, answer)
     try:
-        for step in reply.rounds():
+        for reply, step in display.rounds_of(chain([first], replies)):
             reporter.clear()
             if trace:
                 trace.write(step.round, reply.statistics.rounds, session.tokenizer)
@@ -50,11 +52,19 @@ def show_reply(
         display.finish()
 
 
-class _Display:
-    """Sends each piece of one reply where it belongs, whether stdout is a terminal or a pipe."""
+def show_earlier_answer(text: str, kind: View) -> None:
+    """It goes to stderr, since stdout carries only the answers of this command."""
+    view = _view(Screen(err, with_status=False), kind, constrained=False)
+    view.write(text)
+    view.finish()
+    view.screen.flush()
 
-    def __init__(self, reply: Reply, watching: Watching, wants_answer: bool) -> None:
-        self._reply = reply
+
+class _Display:
+    """Sends each piece of one answer where it belongs, whether stdout is a terminal or a pipe."""
+
+    def __init__(self, constrained: bool, watching: Watching, wants_answer: bool) -> None:
+        self._replies: list[Reply] = []
         self._explain = watching.explain
         self._on_terminal = wants_answer and sys.stdout.isatty()
         self._piped = wants_answer and not self._on_terminal
@@ -64,7 +74,13 @@ class _Display:
         if self._on_terminal:
             screen = Screen(out, with_status=sys.stderr.isatty() and not is_quiet())
             kind = View.GUESSES if watching.explain or not watching.view else watching.view
-            self._main = _view(screen, kind, reply.constrained)
+            self._main = _view(screen, kind, constrained)
+
+    def rounds_of(self, replies: Iterable[Reply]) -> Iterator[tuple[Reply, ReplyRound]]:
+        for reply in replies:
+            self._replies.append(reply)
+            for step in reply.rounds():
+                yield reply, step
 
     def write_thinking(self, text: str, style: str) -> None:
         if is_quiet():
@@ -91,15 +107,16 @@ class _Display:
         self._aside.screen.flush()
         if not self._on_terminal:
             sys.stdout.flush()
-        elif self._reply.has_text:
-            self._main.screen.flush(_status(self._reply))
+        elif self._replies[-1].has_text:
+            self._main.screen.flush(_status(self._replies))
 
     def finish(self) -> None:
         for view in (self._aside, self._main):
             view.finish()
             view.screen.flush()
-        reply = self._reply
-        if self._piped and (reply.has_text or reply.finish_reason) and not reply.text.endswith("\n"):
+        has_answer = any(reply.has_text or reply.finish_reason for reply in self._replies)
+        text = "".join(reply.text for reply in self._replies)
+        if self._piped and has_answer and not text.endswith("\n"):
             print(flush=True)
 
 
@@ -137,8 +154,12 @@ def _rejected_tokens(round_: Round) -> list[int]:
     return tokens
 
 
-def _status(reply: Reply) -> str:
-    return " · ".join([*pace(reply), f"{len(reply.token_ids)} tokens"])
+def _status(replies: list[Reply]) -> str:
+    return " · ".join([*pace(replies[-1]), f"{tokens_in(replies)} tokens"])
+
+
+def tokens_in(replies: Iterable[Reply]) -> int:
+    return sum(len(reply.token_ids) for reply in replies)
 
 
 def pace(reply: Reply) -> Iterator[str]:

@@ -5,13 +5,12 @@ For prose that is a word, or the end of an emphasis. For code it is a line, and 
 
 import re
 
-from rich.cells import cell_len
-
 from .inline import Spans, inline_spans
 from .screen import Screen
 from .views import FENCE, PlainView, closes
 from .wrapping import Wrapper
 lazy from .highlighting import Highlighter
+lazy from .markdown_table import laid_out
 
 _RULE = re.compile(r" {0,3}([-*_])( *\1){2,} *")
 _MARKER = re.compile(
@@ -19,8 +18,7 @@ _MARKER = re.compile(
 )
 # A line that starts like this may yet turn out to be a list item, a rule, a fence or a table.
 _UNDECIDED = re.compile(r"[\s>#\d.)*+_`~-]*|\s*(```|~~~|\|).*")
-_TABLE_RULE = re.compile(r"[\s|:]*-[\s|:-]*")
-_COLUMN_GAP = 2
+_RULE_WIDTH = 40
 _LONGEST_WAIT = 300  # After this many characters, markup is taken never to close.
 _WORD_END = re.compile(r".*[\s\u3001\u3002\uff0c]", re.DOTALL)
 
@@ -50,6 +48,8 @@ class MarkdownView(PlainView):
         if self._held or self._style is not None:
             self.write("\n")
         self._end_table()
+        if self._fence:
+            self._end_code()
 
     def _write_whole_words(self) -> None:
         """Write the finished words of the held prose, unless they wait for their markup to close."""
@@ -75,7 +75,7 @@ class MarkdownView(PlainView):
         if self._style is not None:
             self._end_prose(line)
         elif self._fence and closes(line, self._fence):
-            self._fence = ""
+            self._end_code()
         elif self._fence:
             self._write_code(line)
         elif opening := FENCE.fullmatch(line):
@@ -83,7 +83,7 @@ class MarkdownView(PlainView):
         elif self._is_code(line):
             self.screen.write(line + "\n")
         elif _RULE.fullmatch(line):
-            self.screen.write("─" * min(self.screen.width - 1, 40) + "\n", "dim")
+            self._write_rule("─")
         else:
             self._end_prose(self._begin_prose(line))
 
@@ -119,16 +119,26 @@ class MarkdownView(PlainView):
         self._fence = opening["marks"]
         self._fence_indent = opening.start("marks")
         self._highlighter = Highlighter(opening["language"])
+        self._write_rule(f"┌─ {opening['language']} " if opening["language"] else "┌")
+
+    def _end_code(self) -> None:
+        self._fence = ""
+        self._write_rule("└")
+
+    def _write_rule(self, start: str) -> None:
+        self.screen.write(start.ljust(min(self.screen.width - 1, _RULE_WIDTH), "─") + "\n", "dim")
 
     def _write_code(self, line: str) -> None:
-        """Write a line of code with no frame, margin or break, so that it copies as it was written."""
+        """Write a line of code with no margin or break, so that it copies as it was written."""
         assert self._highlighter
         line = line[: self._fence_indent].lstrip(" ") + line[self._fence_indent :]
         for span in self._highlighter.spans(line + "\n"):
             self.screen.write(*span)
 
     def _end_table(self) -> None:
-        rows = _aligned(self._table, self.screen.width)
+        if not self._table:
+            return
+        rows = laid_out(self._table, self.screen.width)
         if not rows:
             rows = [[(line, "")] for line in self._table]
         self._table = []
@@ -142,37 +152,3 @@ def _heading_style(marks: str | None) -> str:
     if not marks:
         return ""
     return "bold underline" if marks == "#" else "bold"
-
-
-def _aligned(lines: list[str], screen_width: int) -> list[Spans]:
-    """A table's rows with their columns lined up, or nothing if it is no table or too wide for that."""
-    if len(lines) < 2 or not _TABLE_RULE.fullmatch(lines[1]):
-        return []
-    rows = [_entries(line) for line in (lines[0], *lines[2:])]
-    if any(len(row) != len(rows[0]) for row in rows):
-        return []
-    widths = [max(map(_width, column)) + _COLUMN_GAP for column in zip(*rows)]
-    if sum(widths) > screen_width:
-        return []
-    header, *body = (_padded(row, widths) for row in rows)
-    bold_header = [(text, f"bold {style}".strip()) for text, style in header]
-    rule = [("─" * (sum(widths) - _COLUMN_GAP), "dim")]
-    return [bold_header, rule, *body]
-
-
-def _entries(line: str) -> list[Spans]:
-    """The entries of one row of a table."""
-    texts = line.strip().removeprefix("|").removesuffix("|").split("|")
-    return [inline_spans(text.strip())[0] for text in texts]
-
-
-def _width(entry: Spans) -> int:
-    return sum(cell_len(text) for text, _ in entry)
-
-
-def _padded(row: list[Spans], widths: list[int]) -> Spans:
-    spans: Spans = []
-    for entry, width in zip(row, widths):
-        spans += entry
-        spans.append((" " * (width - _width(entry)), ""))
-    return spans[:-1]  # The last entry needs no padding.

@@ -11,7 +11,7 @@ from ...drafters.model import ModelDrafter
 from ...engine.rounds import TARGET
 from .colours import colour_of
 from .console import err, is_quiet, remark, warn
-from .live import pace
+from .live import pace, tokens_in
 from .spelling import as_typed
 
 _TOKENS_TO_JUDGE_A_DRAFT = 8
@@ -47,10 +47,18 @@ def plural(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def print_summary(session: Session, reply: Reply, piped_lines: int = 0) -> None:
+def print_summary(reply: Reply) -> None:
     if not is_quiet():
         err.print(summary_line(reply), soft_wrap=not err.is_terminal)
-    print_warnings(session, reply, piped_lines)
+
+
+def short_line(replies: list[Reply]) -> str:
+    """The length and the speed of a reply, with any that continued it."""
+    length = plural(tokens_in(replies), "token")
+    seconds = sum(reply.decode_seconds for reply in replies)
+    if not seconds:
+        return length
+    return f"{length} · {sum(reply.decoded_tokens for reply in replies) / seconds:.1f} tokens/s"
 
 
 def summary_line(reply: Reply) -> Text:
@@ -65,26 +73,30 @@ def summary_line(reply: Reply) -> Text:
     return line.append("".join(f" · {fact}" for fact in facts))
 
 
-def print_warnings(session: Session, reply: Reply, piped_lines: int = 0) -> None:
-    if piped_lines:
-        lines = plural(piped_lines, "line")
-        remark(f"The prompt includes {lines} piped to stdin; --no-stdin leaves stdin alone.")
-    if reply.rule.relaxed is not None:
-        warn(f"Lossy: {reply.statistics.changed} tokens are not those that plain decoding would have picked.")
-    elif reply.statistics.drafted and not session.target.profile.width_invariant:
+def print_remarks_on_guesses(session: Session, reply: Reply) -> None:
+    is_lossless = reply.rule.relaxed is None
+    if is_lossless and reply.statistics.drafted and not session.target.profile.width_invariant:
         remark(
             "This back end rounds differently by batch width, "
             "so a near-tie may fall otherwise than with --plain."
         )
     if _draft_helped(session, reply) is False:
         remark("The draft did not help here; `specdec bench` compares it with no draft.", "yellow")
+
+
+def print_warnings(replies: list[Reply]) -> None:
+    """Say if the text of a reply, with any that continued it, was changed or cut."""
+    reply = replies[-1]
+    if reply.rule.relaxed is not None:
+        changed = sum(part.statistics.changed for part in replies)
+        warn(f"Lossy: {changed} tokens are not those that plain decoding would have picked.")
     if reply.ended_in_thought:
         cause = worded(t"{reply.cut_by or 'the model'}", as_typed)
         warn(
             f"No answer: {cause} ended the reply during its thinking. Allow more tokens, or pass --no-think."
         )
     elif reply.finish_reason == "length" and not reply.problem:
-        remark(f"The answer was cut at the limit of --max-tokens {len(reply.token_ids):,}.")
+        remark(f"The answer was cut at the limit of --max-tokens {tokens_in(replies):,}.")
     if reply.finish_reason == "context":
         length = reply.prompt_tokens + len(reply.token_ids)
         warn(f"The context is full at {length:,} tokens, so the reply ends there.")
