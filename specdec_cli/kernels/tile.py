@@ -52,7 +52,7 @@ class Tile(ABC):
 
     def emit(self, module: Any, row_bytes: int) -> Any:
         """Add the tile's function, which takes `TileArguments`, to the module, and return it."""
-        code = Code(module, "tile", [POINTER, POINTER, I64, POINTER, I64])
+        code = Code(module, type(self).__name__, [POINTER, POINTER, I64, POINTER, I64])
         call = TileArguments(*code.arguments)
         code.assume(call.tokens > 0)
         with code.loop(call.tokens) as token:
