@@ -139,6 +139,8 @@ class Machine(RuleBasedStateMachine):
         ("llama", CHAIN, 3, 10**6),
         ("gemma2", TREE, 3, 10**6),
         ("qwen35", SNAPSHOTS, 1, 10**6),
+        ("qwen35", SNAPSHOTS, 3, 10**6),
+        ("mamba", CHECKPOINT, 3, 10**6),
         ("qwen35", REPLAY, 1, 10**6),
         ("qwen35", REPLAY, 3, 10**6),
         ("lfm2", REPLAY, 3, 10**6),

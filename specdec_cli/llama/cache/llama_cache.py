@@ -42,6 +42,11 @@ class LlamaCache(ModelCache):
         assert self._memory, "reserve() comes first"
         return self._decoder.context
 
+    def guess_budget(self) -> int:
+        """llama.cpp gives recurrent sequences of unlike lengths a pass each, so only a lone one guesses."""
+        open_slots = [slot for slot in self._slots if slot.reserved]
+        return 0 if self.recurrent and len(open_slots) > 1 else super().guess_budget()
+
     def close(self) -> None:
         if self._memory:
             self._decoder.close()

@@ -48,6 +48,10 @@ class LlamaSlot(Slot[CopyableMemory]):
         pauses = [pause for pause in self._pauses if pause > len(self.tokens)]
         return min([len(tokens), *pauses]) - len(self.tokens)
 
+    def share(self, source: Slot[CopyableMemory], length: int) -> None:
+        """llama.cpp would hand over a recurrent state as it is now, whatever length was asked for."""
+        super().share(source, 0 if self._recurrent else length)
+
     def turn_to(self, tokens: list[int]) -> None:
         known = common_length(self.tokens + self._uncached, tokens[:-1])
         self.rewind(known)
