@@ -8,6 +8,7 @@ import llvmlite
 from llvmlite import binding, ir
 
 from ..base import storage
+from .arm_features import arm_features
 from .ggml import KernelsUnavailable
 from .isa import INSTRUCTION_SETS, InstructionSet
 
@@ -22,17 +23,27 @@ class Program(Protocol):
 
 
 @cache
+def _host_features() -> dict[str, bool]:
+    if binding.get_process_triple().startswith(("aarch64", "arm64")):
+        return arm_features()
+    return dict(binding.get_host_cpu_features())
+
+
+def forced_instruction_set() -> str | None:
+    return os.environ.get("SPECDEC_ISA") or None
+
+
+@cache
 def runnable_instruction_sets() -> list[InstructionSet]:
-    present = binding.get_host_cpu_features()
+    present = _host_features()
     return [isa for isa in INSTRUCTION_SETS.values() if all(map(present.get, isa.features))]
 
 
 def host_instruction_set() -> InstructionSet:
     """The best instruction set that this CPU has, or the one that SPECDEC_ISA names."""
-    wanted = os.environ.get("SPECDEC_ISA")
+    wanted = forced_instruction_set()
     for isa in runnable_instruction_sets():
-        is_chosen = isa.name == wanted if wanted else isa.by_default
-        if is_chosen:
+        if wanted in (None, isa.name):
             return isa
     raise KernelsUnavailable(f"this CPU cannot run {wanted}" if wanted else "none is tuned for this CPU")
 
@@ -42,7 +53,7 @@ def build_identity(isa: InstructionSet) -> str:
     """All that machine code depends on, besides the program."""
     triple = binding.get_process_triple()
     cpu = binding.get_host_cpu_name()
-    features = binding.get_host_cpu_features().flatten()
+    features = sorted(name for name, present in _host_features().items() if present)
     return repr((triple, cpu, features, isa.name, llvmlite.__version__, storage.source_version("kernels")))
 
 
@@ -65,7 +76,7 @@ def target_machine(isa: InstructionSet) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     # A virtual machine may hide features that the CPU's name implies, and a forced set must keep to its own.
-    host = binding.get_host_cpu_features()
+    host = _host_features()
     optional = ("avx512", "avx10", "avxvnni")
     disabled = [f"-{name}" for name in host if not host[name] or name.startswith(optional)]
     enabled = [f"+{name}" for name in isa.features]

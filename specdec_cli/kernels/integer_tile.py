@@ -36,6 +36,7 @@ class SuperBlockInput(ctypes.Structure):
 class IntegerTile(Tile):
     layout: type[_BlockInput | SuperBlockInput]
     stages = 1  # for each block; a stage unpacks what fits in registers, and then loops over the tokens
+    tokens_per_turn = 1  # of that loop
 
     def __init__(
         self,
@@ -50,7 +51,8 @@ class IntegerTile(Tile):
         self.rows = isa.lanes * isa.panels
         self.block_weights = format_.block_weights
         self.input_block_bytes = ctypes.sizeof(self.layout)
-        self._floats = vector(F32, isa.lanes)
+        self._floats = vector(F32, isa.lanes * self.tokens_per_turn)
+        self._integers = vector(I32, isa.lanes * self.tokens_per_turn)
         self._repacked = repacked
         self._largest_level = largest_level
         # A copy interleaves the rows of a panel, so there each panel is one strand.
@@ -70,14 +72,22 @@ class IntegerTile(Tile):
             for line in lines[first_line:end_line]:
                 code.prefetch(line, level=1 if self._repacked else 2)
             updates = [self._unpack(panel, stage, spare + 4 * row) for panel, row in zip(panels, first_rows)]
-            with code.loop(call.tokens) as token:
-                places = [call.sums + token * self.sum_bytes + 4 * row for row in first_rows]
+            with code.loop(call.tokens, step=self.tokens_per_turn) as token:
+                places = self._places(call.sums + token * self.sum_bytes)
                 input_block = call.activations + token * self.input_block_bytes
                 # Storing last lets the panels share their loads of the activations.
                 totals = [update(input_block, place) for update, place in zip(updates, places)]
                 for place, total in zip(places, totals):
                     destination = place if total.is_float else self._integer_sums(place)
                     destination.store(total)
+
+    def _places(self, sums: Value) -> list[Value]:
+        """Where each panel keeps its part of a token's sums."""
+        return [sums + 4 * row for row in range(0, self.rows, self.isa.lanes)]
+
+    def _inputs(self, input_block: Value, offset: int, count: int) -> list[Value]:
+        """Spread `count` words of a token's activations, from this offset in their layout."""
+        return self.isa.spread(input_block + offset * self.tokens_per_turn, count)
 
     def _panel(self, rows: list[Value], offset: Value) -> Panel:
         size = self.format.block_bytes
@@ -157,7 +167,7 @@ class BlockTile(IntegerTile):
         has_zero = self.format.zero != 0 and not self._is_recentred(largest_weight)
 
         def update(input_block: Value, sums: Value) -> Value:
-            *inputs, scale, correction = self.isa.spread(input_block, self.input_block_bytes // 4)
+            *inputs, scale, correction = self._inputs(input_block, 0, self.input_block_bytes // 4)
             total = sums.load(self._floats)
             if block.offset is not None:
                 total = block.offset.fma(as_float(correction), total)
@@ -192,7 +202,7 @@ class SuperBlockTile(IntegerTile):
         runs = [run._replace(words=self._operands(run.words, largest_weight)) for run in runs]
 
         def update(input_block: Value, sums: Value) -> Value:
-            inputs = self.isa.spread(input_block + 32 * part, 8)
+            inputs = self._inputs(input_block, 32 * part, 8)
             zero = runs[0].multiple.like(0)
             total = self._integer_sums(sums).load(zero.type) if part > 0 else zero
             for index, run in enumerate(runs):
@@ -203,7 +213,7 @@ class SuperBlockTile(IntegerTile):
         return update
 
     def _block_total(self, sums: Value, spare: Value) -> Value:
-        return self._integer_sums(sums).load(vector(I32, self.isa.lanes))
+        return self._integer_sums(sums).load(self._integers)
 
     def _scale_block(self, panel: Panel, spare: Value) -> Update:
         floors = [run.floor for part in range(8) for run in self.format.unpack(panel, part)]
@@ -211,8 +221,7 @@ class SuperBlockTile(IntegerTile):
         scale, floor_scale = self.format.scales(panel)
 
         def update(input_block: Value, sums: Value) -> Value:
-            after_levels = input_block.field(SuperBlockInput.scale)
-            input_scale, *input_sums = self.isa.spread(after_levels, 1 + len(pairs))
+            input_scale, *input_sums = self._inputs(input_block, SuperBlockInput.scale.offset, 1 + len(pairs))
             floor = pairs[0].like(0)
             if not self._is_recentred(self.format.largest_weight):
                 for pair, input_sum in zip(pairs, input_sums):

@@ -16,8 +16,7 @@ class InstructionSet:
     panels: int  # panels in a tile: each keeps eight weight vectors in registers
     byte_dot: str  # the intrinsic that adds four products of bytes to each lane, if there is one
     registers = 16
-    architecture = "x86_64"  # as in an LLVM triple
-    by_default = True  # otherwise only SPECDEC_ISA chooses it
+    is_timed = True  # otherwise the first-use check races its kernels against llama.cpp's
     signed_weights = False  # whether `dot` reads weight bytes as signed
     saturates = False  # whether `dot` clips sums of two products to 16 bits
 
@@ -131,10 +130,9 @@ class ArmDotProduct(InstructionSet):
     panels = 2
     registers = 32
     signed_weights = True
-    architecture = "aarch64"
-    features = ("neon", "dotprod")
+    features: tuple[str, ...] = ("neon", "lse", "dotprod")
     byte_dot = "aarch64.neon.sdot"
-    by_default = False  # never timed against llama.cpp's Arm kernels, which repack the weights
+    is_timed = False
 
     def spread(self, address: Value, count: int) -> list[Value]:
         # The dot product and the multiply-add take any one lane, so a load serves four words.
@@ -154,10 +152,22 @@ class ArmDotProduct(InstructionSet):
         return found.view(indices.type)
 
 
+class ArmMatrixProduct(ArmDotProduct):
+    """It can also take two tokens at a time, which `paired_tile.py` does."""
+
+    name = "arm-i8mm"
+    features = (*ArmDotProduct.features, "i8mm")
+
+    def matrix_dot(self, total: Value, left: Value, right: Value) -> Value:
+        """Add to lane 2i + j the products of the eight signed bytes in half i of `left` and j of `right`."""
+        operands = (self.as_bytes(left), self.as_bytes(right))
+        return total.code.intrinsic("aarch64.neon.smmla", total.type, total, *operands)
+
+
 def paired(low: Value, high: Value) -> Value:
     """Two small signed integers as the 16-bit halves of each lane."""
     return (low & 0xFFFF) | (high << 16)
 
 
-# The best comes first.
-INSTRUCTION_SETS = {isa.name: isa for isa in (Avx512Vnni(), AvxVnni(), Avx512(), Avx2(), ArmDotProduct())}
+_BEST_FIRST = (Avx512Vnni(), AvxVnni(), Avx512(), Avx2(), ArmMatrixProduct(), ArmDotProduct())
+INSTRUCTION_SETS = {isa.name: isa for isa in _BEST_FIRST}

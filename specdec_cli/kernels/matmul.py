@@ -21,8 +21,9 @@ from .float_tile import FloatTile
 from .formats import FORMATS, BlockFormat, FloatFormat, Format
 from .ggml import F32_TYPE, I32_TYPE, Tensor
 from .integer_tile import BlockTile, IntegerTile, SuperBlockTile
-from .isa import InstructionSet
+from .isa import ArmMatrixProduct, InstructionSet
 from .pages import touch_new_pages
+from .paired_tile import PairedBlockTile, PairedSuperBlockTile
 from .schedule import DEFAULT_SCHEDULE, Schedule
 from .strands import TASK_ROWS, scatter, tasks
 from .team import Team
@@ -235,6 +236,10 @@ class Matmul:
         format_ = self._format
         if isinstance(format_, FloatFormat):
             return FloatTile(isa, format_, self.length)
+        settings = (self.length, self.schedule.strands, self.repacked, winograd.largest_level(isa, format_))
+        if isinstance(isa, ArmMatrixProduct) and self.schedule.pairs:
+            paired = PairedBlockTile if isinstance(format_, BlockFormat) else PairedSuperBlockTile
+            return paired(isa, format_, *settings)
         kind: type[IntegerTile]
         if isinstance(format_, BlockFormat):
             kind = BlockTile
@@ -242,8 +247,7 @@ class Matmul:
             kind = winograd.WinogradTile
         else:
             kind = SuperBlockTile
-        largest_level = winograd.largest_level(isa, format_)
-        return kind(isa, format_, self.length, self.schedule.strands, self.repacked, largest_level)
+        return kind(isa, format_, *settings)
 
     def _tables_offset(self, tile: Tile) -> int:
         return self._sums_bytes(tile) + tile.rows * self._format.row_bytes(self.length)

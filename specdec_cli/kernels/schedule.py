@@ -7,6 +7,7 @@ class Schedule(NamedTuple):
     strands: int = 8  # far-apart parts of a matrix that are read side by side
     group_size: int = 48  # input rows that share one unpacking of the weights; they must fit in the L2 cache
     winograd: bool = False  # whether to trade multiplications for additions, where a format allows
+    pairs: bool = True  # whether to take two tokens at a time, where the instruction set can
 
 
 DEFAULT_SCHEDULE = Schedule()
