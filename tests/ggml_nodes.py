@@ -11,7 +11,7 @@ from specdec_cli.kernels.compiler import entry_address
 from specdec_cli.kernels.ggml import Tensor
 from specdec_cli.kernels.workspace import CURSOR_BYTES, Layout
 
-EXAMPLES = 10  # for each property; an emulator runs fewer
+EXAMPLES = 10  # for each property
 _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
 _TYPES = {np.dtype(np.float32): 0, np.dtype(np.float16): 1, np.dtype(np.int32): 26}
 

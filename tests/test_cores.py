@@ -1,12 +1,18 @@
 """How many threads run, on made-up machines."""
 
+import contextlib
+import struct
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from specdec_cli import open_session
-from specdec_cli.base import cores, machine
+from specdec_cli.base import core_kinds, cores, machine
 from specdec_cli.llama.binding.library import api
+from specdec_cli.llama.binding.model import Model, Placement
+from specdec_cli.llama.cache.rollback import TREE
+from specdec_cli.llama.first_use import timing
 
 
 @pytest.mark.parametrize(
@@ -36,6 +42,45 @@ def test_threads_fit_affinity_hyperthreads_quota_and_performance_cores(monkeypat
     monkeypatch.setattr(cores.psutil, "cpu_count", lambda logical=True: 16 if logical else 8)
     monkeypatch.setattr(cores, "_allowed_cpus", lambda: list(allowed))
     assert cores.usable_cores() == threads
+
+
+def test_linux_offers_each_slower_kind_of_core_in_turn(monkeypatch):
+    capacities = [1024, 855, 855, 600, 600, 200, 200, 200]
+    files = {
+        f"/sys/devices/system/cpu/cpu{cpu}/cpu_capacity": str(size) for cpu, size in enumerate(capacities)
+    }
+    monkeypatch.setattr(machine, "read", lambda path: files.get(path.as_posix(), ""))
+    monkeypatch.setattr(cores.psutil, "cpu_count", lambda logical=True: 8)
+    monkeypatch.setattr(cores, "_allowed_cpus", lambda: list(range(8)))
+    assert cores.thread_choices() == [3, 5, 8]
+
+
+def test_a_mac_lists_its_levels_of_cores(monkeypatch):
+    told = {"hw.nperflevels": 2, "hw.perflevel0.physicalcpu": 4, "hw.perflevel1.physicalcpu": 6}
+    monkeypatch.setattr(core_kinds.platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(machine, "sysctl", lambda key: told.get(key, 0))
+    assert core_kinds.cores_of_each_kind([]) == [4, 6]
+
+
+def test_windows_gives_each_core_a_class(monkeypatch):
+    """Two fast cores have two hyperthreads each, and eight slow ones follow."""
+    records = b""
+    for cpu in range(12):
+        core = cpu // 2 * 2 if cpu < 4 else cpu
+        speed_class = 1 if cpu < 4 else 0
+        records += struct.pack("<IIIH6BIQ", 32, 0, 256 + cpu, 0, cpu, core, 0, 0, speed_class, 0, 0, 0)
+    monkeypatch.setattr(core_kinds.platform, "system", lambda: "Windows")
+    monkeypatch.setattr(core_kinds, "_cpu_sets", lambda: records)
+    assert core_kinds.cores_of_each_kind(list(range(12))) == [2, 8]
+    assert core_kinds.cores_of_each_kind([0, 1, 5]) == [1, 1]
+
+
+@pytest.mark.parametrize(("seconds", "best"), [((10, 9.5, 12), 1), ((10, 6, 5.8), 2), ((10, 9.5, 7), 3)])
+def test_slow_cores_join_only_if_a_pass_gets_clearly_faster(tiny, monkeypatch, seconds, best):
+    monkeypatch.setattr(timing, "time_pass", lambda cache, _: seconds[cache.model.placement.threads - 1])
+    with contextlib.closing(Model([Path(tiny())], Placement(1, yields_cores=True))) as model:
+        chosen = timing.on_fastest_threads(model, TREE, [1, 2, 3, 4], [1, 2, 3])
+    assert chosen.placement == Placement(best, yields_cores=True)
 
 
 @pytest.fixture

@@ -50,6 +50,26 @@ def test_unified_memory_counts_once(monkeypatch):
     assert fits == {False: 500, True: 47}
 
 
+@pytest.mark.parametrize(("is_a_mac", "fits_whole"), [(True, True), (False, False)])
+def test_a_macs_budget_is_metals_own(monkeypatch, is_a_mac, fits_whole):
+    monkeypatch.setattr(machine, "available_memory", lambda: 4_500_000_000)
+    monkeypatch.setattr(machine, "is_apple_silicon", lambda: is_a_mac)
+    monkeypatch.setattr(fitting, "find_devices", lambda _: [Device(0, "GPU", 11_450_000_000, True)])
+    room = Room.now(Setup())
+    footprint = Footprint([5_000_000_000, 300_000_000], [0, 4096], [[0, 0], [600_000_000, 20_000_000]])
+    fit = Fit(None, None, footprint, room.devices)
+    assert room.holds(fit, 4096) == fits_whole
+    assert (room.after(fit, 4096).ram > 0) == fits_whole
+    assert (room.affordable_tokens(fit) > 30_000) == fits_whole
+
+
+@pytest.mark.parametrize(("free", "slots"), [(1000, 1), (1800, 5)])
+def test_recurrent_states_take_at_most_half_of_what_is_left(free, slots):
+    room = Room([Device(0, "GPU", free)], ram=10_000)
+    fit = Fit(None, None, Footprint([800, 0], [256, 4096], [[100, 1], [200, 2]]), room.devices)
+    assert room.affordable_states(fit, 4096) == slots
+
+
 def test_a_containers_usage_counts_but_not_its_cached_files(tmp_path, monkeypatch):
     files = {"max": "1000", "current": "700", "stat": "anon 450\nactive_file 50\ninactive_file 200"}
     for name, text in files.items():
@@ -64,7 +84,7 @@ def test_a_passing_failure_is_not_kept(tiny, tmp_path, monkeypatch, failures, he
     monkeypatch.setattr(
         profile, "ask_child", lambda *each: left.pop() if left and not each[1].failed else ask(*each)
     )
-    monkeypatch.setattr(profile, "_is_quiet_now", lambda _: False)
+    monkeypatch.setattr(profile, "is_quiet_now", lambda _: False)
     (model := tmp_path / "model.gguf").write_bytes(Path(tiny("qwen35", head="with")).read_bytes())
     found = []
     for _ in heads:

@@ -2,6 +2,8 @@
 
 import json
 import socket
+import subprocess
+import sys
 
 import pytest
 from processes import start
@@ -11,7 +13,12 @@ from tiny_models import CYCLE
 
 from specdec_cli import open_session
 from specdec_cli.llama.binding import rpc, symbols
+from specdec_cli.llama.binding.context import Context
+from specdec_cli.llama.binding.devices import Offload
 from specdec_cli.llama.binding.library import api
+from specdec_cli.llama.first_use.child import Probe
+from specdec_cli.llama.first_use.footprint import Footprint
+from specdec_cli.llama.first_use.parent import ask_child
 
 needs_rpc = pytest.mark.skipif(not api.llama_supports_rpc(), reason="llama.cpp was built without RPC")
 MIB = 1 << 20
@@ -43,8 +50,58 @@ def test_trees_growth_and_batches_keep_the_text(tiny, two, eager, kind, layers):
         assert (len(reply.token_ids), reply.finish_reason) == (len(expected), "context")
         assert reply.token_ids[:40] == expected[:40]
         assert reply.token_ids == expected or not session.target.profile.width_invariant
-        replies = session.batch(["Go"] * 2, seed=1, max_tokens=20)
+        replies = session.batch(["Go"] * 2, seed=1, max_tokens=20, parallel=1)
         assert [reply.token_ids for reply in replies] == [expected[:20]] * 2
+
+
+@needs_rpc
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen35", "mamba"])
+def test_eight_prompts_share_passes_and_the_user_is_told(specdec, tiny, two, eager, monkeypatch, kind):
+    sequences_by_pass = []
+    decode = Context.decode
+
+    def decode_and_count(context, rows, *arguments):
+        sequences_by_pass.append(len({row.sequences[0] for row in rows} & set(range(8))))
+        return decode(context, rows, *arguments)
+
+    monkeypatch.setattr(Context, "decode", decode_and_count)
+    prompts = "\n".join(f"The same start, and then {'ab' * number}." for number in range(12)).encode()
+    arguments = ("batch", "-m", tiny(kind), "-md", "none", "--rpc", two, "--temp", 0, "-n", 8)
+
+    def answers(parallel):
+        sequences_by_pass.clear()
+        result = specdec(*arguments, "--parallel", parallel, stdin=prompts)
+        assert ("--parallel 1 runs one at a time" in result.err) == (parallel > 1)
+        return [json.loads(line)["token_ids"] for line in result.out.split("\n") if line]
+
+    together = answers(8)
+    assert max(sequences_by_pass) == 8
+    alone = answers(1)
+    # Rounding may turn a near-tie, while a sequence that saw another's tokens would go wrong at once.
+    assert sum(first == second for first, second in zip(together, alone, strict=True)) >= 10
+
+
+@needs_rpc
+def test_heads_draft_beside_other_replies(tiny, two, eager):
+    with open_session(tiny("qwen35", says=CYCLE, head="with"), rpc=two) as session:
+        prompts = ["Go", "Go on", "Go on then"]
+        replies = list(session.batch(prompts, temp=0, parallel=2))
+    assert [reply.text for reply in replies] == [CYCLE.decode()] * 3
+    assert replies[-1].statistics.accepted_by_source["head"] > 45
+
+
+@needs_rpc
+def test_a_session_that_is_left_open_is_closed_before_python_ends(tiny, two):
+    program = f"""
+import atexit
+from specdec_cli import open_session
+atexit.register(lambda: print("held" if session.target.model.handle else "freed"))
+left_open = open_session({tiny()!r}, "none", rpc={two!r})
+session = left_open.__enter__()
+session.generate("Go", max_tokens=2).wait()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "freed\n", "")
 
 
 @needs_rpc
@@ -94,6 +151,21 @@ def test_experts_leave_the_device_before_layers_do(specdec, tiny):
         assert (report["device_memory"][0]["layers"], report["cpu_expert_layers"]) == (3, 1)
         arguments = ("run", "-m", model, "--plain", "--temp", 0, "-n", 5, "--kernels", "stock", "Go")
         assert specdec(*arguments, "--rpc", endpoint).out == specdec(*arguments).out != ""
+
+
+@needs_rpc
+@pytest.mark.parametrize("kind", ["experts", "gemma2", "deepseek2", "qwen35"])
+@pytest.mark.parametrize(("layers", "cpu_experts"), [((1, 1), ()), ((2, 1), (1,))])
+def test_the_log_gives_the_same_account_of_memory_as_the_cpp_function(tiny, two, kind, layers, cpu_experts):
+    """A build by Microsoft's compiler has only the log."""
+    offload = Offload(tuple(two.split(",")), layers, cpu_experts)
+    probe = Probe([tiny(kind, context=50_000, ballast=1_000_000)], [], 1, offload, "stock", False)
+    exact = Footprint(**ask_child("footprint", probe, print).result)
+    probe.failed["accounting"] = "the function is missing"
+    logged = Footprint(**ask_child("footprint", probe, print).result)
+    assert logged.weights == pytest.approx(exact.weights, rel=0.02)
+    for cells in exact.cells:
+        assert logged.state(cells) == pytest.approx(exact.state(cells), rel=0.02, abs=20_000)
 
 
 @needs_rpc

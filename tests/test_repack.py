@@ -23,8 +23,8 @@ from specdec_cli.kernels.ggml import CustomOp, KernelsUnavailable
 from specdec_cli.kernels.matmul import Matmul
 from specdec_cli.kernels.repack import Repacker
 from specdec_cli.kernels.schedule import Schedule
-from specdec_cli.llama.first_use import kernel_tuning
-from specdec_cli.loading import fitting, preparing
+from specdec_cli.llama.first_use import kernel_tuning, race
+from specdec_cli.loading import fitting
 
 
 @every_set
@@ -86,8 +86,8 @@ def test_copying_pauses_while_memory_is_short(slow_copying, monkeypatch):
 @pytest.fixture
 def repacking(monkeypatch):
     """Make repacking seem worthwhile, whatever this machine's timing said."""
-    measured = preparing.load_profile
-    monkeypatch.setattr(preparing, "load_profile", lambda *args: replace(measured(*args), repack_saving=0.2))
+    measured = race.load_profile
+    monkeypatch.setattr(race, "load_profile", lambda *args: replace(measured(*args), repack_saving=0.2))
 
 
 def test_a_graph_in_use_goes_over_to_the_copies(real, repacking, monkeypatch):

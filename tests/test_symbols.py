@@ -53,7 +53,7 @@ def test_every_function_resolves_if_this_build_should_have_it():
     expected = set()
     if not library.api.llama_supports_rpc():
         expected.add("ggml_backend_rpc_add_server")
-    if sys.platform == "win32":
+    if sys.platform == "win32" and symbols.llama_get_memory_breakdown is None:  # MinGW's build has it.
         expected.add(CPP_FUNCTION)
     assert {name for name in FUNCTIONS if getattr(symbols, name) is None} == expected
 
@@ -83,7 +83,7 @@ def test_the_log_tells_known_architectures_from_unknown_ones():
     assert not is_known("no-such-architecture")
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="the C++ function has another name there")
+@pytest.mark.skipif(not symbols.llama_get_memory_breakdown, reason="the C++ function has another name here")
 def test_the_walk_through_the_map_finds_what_llama_cpp_logs(tiny, monkeypatch):
     lines = []
     monkeypatch.setattr(library.log, "listener", lines.append)

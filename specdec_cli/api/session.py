@@ -1,5 +1,6 @@
 """A session holds a loaded target and its draft, with their caches, and answers requests with them."""
 
+import atexit
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 from ..base.errors import SpecdecError
 from ..base.limits import LIMITS
 from ..base.reporting import SILENT, Reporter
+from ..base.wording import Option
 from ..engine.sampling import Sampling
 from ..llama.cache.rollback import NO_ROLLBACK
 from ..loading.engines import EngineOptions, Engines, Tester
@@ -42,10 +44,14 @@ def open_session(
     """Load a target and its draft. `setup` takes `kernels`, `ctx`, `threads` and `gpu_layers`."""
     checked = Setup(**setup)
     files = find_pair(target, draft, reporter, speculate=not plain, remeasure=checked.remeasure)
-    with (
-        load_pair(*files, checked, reporter, speculate=not plain) as pair,
-        contextlib.closing(Session(*pair, plain=plain, reporter=reporter)) as session,
-    ):
+    with contextlib.ExitStack() as stack:
+        pair = stack.enter_context(load_pair(*files, checked, reporter, speculate=not plain))
+        session = stack.enter_context(contextlib.closing(Session(*pair, plain=plain, reporter=reporter)))
+        if any(loaded and loaded.fit.devices for loaded in pair):
+            # Metal aborts if its buffers outlive Python, and by then the thread for devices no longer runs.
+            close = stack.close
+            atexit.register(close)
+            stack.callback(atexit.unregister, close)
         yield session
 
 
@@ -102,8 +108,9 @@ class Session:
         with self._lock.working():
             self._reply_factory.check(options)
             self._check_prompt_cache(options)
-        # Without shared passes, logits may depend on how a prompt was cut into batches.
-        pool = self.open_pool(options, parallel, reuse=self.shares_passes(options))
+        # Logits may depend on how a prompt was cut into batches. One at a time, that can be kept as in `run`.
+        reuse = self.target.shares_exactly or self._slots(options, parallel) > 1
+        pool = self.open_pool(options, parallel, reuse)
         return in_order(pool, self._add_replies(pool, prompts, options), has_input, watch)
 
     def new_reply(self, request: Request) -> Reply:
@@ -115,10 +122,13 @@ class Session:
 
         With `reuse`, a reply may start from what earlier ones left, in at least `kept_cells` of cache.
         """
-        parallel = LIMITS["parallel"].check("parallel", parallel)
-        slots = 1
-        if self.shares_passes(options):
-            slots = int(min(parallel or self.engines.paying_slots(), self.engines.cache.most_slots))
+        slots = self._slots(options, parallel)
+        if slots > 1 and not self.target.shares_exactly:
+            words = (
+                t"Up to {slots} replies share each pass. On this back end a near-tie may then fall otherwise "
+                t"than for a reply alone; {Option('parallel', 1)} runs one at a time."
+            )
+            self._reporter.remark(self._reporter.worded(words))
         relaxed = options.relaxed is not None
         # Relaxed text depends on the guesses, and those depend on whatever earlier replies left behind.
         reuse = reuse and not relaxed
@@ -126,7 +136,7 @@ class Session:
         return self._replace_pool(engine_options, reuse)
 
     def shares_passes(self, options: Request) -> bool:
-        """Return whether replies can run in the same passes and still get the text that they get alone."""
+        """Return whether replies can run in the same passes."""
         return self.target.shares_passes and options.relaxed is None
 
     def encode(self, request: Request) -> Prompt:
@@ -149,6 +159,13 @@ class Session:
         with self._lock.closing():
             self._end_pool("its session is closed")
             self.engines.close()
+
+    def _slots(self, options: Request, parallel: int | None) -> int:
+        parallel = LIMITS["parallel"].check("parallel", parallel)
+        if not self.shares_passes(options):
+            return 1
+        most = min(self.engines.cache.most_slots, self.target.most_slots)
+        return int(min(parallel or self.engines.paying_slots(), most))
 
     def _replace_pool(self, options: EngineOptions, reuse: bool) -> Pool:
         with self._lock.working():

@@ -7,35 +7,34 @@ another program, makes a pass many times slower than one too few.
 import contextlib
 import math
 import os
-import platform
-import subprocess
 import threading
 from collections.abc import Iterator
-from functools import cache
-from pathlib import Path
+from itertools import accumulate
 from time import perf_counter, process_time, sleep
 from typing import NamedTuple
 
 import psutil
 
 from . import machine
+from .core_kinds import cores_of_each_kind
 
-_CPUS = Path("/sys/devices/system/cpu")
 _TOLERATED_CORES = 0.35  # of other programs' use, before it costs a thread
 _WINDOW = 0.08  # seconds; the system counts time in hundredths
 _PAUSE = 0.25  # seconds without a pass, after which what was seen in them may be over
 _FIRST_RETRY = 2.0  # seconds
-_EFFICIENT = 0.75  # a core with less than this share of the best one's capacity is an efficiency core
 
 
 def usable_cores() -> int:
     """Count the physical performance cores that this process may use. Hyperthreads add no bandwidth."""
-    cores = _apple_performance_cores() or psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
-    allowed = _allowed_cpus()
-    if allowed:
-        physical_cores = {_physical_core_of(cpu) for cpu in _performance_cpus(allowed)}
-        cores = min(cores, len(physical_cores))
-    return max(1, math.floor(min(cores, machine.cpu_quota())))
+    return thread_choices()[0]
+
+
+def thread_choices() -> list[int]:
+    """Return a thread for each of the fastest cores, and then the totals as each slower kind is added."""
+    physical_cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
+    most = max(math.floor(min(physical_cores, machine.cpu_quota())), 1)
+    totals = accumulate(cores_of_each_kind(_allowed_cpus()) or [physical_cores])
+    return sorted({min(total, most) for total in totals})
 
 
 class _Usage(NamedTuple):
@@ -127,37 +126,6 @@ def _allowed_cpus() -> list[int]:
     if not hasattr(psutil.Process, "cpu_affinity"):
         return []
     return psutil.Process().cpu_affinity() or []
-
-
-def _physical_core_of(cpu: int) -> str:
-    """Return a name that the hyperthreads of one core have in common."""
-    return machine.read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
-
-
-def _performance_cpus(cpus: list[int]) -> list[int]:
-    """Drop efficiency cores. Linux lists Intel's performance cores, and gives each Arm core a capacity."""
-    candidates = _intel_performance_cpus().intersection(cpus) or set(cpus)
-    capacities = {cpu: int(machine.read(_CPUS / f"cpu{cpu}/cpu_capacity") or 1) for cpu in candidates}
-    least = _EFFICIENT * max(capacities.values())
-    return [cpu for cpu, capacity in capacities.items() if capacity >= least]
-
-
-def _intel_performance_cpus() -> set[int]:
-    """Read Linux's list of them, which looks like `0-9,12`."""
-    cpus: set[int] = set()
-    for span in machine.read(Path("/sys/devices/cpu_core/cpus")).split(","):
-        if span:
-            first, _, last = span.partition("-")
-            cpus.update(range(int(first), int(last or first) + 1))
-    return cpus
-
-
-@cache
-def _apple_performance_cores() -> int:
-    if platform.system() != "Darwin":
-        return 0
-    asked = subprocess.run(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True)
-    return int(asked.stdout.strip() or 0)
 
 
 governor = Governor()  # it watches from the import on, so that the first pass already knows the machine

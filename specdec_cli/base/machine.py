@@ -1,14 +1,18 @@
 """What this process may use of the machine."""
 
 import contextlib
+import ctypes
 import math
 import platform
 import re
+import sys
 from functools import cache
 from pathlib import Path
-lazy import resource  # Windows does not have it.
 
 import psutil
+
+if sys.platform != "win32":
+    import resource
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -46,8 +50,8 @@ def _room_in(cgroup: Path, limit_file: str, usage_file: str, stat_prefix: str) -
 
 def peak_memory() -> int:
     """Return the most bytes that this process has had resident, mapped weights included."""
-    if platform.system() == "Windows":
-        return int(getattr(psutil.Process().memory_info(), "peak_wset"))  # noqa: B009
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if platform.system() == "Darwin" else peak * 1024  # Linux counts in KiB.
 
@@ -57,6 +61,19 @@ def cpu_name() -> str:
     lines = read(Path("/proc/cpuinfo")).splitlines()
     named = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(named, "") or platform.processor() or platform.machine()
+
+
+def is_apple_silicon() -> bool:
+    return platform.system() == "Darwin" and platform.machine() == "arm64"
+
+
+def sysctl(key: str) -> int:
+    """Return a number that macOS keeps about the machine, or 0 if it has none under this key."""
+    value = ctypes.c_uint64()
+    size = ctypes.c_size_t(ctypes.sizeof(value))
+    no_new_value = (None, ctypes.c_size_t(0))
+    ctypes.CDLL(None).sysctlbyname(key.encode(), ctypes.byref(value), ctypes.byref(size), *no_new_value)
+    return value.value
 
 
 def readable_size(size: float) -> str:

@@ -71,7 +71,13 @@ class Room:
         ram = machine.available_memory() - WORKING_BYTES
         if setup.gpu_layers == 0:
             return Room([], ram)
-        return Room([_less_reserve(device, ram) for device in find_devices(setup.rpc)], ram)
+        found = find_devices(setup.rpc)
+        devices = [_less_reserve(device) for device in found]
+        shared = [device.free_bytes for device in found if device.shares_ram]
+        if shared and machine.is_apple_silicon():
+            # macOS frees memory to give Metal its budget, though it counts little of that as available.
+            return Room(devices, max(ram, *shared))
+        return Room([_within_ram(device, ram) for device in devices], ram)
 
     def holds(self, fit: Fit, cells: int) -> bool:
         """Whether each device has room for its share. The RAM is not looked at."""
@@ -107,12 +113,25 @@ class Room:
         limits.append(footprint.most_cells(places_in_ram, ram))
         return min(limits)
 
+    def affordable_states(self, fit: Fit, cells: int) -> int:
+        """How many sequences can each have a recurrent state, in half of what a context of this size leaves.
 
-def _less_reserve(device: Device, ram: int) -> Device:
-    free = device.free_bytes - min(_DEVICE_RESERVE, device.free_bytes // 8)
-    if device.shares_ram:
-        free = min(free, ram * 7 // 8)
-    return device._replace(free_bytes=max(free, 0))
+        A state takes no more than the whole of the smallest context.
+        """
+        left = self.after(fit, cells)
+        free = [*(device.free_bytes for device in left.devices[: len(fit.devices)]), left.ram]
+        further = min(room // max(2 * state, 1) for room, state in zip(free, fit.footprint.state(0)))
+        return 1 + max(further, 0)
+
+
+def _less_reserve(device: Device) -> Device:
+    return device._replace(free_bytes=device.free_bytes - min(_DEVICE_RESERVE, device.free_bytes // 8))
+
+
+def _within_ram(device: Device, ram: int) -> Device:
+    if not device.shares_ram:
+        return device
+    return device._replace(free_bytes=max(min(device.free_bytes, ram * 7 // 8), 0))
 
 
 def planned_tokens(file: ModelFile, setup: Setup) -> int:
@@ -231,18 +250,7 @@ def _fit(
     head_shards = [str(path) for path in head.shards] if head else []
     probe = Probe(shards, head_shards, threads, offload, kernels, yields_cores=not setup.threads)
     alone = probe if head is file else replace(probe, head_shards=[])
-    footprint = load_footprint(alone, [device.name for device in devices]) or _estimate(file, offload)
+    footprint = load_footprint(alone, [device.name for device in devices])
     if head and head is not file:  # A head in a file of its own goes where the last layers are.
         footprint.weights[len(devices) - 1] += head.size
     return Fit(file, probe, footprint, devices)
-
-
-def _estimate(file: ModelFile, offload: Offload) -> Footprint:
-    """Work a footprint out from the file's header, for when llama.cpp gives no account of its memory."""
-    layers = file.layers + 1
-    in_ram = layers - sum(offload.layers)
-    shares = [count / layers for count in (*offload.layers, in_ram)]
-    weights = [round(share * file.size) for share in shares]
-    empty_cache = [0] * len(shares)
-    usual_cache = [round(share * _USUAL_CONTEXT * file.cache_bytes_per_token) for share in shares]
-    return Footprint(weights, [0, _USUAL_CONTEXT], [empty_cache, usual_cache])

@@ -1,6 +1,7 @@
 """Loading the weights of a target and its draft, and sharing out the memory between them."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -8,11 +9,12 @@ from dataclasses import dataclass, replace
 from ..base.reporting import SILENT, Reporter
 from ..llama.binding import hooking
 from ..llama.binding.model import Model, Placement
+from ..llama.cache.rollback import REPLAY
 from ..llama.cache.sizing import Sizing
 from ..llama.first_use.profile import Profile
 from ..models.file import ModelFile
 from .finding import Draft, check_draft
-from .fitting import Fit, Room, Setup
+from .fitting import Fit, Room, Setup, planned_tokens
 from .preparing import Prepared, prepare, prepare_draft, prepare_target
 
 
@@ -26,6 +28,7 @@ class Loaded:
     limit: int  # The most tokens in one sequence.
     affordable: int  # How many tokens of cache the memory holds.
     head: Model | None = None  # The weights of its head, which may be `model` itself.
+    most_slots: float = math.inf  # How many sequences llama.cpp has room to keep recurrent states for.
 
     @property
     def file(self) -> ModelFile:
@@ -33,8 +36,13 @@ class Loaded:
 
     @property
     def shares_passes(self) -> bool:
+        """Whether several replies can run in the same passes."""
+        return self.profile.shares_passes and self.sizing.survives_resizing
+
+    @property
+    def shares_exactly(self) -> bool:
         """Whether a reply comes out the same whatever runs beside or before it."""
-        return self.profile.cell_invariant and self.sizing.survives_resizing
+        return self.shares_passes and self.profile.cell_invariant
 
     @property
     def sizing(self) -> Sizing:
@@ -89,6 +97,8 @@ def _load_both(
 ) -> Iterator[tuple[Loaded, Loaded]]:
     """Load the two at the same time, each in the room that the other and its repacked copy leave."""
     target = target._replace(head=None)  # The draft takes the head's place.
+    # The two take turns on one team of threads, which would otherwise be rebuilt for every pass.
+    draft = draft._replace(profile=replace(draft.profile, threads=target.profile.threads))
     drafts_room = target.room_left(room).less(target.repacked_bytes(room))
     targets_room = draft.room_left(room).less(draft.repacked_bytes(drafts_room))
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
@@ -101,7 +111,9 @@ def _load_both(
 def _load(prepared: Prepared, room: Room, reporter: Reporter) -> Iterator[Loaded]:
     fit, setup, profile, head = prepared
     file = fit.file
-    placement = replace(fit.probe.placement, kernels=profile.kernels, schedule=profile.schedule)
+    placement = replace(
+        fit.probe.placement, kernels=profile.kernels, threads=profile.threads, schedule=profile.schedule
+    )
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(_load_weights(file, placement, reporter, with_head=head is file))
         head_model = None
@@ -114,7 +126,10 @@ def _load(prepared: Prepared, room: Room, reporter: Reporter) -> Iterator[Loaded
             hooking.start_repacking(model, profile.repack_saving)
         affordable = room.less(repacked_bytes).affordable_tokens(fit)
         limit = setup.ctx or max(min(file.trained_context, affordable), 2)
-        yield Loaded(fit, model, profile, limit, affordable, head_model)
+        loaded = Loaded(fit, model, profile, limit, affordable, head_model)
+        if model.recurrent and profile.rollback is not REPLAY:
+            loaded.most_slots = room.affordable_states(fit, planned_tokens(file, setup))
+        yield loaded
 
 
 def _load_weights(

@@ -14,7 +14,8 @@ from ..base.reporting import Reporter
 from ..base.wording import Option
 from ..drafters.draft_text import DraftText
 from ..llama.first_use.child import COMPILING, HEAD_STAGE, KERNELS_STAGE
-from ..llama.first_use.profile import Profile, load_profile
+from ..llama.first_use.profile import Profile
+from ..llama.first_use.race import load_fastest_profile
 from ..models.choice import never_choose
 from ..models.file import ModelFile
 from .finding import Draft
@@ -132,7 +133,8 @@ def _first_that_runs(candidates: Iterable[Fit], setup: Setup, reporter: Reporter
         if failure:
             reporter.notice(f"Trying less on the GPU, after this: {failure.worded(reporter.spell_option)}.")
         try:
-            profile = load_profile(fit.probe, fit.devices, fit.file.layers + 1, announce, setup.remeasure)
+            layers = fit.file.layers + 1
+            profile = load_fastest_profile(fit.probe, fit.devices, layers, announce, setup.remeasure)
         except ServerLost:
             raise
         except SpecdecError as error:

@@ -44,6 +44,16 @@ class DeviceMemory:
 
 
 @dataclass
+class KernelRace:
+    """What the first-use check expected of each, with usual drafters."""
+
+    winner: str
+    instruction_set: str
+    our_tokens_per_second: float
+    stock_tokens_per_second: float
+
+
+@dataclass
 class Inspection:
     compatible: bool
     problem: str | None
@@ -59,10 +69,12 @@ class Inspection:
     threads: int
     kernels: str
     kernels_declined: str | None
+    kernel_race: KernelRace | None
     rollback: str
     head: bool
     width_invariant: bool
     shares_passes: bool
+    shares_exactly: bool
     rounding: float
     cost_ms: Curve
     draft_cost_ms: Curve | None
@@ -81,6 +93,7 @@ def inspect_pair(target: ModelFile, draft: Draft | None, setup: Setup, reporter:
     free = machine.available_memory()
     with load_pair(target, usable, setup, reporter) as (loaded, loaded_draft):
         profile = loaded.profile
+        race = profile.race
         return Inspection(
             compatible=not problem,
             problem=problem,
@@ -96,10 +109,14 @@ def inspect_pair(target: ModelFile, draft: Draft | None, setup: Setup, reporter:
             threads=loaded.model.placement.threads,
             kernels=profile.kernels,
             kernels_declined=profile.failed.get(KERNELS_STAGE),
+            kernel_race=KernelRace(profile.kernels, race.instruction_set, race.ours, race.stock)
+            if race
+            else None,
             rollback=profile.rollback.name,
             head=bool(loaded.head),
             width_invariant=profile.width_invariant,
             shares_passes=loaded.shares_passes,
+            shares_exactly=loaded.shares_exactly,
             rounding=profile.rounding,
             cost_ms=cost_ms(loaded),
             draft_cost_ms=cost_ms(loaded_draft) if loaded_draft else None,

@@ -14,7 +14,6 @@ from .modelfile import Modelfile
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)
 
-_RECURRENT_TENSOR = re.compile(r"\.(ssm_|shortconv)")
 _POOLINGS = range(1, 16)  # 0 is none, and "unspecified" is stored as -1 or as 2**32 - 1
 _IMPOSTORS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the model; run `git lfs pull`",
@@ -119,22 +118,6 @@ class ModelFile:
         if self.has_head and not has_first_layer:
             return "a multi-token"
         return None
-
-    @property
-    def cache_bytes_per_token(self) -> int:
-        """An estimate of the cache's size, with 16-bit keys and values in each layer that has attention."""
-        heads = self.number("attention.head_count")
-        head_size = self.number("embedding_length") // max(heads, 1)
-        key_size = self.number("attention.key_length") or head_size
-        value_size = self.number("attention.value_length") or head_size
-        key_heads = self.number("attention.head_count_kv") or heads
-        return 2 * (key_size + value_size) * key_heads * self._attention_layers()
-
-    def _attention_layers(self) -> int:
-        """Count the layers that have attention. A recurrent layer may have it as well, or not."""
-        recurrent = {name.split(".")[1] for name in self.tensor_bytes if _RECURRENT_TENSOR.search(name)}
-        without = [layer for layer in recurrent if f"blk.{layer}.attn_output.weight" not in self.tensor_bytes]
-        return self.layers - len(without)
 
     def setting(self, name: str) -> Any:
         return self.metadata.get(f"{self.architecture}.{name}")

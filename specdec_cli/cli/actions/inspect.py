@@ -4,7 +4,7 @@ from ...base.machine import readable_size
 from ...llama.cache.rollback import ROLLBACKS
 from ...loading.finding import check_draft, find_pair
 from ...loading.fitting import Setup
-from ...measure.inspection import FileFacts, Inspection, inspect_pair
+from ...measure.inspection import FileFacts, Inspection, KernelRace, inspect_pair
 from ..arguments.options import Machine
 from ..terminal.console import print_json, reporting
 from ..terminal.tables import Table, cost_table, print_command, print_line, print_table
@@ -60,8 +60,10 @@ def _facts(report: Inspection, details: bool) -> dict[str, str]:
         "context": f"up to {report.context:,} tokens",
         "back end": f"{report.backend}, {report.threads} threads",
         "kernels": report.kernels + declined,
-        "batch": "many prompts share a pass" if report.shares_passes else "one prompt at a time",
     }
+    if report.kernel_race:
+        facts["race"] = _race_line(report.kernel_race)
+    facts["batch"] = _sharing_line(report)
     for number, device in enumerate(report.device_memory, 1):
         sizes = f"{readable_size(device.needed_bytes)} of {readable_size(device.free_bytes)}"
         facts[f"device {number}"] = f"{device.name}: {device.layers} layers, {sizes}"
@@ -71,6 +73,19 @@ def _facts(report: Inspection, details: bool) -> dict[str, str]:
         facts["rollback"] = ROLLBACKS[report.rollback].description
         facts["same logits at every width"] = "yes" if report.width_invariant else rounding
     return facts
+
+
+def _race_line(race: KernelRace) -> str:
+    speeds = f"{race.our_tokens_per_second:.1f} tokens/s against {race.stock_tokens_per_second:.1f}"
+    if race.winner == race.instruction_set:
+        return f"our kernels won, with {speeds} on llama.cpp's"
+    return f"our kernels lost, with {speeds} on llama.cpp's; SPECDEC_ISA={race.instruction_set} uses them"
+
+
+def _sharing_line(report: Inspection) -> str:
+    if not report.shares_passes:
+        return "one prompt at a time"
+    return "many prompts share a pass" + ("" if report.shares_exactly else ", which can change a near-tie")
 
 
 def _file_line(file: FileFacts) -> str:

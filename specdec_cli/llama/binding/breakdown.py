@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from ctypes import Structure, c_size_t, c_void_p
 from typing import NamedTuple
 
-from ...base.errors import SpecdecError
 from . import symbols
 from .context import Context
 from .devices import Device
@@ -42,8 +41,6 @@ class _MapNode(Structure):
 
 def memory_breakdown(context: Context, devices: Sequence[Device]) -> list[Usage]:
     """Return the bytes in use on each device, and last those in RAM."""
-    if symbols.llama_get_memory_breakdown is None:
-        raise SpecdecError("this build of llama.cpp gives no account of its memory")
     handles = [device.handle for device in devices]
     usages = [Usage(0, 0)] * (len(devices) + 1)
     by_buffer_type = symbols.llama_get_memory_breakdown(context.handle)

@@ -1,13 +1,13 @@
 """The back ends in this build of llama.cpp."""
 
 import contextlib
-import platform
 from collections.abc import Iterator, Sequence
 from ctypes import byref
 from dataclasses import dataclass
 from time import perf_counter
 from typing import NamedTuple
 
+from ...base import machine
 from . import symbols
 from .device_thread import on_device_thread
 from .library import native_call
@@ -54,11 +54,10 @@ def _remote_device(handle: int) -> Device:
 
 def _local_gpus() -> list[Device]:
     """Like llama.cpp, use integrated GPUs only if there is no discrete one."""
-    is_apple_silicon = platform.system() == "Darwin" and platform.machine() == "arm64"
     by_card: dict[bytes | int, Device] = {}  # Two back ends may show the same card, and the first is used.
     for handle in _devices(_GPU) or _devices(_INTEGRATED_GPU):
         properties = _properties(handle)
-        shares_ram = properties.kind == _INTEGRATED_GPU or is_apple_silicon
+        shares_ram = properties.kind == _INTEGRATED_GPU or machine.is_apple_silicon()
         device = Device(handle, _name(properties), properties.free_bytes, shares_ram)
         by_card.setdefault(properties.id or handle, device)
     return list(by_card.values())

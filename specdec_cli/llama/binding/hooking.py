@@ -25,9 +25,22 @@ def host_kernels() -> tuple[str, str]:
         raise KernelsUnavailable(f"they are tested with llama-cpp-python {TESTED_RELEASE}, not {RELEASE}")
     try:
         isa = compiler.host_instruction_set()
+    except ModuleNotFoundError:
+        raise KernelsUnavailable("they need llvmlite, which is not installed") from None
     except (ImportError, OSError, RuntimeError) as error:
         raise KernelsUnavailable(f"llvmlite does not work: {error}") from None
     return isa.name, compiler.build_identity(isa)
+
+
+def untimed_kernels() -> str | None:
+    """If our kernels must win a race before they are used here, return the string for their machine code."""
+    try:
+        isa, machine_code = host_kernels()
+    except KernelsUnavailable:
+        return None
+    if INSTRUCTION_SETS[isa].is_timed or compiler.forced_instruction_set():
+        return None
+    return machine_code
 
 
 def host_schedules(isa: str) -> list[Schedule]:

@@ -14,10 +14,10 @@ from ...base.signals import Hold, call_held, holding
 
 TESTED_RELEASE = "0.3.38"
 _REINSTALL = f"run `pip install --force-reinstall --no-cache-dir llama-cpp-python=={TESTED_RELEASE}`"
+_GGML_PARTS = ("ggml-base", "ggml", "ggml-rpc")
 
 try:
     import llama_cpp as api
-    from llama_cpp._ctypes_extensions import load_shared_library
 except (ImportError, OSError, RuntimeError, AttributeError) as error:
     raise SpecdecError(f"llama-cpp-python does not load ({error})", _REINSTALL) from None
 
@@ -30,16 +30,24 @@ if not all(hasattr(api.llama_context_params, name) for name in ("n_rs_seq", "n_o
 
 
 @cache
-def bind(name: str, result: Any, *arguments: Any) -> Any:
-    """Return a function of llama.cpp, or of the very ggml that it uses. `symbols.py` declares them.
+def _libraries() -> list[Any]:
+    """Return the libraries in which to look for a function.
 
     A wheel holds several copies of each library, so opening one by name would give a second ggml with its
     own back ends and log. Only Windows, which does not search a library's dependencies, has to do that.
+    There llama.cpp has loaded them already, so the same path gives the same copy.
     """
     libraries = [api.llama_cpp._lib]
     if sys.platform == "win32":
-        libraries += [load_shared_library(dependency, FOLDER) for dependency in ("ggml-base", "ggml")]
-    for library in libraries:
+        paths = [path for name in _GGML_PARTS for path in FOLDER.glob(f"*{name}.dll")]
+        libraries += [ctypes.CDLL(str(path)) for path in paths]
+    return libraries
+
+
+@cache
+def bind(name: str, result: Any, *arguments: Any) -> Any:
+    """Return a function of llama.cpp, or of the very ggml that it uses. `symbols.py` declares them."""
+    for library in _libraries():
         with contextlib.suppress(AttributeError):
             return ctypes.CFUNCTYPE(result, *arguments)((name, library))
     raise SpecdecError(f"llama-cpp-python {RELEASE} lacks {name}", _REINSTALL)

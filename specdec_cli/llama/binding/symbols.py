@@ -105,6 +105,8 @@ ggml_set_abort_callback = bind("ggml_set_abort_callback", c_void_p, AbortCallbac
 
 # Buffers and their types
 ggml_backend_cpu_buffer_type = bind("ggml_backend_cpu_buffer_type", c_void_p)
+ggml_backend_dev_buffer_type = bind("ggml_backend_dev_buffer_type", c_void_p, c_void_p)
+ggml_backend_buft_name = bind("ggml_backend_buft_name", c_char_p, c_void_p)
 ggml_backend_buft_get_device = bind("ggml_backend_buft_get_device", c_void_p, c_void_p)
 ggml_backend_buft_is_host = bind("ggml_backend_buft_is_host", c_bool, c_void_p)
 ggml_backend_buffer_name = bind("ggml_backend_buffer_name", c_char_p, c_void_p)

@@ -56,15 +56,14 @@ def find_rollback(
     return NO_ROLLBACK, True
 
 
-def can_share_passes(model: Model, rollback: Rollback, tokens: list[int], plain: Logits) -> bool:
-    """Whether a sequence gets the same logits among another's cells, with its accepted branches kept."""
+def logits_beside_another(model: Model, rollback: Rollback, tokens: list[int], keep_branches: bool) -> Logits:
+    """What becomes of `plain_logits` in passes that are shared with another sequence."""
     enter(SHARING_STAGE)
     neighbour = tokens[:2] + tokens[:1:-1]  # It starts alike, and then runs backwards.
-    with contextlib.closing(
-        new_cache(model, rollback, replace(SMALL, slots=2), cell_invariant=True)
-    ) as cache:
+    sizing = replace(SMALL, slots=2)
+    with contextlib.closing(new_cache(model, rollback, sizing, cell_invariant=keep_branches)) as cache:
         _, logits = _decode(cache, [neighbour, tokens], guessing=True)
-    return distance(logits, plain) == 0
+    return logits
 
 
 def is_only_rounding(first: Logits, second: Logits) -> bool:

@@ -3,14 +3,16 @@
 import bisect
 import contextlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...base import storage
+from ..binding import symbols
 from ..binding.breakdown import memory_breakdown
 from ..binding.context import Context
 from ..binding.devices import find_devices
 from ..binding.library import api
+from ..binding.logged_breakdown import logged_breakdown, recording_log
 from ..binding.model import Model
 from ..cache.rollback import SNAPSHOTS, TREE
 from ..cache.sizing import context_size, longest_full_window
@@ -69,18 +71,19 @@ class Footprint:
         return max(self.cells[lower] + (room - totals[lower]) * added_cells // added_bytes, 0)
 
 
-def load_footprint(probe: Probe, device_names: list[str]) -> Footprint | None:
-    """Return None if llama.cpp cannot give an account of its memory on this system."""
+def load_footprint(probe: Probe, device_names: list[str]) -> Footprint:
     key = repr(("footprint", probe.identity, probe.offload, probe.kernels, device_names))
     stored = storage.read_entry("profiles", key)
     if stored is None:
         report = ask_child("footprint", probe, lambda *_: None)
-        if not report.result and report.stage != _ACCOUNTING_STAGE:
+        if not report.result and report.stage == _ACCOUNTING_STAGE:
+            failed = {_ACCOUNTING_STAGE: str(report.failure())}
+            report = ask_child("footprint", replace(probe, failed=failed), lambda *_: None)
+        if not report.result:
             raise report.failure()
         stored = json.dumps(report.result).encode()
         storage.write_entry("profiles", key, stored)
-    fields = json.loads(stored)
-    return Footprint(**fields) if fields else None
+    return Footprint(**json.loads(stored))
 
 
 def measure(probe: Probe) -> Footprint:
@@ -93,12 +96,17 @@ def measure(probe: Probe) -> Footprint:
         # A hybrid in our own memory keeps fewer states than llama.cpp's snapshots, so this is a bound for it.
         rollback = SNAPSHOTS if model.recurrent else TREE
         sizes = _sizes_to_measure(model)
+        has_account = symbols.llama_get_memory_breakdown and _ACCOUNTING_STAGE not in probe.failed
         states = []
         for cells in sizes:
-            context = Context(model, context_size(model, rollback, cells), observer=idle_observer)
+            with recording_log() as lines:
+                context = Context(model, context_size(model, rollback, cells), observer=idle_observer)
             with contextlib.closing(context):
                 enter(_ACCOUNTING_STAGE)
-                usages = memory_breakdown(context, devices)
+                if has_account:
+                    usages = memory_breakdown(context, devices)
+                else:
+                    usages = logged_breakdown(model, lines, devices)
                 enter(MODEL_STAGE)
             states.append([usage.state for usage in usages])
     return Footprint([usage.weights for usage in usages], sizes, states)

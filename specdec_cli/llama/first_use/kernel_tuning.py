@@ -16,7 +16,7 @@ import numpy as np
 
 from ...kernels.ggml import F32_TYPE, CustomOp, KernelsUnavailable, Tensor
 from ...kernels.hook import Hook, Kernel
-from ...kernels.isa import INSTRUCTION_SETS
+from ...kernels.isa import INSTRUCTION_SETS, ArmMatrixProduct
 from ...kernels.matmul import Matmul
 from ...kernels.precompile import precompile
 from ...kernels.repack import Repacker
@@ -30,6 +30,7 @@ _TIMED_BYTES = 1 << 28  # more than the caches of a CPU hold
 _MOST_ROWS = 8192  # of one matrix
 _CHECKED_ROWS = 200
 _TURNS = 9
+_PAIRED_WIDTH = 16
 _WORTH_REPACKING = 0.05  # as a share of the kernel's time
 
 
@@ -54,9 +55,10 @@ def tune_kernels(model: Model) -> Tuned:
     busiest = max(matrices, key=lambda kernel: _size(matrices[kernel]))
     timed = _first_bytes(matrices[busiest], _TIMED_BYTES)
     rivals = [replace(busiest, schedule=schedule) for schedule in schedules]
-    precompile(rivals, isa, placement.threads)
-    times = _race(model, rivals, [_Product(weights, width=1) for weights in timed])
-    fastest = rivals[times.index(min(times))]
+    fastest = _fastest(model, rivals, timed, width=1)
+    if isinstance(isa, ArmMatrixProduct):  # Some cores split its instruction in two, and so gain nothing.
+        unpaired = replace(fastest, schedule=fastest.schedule._replace(pairs=False))
+        fastest = _fastest(model, [fastest, unpaired], timed, _PAIRED_WIDTH)
     model = model.placed(schedule=fastest.schedule)
 
     matrices = _dense_matrices(model)
@@ -152,6 +154,12 @@ def _check_copy(model: Model, kernel: Matmul, weights: Tensor) -> None:
         hook.run_alone(kernel.on_copy, product.node)
     if product.outputs.tobytes() != expected:
         raise KernelsUnavailable("their results change when the weights are repacked")
+
+
+def _fastest(model: Model, rivals: list[Matmul], matrices: list[Tensor], width: int) -> Matmul:
+    precompile(rivals, INSTRUCTION_SETS[model.placement.kernels], model.placement.threads)
+    times = _race(model, rivals, [_Product(weights, width) for weights in matrices])
+    return rivals[times.index(min(times))]
 
 
 def _race(model: Model, kernels: list[Matmul], products: list[_Product]) -> list[float]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...base.cores import Crowding, usable_cores
+from ...base.cores import Crowding, thread_choices, usable_cores
 from ...base.errors import SpecdecError
 from ...engine.protocols import MAX_WIDTH, Logits
 from ..binding.model import STOCK, Model
@@ -61,15 +61,22 @@ def measure(probe: Probe) -> Profile:
     else:
         rollback, is_exact = NO_ROLLBACK, True
     width_invariant = is_exact and not rounding and not left_to_llama_cpp
-    may_share = (
-        has_our_kernels and width_invariant and rollback.takes_trees and SHARING_STAGE not in probe.failed
-    )
     show("Checking that guesses roll back", 0.7)
-    cell_invariant = may_share and checks.can_share_passes(model, rollback, tokens, plain)
+    shares_passes = False
+    cell_invariant = False
+    may_be_exact = has_our_kernels and width_invariant and rollback.takes_trees
+    # Where the text is not promised to be that of `--plain`, a little more rounding takes nothing away.
+    may_round = model.placement.gpu_layers > 0 or not width_invariant
+    if (may_be_exact or may_round) and rollback is not NO_ROLLBACK and SHARING_STAGE not in probe.failed:
+        shared = checks.logits_beside_another(model, rollback, tokens, keep_branches=may_be_exact)
+        cell_invariant = may_be_exact and checks.distance(shared, plain) == 0
+        shares_passes = cell_invariant or (may_round and checks.is_only_rounding(shared, plain))
 
     enter(MODEL_STAGE)
     show("Measuring the cost of a pass", 0.8)
     crowding = Crowding()
+    if tuned and probe.yields_cores:
+        model = timing.on_fastest_threads(model, rollback, tokens, thread_choices())
     with small_cache(model, rollback) as cache:
         seconds, expert_bytes, expert_byte_seconds = timing.time_widths(cache, tokens)
         checkpoint_seconds = timing.time_checkpoint(cache)
@@ -79,11 +86,13 @@ def measure(probe: Probe) -> Profile:
 
     return Profile(
         kernels=model.placement.kernels,
+        threads=model.placement.threads,
         schedule=model.placement.schedule,
         repack_saving=tuned.saving_of_a_pass(expert_bytes[REPACKING_WIDTH]) if tuned else 0.0,
         rollback=rollback,
         width_invariant=width_invariant,
         cell_invariant=cell_invariant,
+        shares_passes=shares_passes,
         rounding=rounding,
         seconds=list(seconds.items()),
         expert_bytes=list(expert_bytes.items()),

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base import cores, storage
 from ...engine.costs import Costs
@@ -23,16 +23,32 @@ _USUAL_AGREEMENT = 0.65  # how often a typical draft's first choice is its targe
 _SLOWEST_DRAFT = 0.7  # A draft's pass may take at most this share of the target's.
 _FAILURE_SECONDS = 24 * 3600  # A feature that failed twice running is not tried again for this long.
 _NEARBY_SECONDS = 0.02  # An RPC server that answers within this time, connecting included, counts as near.
+_WINNING_LEAD = 1.1  # llama.cpp's kernels must be this much faster, since only ours keep the text exact.
+
+
+class Race(NamedTuple):
+    """The tokens a second that our kernels and llama.cpp's should each give. See `race.py`."""
+
+    instruction_set: str
+    ours: float
+    stock: float
+    disturbed: bool
+
+    @property
+    def ours_won(self) -> bool:
+        return self.stock < _WINNING_LEAD * self.ours
 
 
 @dataclass
 class Profile:
     kernels: str
+    threads: int
     schedule: Schedule
     repack_saving: float  # the share of a pass that repacked weights save, or 0 if they are not worth it
     rollback: Rollback
     width_invariant: bool
     cell_invariant: bool  # logits do not depend on which cells a sequence got, or on its neighbours
+    shares_passes: bool  # it is cell-invariant, or sharing adds only rounding to what is inexact anyway
     rounding: float  # the largest change of a logit that came from the batch's width alone
     seconds: list[tuple[int, float]]  # the time of one pass, by width
     expert_bytes: list[tuple[int, float]]  # the size of the distinct experts in those passes
@@ -45,6 +61,7 @@ class Profile:
     failed: dict[str, str]  # the features that do not work, and why
     expires: float = math.inf  # the time from which the model is measured again
     origin: str = ""  # the files, the devices and the build: what the logits depend on
+    race: Race | None = None  # the race that chose these kernels, if there was one
 
     @property
     def token_seconds(self) -> float:
@@ -118,7 +135,7 @@ def load_profile(
 def _is_stale(fields: dict[str, Any], threads: int) -> bool:
     if not fields or time.time() >= fields["expires"]:
         return True
-    return bool(fields["disturbed"]) and _is_quiet_now(threads)
+    return bool(fields["disturbed"]) and is_quiet_now(threads)
 
 
 def _rough_placement(probe: Probe, devices: Sequence[Device], layers: int) -> tuple[list[int], list[int]]:
@@ -132,7 +149,7 @@ def _rough_placement(probe: Probe, devices: Sequence[Device], layers: int) -> tu
     return eighths, delays
 
 
-def _is_quiet_now(threads: int) -> bool:
+def is_quiet_now(threads: int) -> bool:
     crowding = cores.Crowding()
     time.sleep(0.1)
     return crowding.free_cpus()[0] >= min(threads, cores.usable_cores())

@@ -1,5 +1,6 @@
 """What a model's passes cost on this machine."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from itertools import combinations
@@ -19,9 +20,10 @@ from ..caches import new_cache
 from ..heads.assistant import Assistant
 from ..heads.block_decoder import BlockDecoder
 from ..heads.kinds import AnyHead, new_head
-from .trials import SMALL
+from .trials import REPACKING_WIDTH, SMALL, small_cache
 
 _TIMING_SECONDS = 2.5
+_WORTH_MORE_THREADS = 0.9  # Slow cores join only if a pass then takes less than this share of the time.
 _NARROW_WIDTHS = (1, 2, 3, 4)
 _OUR_WIDTHS = (*_NARROW_WIDTHS, 6, 8, 16)
 _STOCK_WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)  # llama.cpp's curves have steps, so they get more points.
@@ -31,6 +33,26 @@ class PassCosts(NamedTuple):
     seconds: dict[int, float]  # by width
     expert_bytes: dict[int, float]  # by width
     expert_byte_seconds: float
+
+
+def on_fastest_threads(model: Model, rollback: Rollback, tokens: list[int], choices: list[int]) -> Model:
+    """Return the model on the best of these numbers of threads, which are in rising order.
+
+    Our kernels let fast cores take over the tasks of slow ones, so slow ones help unless memory is the limit.
+    """
+    if len(choices) == 1:
+        return model
+    seconds = dict.fromkeys(choices, math.inf)
+    with contextlib.ExitStack() as stack:
+        rivals = [model.placed(threads=threads, yields_cores=False) for threads in choices]
+        caches = [stack.enter_context(small_cache(rival, rollback)) for rival in rivals]
+        for threads, cache in [*zip(choices, caches)] * 5:
+            seconds[threads] = min(seconds[threads], time_pass(cache, tokens[:REPACKING_WIDTH]))
+    best = choices[0]
+    for threads in choices:
+        if seconds[threads] < _WORTH_MORE_THREADS * seconds[best]:
+            best = threads
+    return model.placed(threads=best)
 
 
 def time_widths(cache: ModelCache, tokens: list[int]) -> PassCosts:
