@@ -26,11 +26,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from emulate_checks import SERIES
+from lazy_imports import without_the_keyword
 
 ROOT = Path(__file__).resolve().parents[1]
-# conda-forge has no newer Python for these platforms. All that specdec then lacks is the keyword `lazy`.
+# conda-forge has no newer Python for these platforms. `lazy_imports.py` makes up for what it lacks.
 PYTHON = "3.14"
 PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
+CHECK_MODULES = (
+    *(f"scripts/{name}.py" for name in ("emulate_checks", "lazy_imports", "servers")),
+    *(f"tests/{name}.py" for name in ("mock_hub", "tiny_models", "tiny_repos")),
+)
 CORES = os.process_cpu_count() or 1
 
 
@@ -60,16 +65,11 @@ class Rig(ABC):
     def python(self) -> list[str]:
         """The command that starts it."""
 
-    def path(self, path: Path) -> str:
-        """A path of this machine, as programs in the rig spell it."""
-        return str(path)
-
     def environment(self) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
         return inherited | {
             "LC_ALL": "C.UTF-8",
             "PYTHONUTF8": "1",  # It is the default from Python 3.15 on.
-            "PYTHONPATH": self.path(ROOT / "tests"),
             "PYTHONNOUSERSITE": "1",
             # Threads that spin while they wait would starve the checks that run beside them.
             "OMP_WAIT_POLICY": "passive",
@@ -138,13 +138,10 @@ class Windows(Rig):
     def python(self) -> list[str]:
         return ["wine", str(self.prefix / "python.exe")]
 
-    def path(self, path: Path) -> str:
-        return "Z:" + str(path).replace("/", "\\")
-
     def environment(self) -> dict[str, str]:
         return super().environment() | {
             "WINEPREFIX": str(self.folder / "wine"),
-            "WINEPATH": self.path(self.prefix / "Library/bin"),
+            "WINEPATH": f"Z:{self.prefix / 'Library/bin'}".replace("/", "\\"),
             "WINEDEBUG": "-all",
             # Use Microsoft's C library from the rig, and offer no .NET, browser or debugger.
             "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=d",
@@ -233,13 +230,20 @@ def install_libraries(rig: Rig) -> None:
     installed.write_text("\n".join(requirements))
 
 
+def copy_module(module: Path, folder: Path) -> None:
+    source = without_the_keyword(module.read_text(encoding="utf-8"))
+    (folder / module.name).write_text(source, encoding="utf-8")
+
+
 def install_specdec(rig: Rig) -> None:
-    """Install a wheel of this checkout in which no import is lazy."""
+    """Install a wheel of this checkout, and beside it the checks and the modules that they use."""
+    for module in CHECK_MODULES:
+        copy_module(ROOT / module, rig.site)
     with tempfile.TemporaryDirectory(dir=rig.folder) as name:
         copy = Path(name)
         shutil.copytree(ROOT / "specdec_cli", copy / "specdec_cli")
-        for source in copy.rglob("*.py"):
-            source.write_bytes(re.sub(rb"(?m)^( *)lazy (?=import |from )", rb"\1", source.read_bytes()))
+        for module in copy.rglob("*.py"):
+            copy_module(module, module.parent)
         for file in ("README.md", "LICENSE"):
             shutil.copy(ROOT / file, copy)
         project = (ROOT / "pyproject.toml").read_text()
@@ -250,12 +254,11 @@ def install_specdec(rig: Rig) -> None:
 
 def run_checks(rig: Rig, only: list[str] | None) -> bool:
     """Run the series side by side, in a folder whose name has an accent and a space."""
-    checks = rig.path(Path(__file__).resolve().with_name("emulate_checks.py"))
 
     def passes(name: str) -> bool:
         started = time.monotonic()
         done = subprocess.run(
-            [*rig.python(), checks, name],
+            [*rig.python(), "-m", "emulate_checks", name],
             cwd=home,
             env=rig.environment(),
             stdin=subprocess.DEVNULL,

@@ -6,9 +6,6 @@
 Nothing here depends on emulation, so they also run on a real machine, with `tests` on PYTHONPATH.
 """
 
-# Under emulation an import takes many seconds, and the rigs' Python has no lazy ones.
-# ruff: noqa: PLC0415
-
 import json
 import os
 import platform
@@ -20,6 +17,19 @@ from functools import partial
 from pathlib import Path
 
 from servers import SPECDEC, SPECDEC_SERVE, listening, post
+lazy from mock_hub import serve as hub_with
+lazy from tiny_models import write_model
+lazy from tiny_repos import safetensors_repo
+
+lazy from specdec_cli import open_session
+lazy from specdec_cli.api.request import Request
+lazy from specdec_cli.base.reporting import SILENT
+lazy from specdec_cli.kernels.compiler import host_instruction_set
+lazy from specdec_cli.llama.binding.hooking import start_repacking
+lazy from specdec_cli.loading.fitting import Setup
+lazy from specdec_cli.measure import verify as verification
+lazy from specdec_cli.measure.comparison import compare
+lazy from specdec_cli.measure.prompts import Case
 
 # A series runs in order, as its checks use the same models. Different series may run at the same time.
 SERIES = [
@@ -36,10 +46,6 @@ _INSTRUCTION_SET = HOME / "instruction set.txt"
 
 
 def write_models() -> None:
-    from tiny_models import write_model
-
-    from specdec_cli.kernels.compiler import host_instruction_set
-
     for kind in ("llama", "qwen35", "experts"):
         write_model(_model(kind), kind, context=100_000)
     _INSTRUCTION_SET.write_text(host_instruction_set().name)
@@ -48,9 +54,6 @@ def write_models() -> None:
 
 def conversion() -> None:
     """A repo of safetensors is downloaded, converted and quantised, and then answers."""
-    from mock_hub import serve as hub_with
-    from tiny_repos import safetensors_repo
-
     with hub_with({"some/llama": safetensors_repo()}) as hub:
         os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{hub.server_port}"
         answer = _specdec("run", "-m", "some/llama:Q8_0", *THREADS, "-n", 2, "--temp", 0, "Go")
@@ -95,14 +98,6 @@ def verify() -> None:
 
 def repacking() -> None:
     """A command repacks only a large model, and only if timing says so. So this asks for it outright."""
-    from specdec_cli import open_session
-    from specdec_cli.api.request import Request
-    from specdec_cli.base.reporting import SILENT
-    from specdec_cli.llama.binding.hooking import start_repacking
-    from specdec_cli.loading.fitting import Setup
-    from specdec_cli.measure import verify as verification
-    from specdec_cli.measure.prompts import Case
-
     _our_kernels()
     with open_session(_model("llama"), "none", threads=2) as session:
         repacker = start_repacking(session.target.model, saving=0.5)
@@ -159,10 +154,6 @@ def serve() -> None:
 
 def _check_against_plain(kind: str, rollback: str, prompts: list[str]) -> list[str]:
     """Return the answers of plain decoding, after comparing speculation's logits and text with them."""
-    from specdec_cli import open_session
-    from specdec_cli.api.request import Request
-    from specdec_cli.measure.comparison import compare
-
     ours = _our_kernels()
     with (
         open_session(_model(kind), "none", threads=2) as speculative,
