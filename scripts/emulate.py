@@ -112,7 +112,11 @@ class Windows(Rig):
     debian_packages = ("wine", "wine64", "g++-mingw-w64-x86-64-posix")
     compiler = "x86_64-w64-mingw32-"
     compiler_suffix = "-posix"
-    compiler_flags = "-O0 -Wa,-mbig-obj -D_WIN32_WINNT=0x0A00"
+    # Debian's headers have these definitions only for a process, and a thread's are the same.
+    compiler_flags = "-O0 -Wa,-mbig-obj" + "".join(
+        f" -DTHREAD_POWER_THROTTLING_{name}=PROCESS_POWER_THROTTLING_{name}"
+        for name in ("STATE", "CURRENT_VERSION", "EXECUTION_SPEED")
+    )
     # MinGW does not align its stack for AVX.
     cmake_options = (
         "CMAKE_SYSTEM_NAME=Windows",
@@ -132,6 +136,8 @@ class Windows(Rig):
         exports.write_text("EXPORTS\nProcessPrng = advapi32.SystemFunction036\n")
         library = self.prefix / "bcryptprimitives.dll"
         run(f"{self.compiler}ld", "--shared", "--entry=0", exports, "-o", library)
+        # Python asks WMI about the machine if it has this module, and Wine then aborts.
+        (self.prefix / "DLLs/_wmi.pyd").unlink(missing_ok=True)
         if not (self.folder / "wine").exists():
             run("wine", "winecfg", "-v", "win10", env=self.environment())
 
@@ -142,6 +148,7 @@ class Windows(Rig):
         return super().environment() | {
             "WINEPREFIX": str(self.folder / "wine"),
             "WINEPATH": f"Z:{self.prefix / 'Library/bin'}".replace("/", "\\"),
+            "HF_HUB_DISABLE_SYMLINKS": "1",  # Wine says that it made a link, and makes none.
             "WINEDEBUG": "-all",
             # Use Microsoft's C library from the rig, and offer no .NET, browser or debugger.
             "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=d",
