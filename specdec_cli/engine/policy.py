@@ -168,9 +168,8 @@ class Policy:
         # At the width of the last step, llama.cpp can use its graph again.
         if 0 <= self._width - rows < len(values):
             values[self._width - rows] += self._rate * costs.rebuild
-        if (
-            self._width == rows
-        ):  # Most rounds then have no guesses, so the width would have to change back too.
+        if self._width == rows:
+            # Most rounds then have no guesses, so the width would have to change back too.
             values[0] += self._rate * costs.rebuild
         return values.index(max(values))
 

@@ -143,8 +143,12 @@ class ArmDotProduct(InstructionSet):
         return [loaded[index // 4].shuffle([index % 4] * 4) for index in range(count)]
 
     def pair_dot(self, left: Value, right: Value) -> Value:
-        low = (left << 16 >> 16) * (right << 16 >> 16)
-        return low + (left >> 16) * (right >> 16)
+        def half(words: Value, index: int) -> Value:
+            count = 2 * words.lanes
+            return words.view(vector(I16, count)).shuffle(range(index, count, 2)).to(I32)
+
+        # Written like this, each product becomes one multiply-add of 16-bit numbers.
+        return half(left, 0) * half(right, 0) + half(left, 1) * half(right, 1)
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         entries = indices.code.value(list(table), vector(I8, 16))

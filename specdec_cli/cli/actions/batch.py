@@ -180,9 +180,8 @@ class _Batch:
             self._reporter.clear()
         try:
             write_line(sys.stdout.fileno(), to_json(record))
-        except (
-            io.UnsupportedOperation
-        ):  # A program that calls us has replaced stdout with an object of its own.
+        except io.UnsupportedOperation:
+            # A program that calls us has replaced stdout with an object of its own.
             print(to_json(record), flush=True)
 
     def _report_notices(self) -> None:

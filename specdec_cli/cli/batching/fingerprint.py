@@ -14,11 +14,10 @@ from ...models.file import ModelFile
 from ..terminal.spelling import as_typed
 from .asking import Asking
 
-type Fingerprint = dict[
-    str, str | float
-]  # Numbers and switches are as they were given, and texts are digests.
+# Numbers and switches are as they were given, and texts are digests.
+type Fingerprint = dict[str, str | float]
 
-_SPEED_ONLY = ("prompt_cache", "threads")
+_SPEED_ONLY = ("prompt_cache", "repack_cache", "threads")
 _DESCRIPTIONS = {"target": "the model", "draft": "the draft", "instruction": "the instruction"}
 _SAMPLES = 256
 _SAMPLE_BYTES = 16 << 10

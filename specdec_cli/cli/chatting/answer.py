@@ -42,9 +42,8 @@ class Answer:
             if fitted.turns_left_out <= self.fitted.turns_left_out:
                 return False
             self.replies.append(self._session.submit(fitted.request))
-        except (
-            SpecdecError
-        ):  # The answer then ends where it is, and the user is told that the context is full.
+        except SpecdecError:
+            # The answer then ends where it is, and the user is told that the context is full.
             return False
         self.fitted = fitted
         return True

@@ -13,9 +13,8 @@ from .portable_words import words_from_json
 
 _STOPPED_FROM_OUTSIDE = (2, 9, 15)  # SIGINT, SIGKILL, SIGTERM
 
-type Announce = Callable[
-    [str, float], None
-]  # It is told the activity, and the share of the check that is done.
+# It is told the activity, and the share of the check that is done.
+type Announce = Callable[[str, float], None]
 
 
 def ask_child(module: str, probe: Probe, announce: Announce) -> Report:
