@@ -202,9 +202,7 @@ def _specdec(*arguments: object, stdin: str = "") -> str:
 def _leave_the_user_alone() -> None:
     """Keep all settings, caches and downloads in the current folder."""
     for name in list(os.environ):
-        if name.startswith(
-            ("SPECDEC_", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN")
-        ) or name.upper().endswith("_PROXY"):
+        if name.startswith(("SPECDEC_", "HF_")) or name.upper().endswith("_PROXY"):
             del os.environ[name]
     (HOME / "config.toml").touch()
     os.environ["SPECDEC_CONFIG"] = str(HOME / "config.toml")

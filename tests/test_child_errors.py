@@ -15,10 +15,11 @@ PROBE = Probe(["model.gguf"], [], 1, ON_CPU, "stock", False)
 CHILD = """
 from specdec_cli.base.errors import *
 from specdec_cli.base.wording import Option
-from specdec_cli.llama.first_use.child import HEAD_STAGE, answer_parent, enter
+from specdec_cli.llama.first_use.child import HEAD_STAGE, answer_parent, enter, show
 
 def measure(probe):
     enter(HEAD_STAGE)
+    show("Trying", 0.5)
     raise KIND(t"{12345:,} cells exceed {Option('ctx')}", t"set {Option('gpu_layers', 0)}", "close programs")
 
 answer_parent(measure)
@@ -39,9 +40,9 @@ def ask_failing_child(tmp_path, monkeypatch):
 
 
 def test_options_and_remedies_arrive(ask_failing_child):
-    stages = []
-    report = ask_failing_child(SpecdecError, stages.append)
-    assert stages == [report.stage] == [HEAD_STAGE]
+    shown = []
+    report = ask_failing_child(SpecdecError, lambda *progress: shown.append(progress))
+    assert shown == [("Trying", 0.5)] and report.stage == HEAD_STAGE
     error = report.failure()
     assert str(error) == "12,345 cells exceed ctx; set gpu_layers=0, or close programs"
     in_capitals = error.worded(lambda option: option.name.upper())
@@ -51,5 +52,5 @@ def test_options_and_remedies_arrive(ask_failing_child):
 
 def test_a_lost_server_is_raised_with_its_remedies(ask_failing_child):
     with pytest.raises(ServerLost) as raised:
-        ask_failing_child(ServerLost, lambda stage: None)
+        ask_failing_child(ServerLost, lambda *_: None)
     assert len(raised.value.remedies) == 2

@@ -60,7 +60,7 @@ def test_nonsense_between_tokenizers_changes_no_token(tiny, eager, kind, swapped
 def test_a_draft_still_guesses_after_a_text_longer_than_it_looks_at(tiny, eager):
     with open_session(tiny(says=CYCLE, context=9000), tiny(says=CYCLE, context=1400)) as session:
         for length in (1230, 5000):
-            reply = session.generate("é" * (length // 2)).wait()
+            reply = session.generate("é" * (length // 2), user=str(length)).wait()
             assert reply.text == COUNT and reply.statistics.accepted_by_source["draft"] > 80
 
 
@@ -111,7 +111,7 @@ def test_a_chosen_draft_that_does_not_run_costs_only_a_notice(specdec, folder, e
 
 
 def run_while_the_siblings_check_fails(specdec, folder, monkeypatch, error):
-    load_profile = preparing.load_profile
+    load_profile = preparing.load_fastest_profile
 
     def failing(probe, *arguments):
         if probe.shards[0].endswith("sibling.gguf"):
@@ -119,7 +119,7 @@ def run_while_the_siblings_check_fails(specdec, folder, monkeypatch, error):
         return load_profile(probe, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(preparing, "load_profile", failing)
+        patch.setattr(preparing, "load_fastest_profile", failing)
         result = specdec("run", "-m", folder / "target.gguf", "Go")
     assert result.out == COUNT + "\n"
     return result

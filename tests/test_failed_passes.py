@@ -59,7 +59,7 @@ def test_a_preempted_sequence_keeps_its_count_of_cached_tokens():
     target = FakeModel(0, slots=2, cells=80)
     opened = []
     original = target.open
-    target.open = lambda tokens: opened.append(len(tokens)) or original(tokens)
+    target.open = lambda tokens, owner: opened.append(len(tokens)) or original(tokens)
     run(target, sequences)
     assert max(opened) > 3, "no sequence was sent back to wait"
     assert [one.reused for one in sequences] == [0, 0]

@@ -12,6 +12,7 @@ from tiny_hybrids import qwen4
 from tiny_models import CYCLE
 
 from specdec_cli import open_session
+from specdec_cli.drafters.reply_memory import ReplyMemory
 from specdec_cli.kernels.hook import Hook
 from specdec_cli.llama.heads.target_states import TargetStates
 
@@ -73,7 +74,8 @@ def test_a_head_fed_the_wrong_layer_guesses_nothing(tiny, eager, head):
     )
 
 
-def test_heads_draft_in_a_batch_and_across_turns(headed):
+def test_heads_draft_in_a_batch_and_across_turns(headed, monkeypatch):
+    monkeypatch.setattr(ReplyMemory, "remember", lambda *_: None)  # Lookup would know every answer.
     with open_session(*headed) as session:
         replies = list(session.batch([f"{'é' * 200 * (n % 2)} {n}" for n in range(7)], parallel=3, temp=0))
         replies += [session.generate("é" * 200 + ending, temp=0).wait() for ending in "ab"]

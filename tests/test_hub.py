@@ -48,6 +48,7 @@ def hub(tiny, tmp_path, monkeypatch):
     }
     with serve(repos) as server:
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "2000000000")  # People mean "never" by that.
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
         monkeypatch.setenv("SPECDEC_CACHE", str(tmp_path / "cache"))
         for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):

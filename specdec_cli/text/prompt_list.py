@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from io import BufferedReader
 from pathlib import PurePath
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ..base.errors import SpecdecError
@@ -27,6 +28,7 @@ _DOCUMENT_START = re.compile(r'\[\s*\{?$|\{$|\[\s*\{.*"(prompt|messages|body)"\s
 _ARRAY_OF_OBJECTS = re.compile(r'\[\s*\{\s*"')
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx, .ods and .numbers; .xls
 _MOST_NAMES = 20  # in one message
+_NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
 
 class Entry(NamedTuple):
@@ -34,10 +36,10 @@ class Entry(NamedTuple):
     prompt: str | Sequence[Message] | SpecdecError
     fields: dict[str, Any]  # its other keys or columns
     item: int | None = None  # its position in a JSON array
-    saved: Mapping[Column, Any] = frozendict()  # all its keys or columns, exactly as the input has them
+    saved: Mapping[Column, Any] = _NOTHING  # all its keys or columns, exactly as the input has them
     delimiter: str = ""  # that of its table, if it is a row
     is_object: bool = False  # whether it is JSON
-    call: Mapping[str, Any] = frozendict()  # the whole line, if it is one for OpenAI's Batch API
+    call: Mapping[str, Any] = _NOTHING  # the whole line, if it is one for OpenAI's Batch API
 
     @property
     def id(self) -> Any:
