@@ -12,6 +12,7 @@ from tiny_heads import eagle, mirrored
 from tiny_models import CYCLE
 
 from specdec_cli import open_session
+from specdec_cli.drafters.reply_memory import ReplyMemory
 from specdec_cli.llama.binding import rpc, symbols
 from specdec_cli.llama.binding.context import Context
 from specdec_cli.llama.binding.devices import Offload
@@ -82,7 +83,8 @@ def test_eight_prompts_share_passes_and_the_user_is_told(specdec, tiny, two, eag
 
 
 @needs_rpc
-def test_heads_draft_beside_other_replies(tiny, two, eager):
+def test_heads_draft_beside_other_replies(tiny, two, eager, monkeypatch):
+    monkeypatch.setattr(ReplyMemory, "remember", lambda *_: None)  # Lookup would know the last answer.
     with open_session(tiny("qwen35", says=CYCLE, head="with"), rpc=two) as session:
         prompts = ["Go", "Go on", "Go on then"]
         replies = list(session.batch(prompts, temp=0, parallel=2))

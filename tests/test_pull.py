@@ -22,7 +22,7 @@ def test_after_a_pull_nothing_is_left_to_fetch_or_check(specdec, tiny, tmp_path,
     assert result.status == 0 and "is ready" in result.out
     cached = storage.cached_files()
     # On a busy machine, the timing alone would be repeated at a quiet moment.
-    monkeypatch.setattr(profile, "_is_quiet_now", lambda _: False)
+    monkeypatch.setattr(profile, "is_quiet_now", lambda _: False)
     monkeypatch.setattr(profile, "_measure", lambda *_: pytest.fail("the model is checked again"))
     [pulled] = tmp_path.rglob("m-Q8_0.gguf")
     assert specdec("run", "-m", pulled, "Go").out == "pul\n" and storage.cached_files() == cached
