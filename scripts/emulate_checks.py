@@ -36,6 +36,7 @@ SERIES = [
     ["dense", "verify", "repacking", "pipe", "batch", "session", "serve"],
     ["conversion", "race", "hybrid", "experts"],
 ]
+_USERS_OWN = ("SPECDEC_", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN")  # variables
 HOME = Path.cwd()
 THREADS = ("--threads", 2)
 PROMPTS = ["Où est la gare ?", "Count: 1 2 3 1 2 3 1 2", "Hi"]
@@ -202,7 +203,7 @@ def _specdec(*arguments: object, stdin: str = "") -> str:
 def _leave_the_user_alone() -> None:
     """Keep all settings, caches and downloads in the current folder."""
     for name in list(os.environ):
-        if name.startswith(("SPECDEC_", "HF_")) or name.upper().endswith("_PROXY"):
+        if name.startswith(_USERS_OWN) or name.upper().endswith("_PROXY"):
             del os.environ[name]
     (HOME / "config.toml").touch()
     os.environ["SPECDEC_CONFIG"] = str(HOME / "config.toml")

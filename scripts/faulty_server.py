@@ -170,7 +170,7 @@ def decode(original, context, *arguments):
     if _next_pass == ["hook"]:
         _next_pass.clear()
         # llama.cpp calls the hook's Python only for a node that it has not met, so this makes such a call.
-        context.hook._answer(run_out_of_memory, ctypes.addressof(ctypes.create_string_buffer(1024)))
+        context.hook.editing.callback(run_out_of_memory)(ctypes.addressof(ctypes.create_string_buffer(1024)))
     return original(context, *arguments)
 
 

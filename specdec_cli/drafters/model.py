@@ -55,9 +55,11 @@ class ModelDrafter:
 
     def limit_catch_up(self, sequence: Sequence, seconds: float) -> None:
         text = self._text(sequence)
-        length = int(seconds / self._costs.per_token)
+        unread = self._unread(text)
         # A shortened text has to be read from its start, so that may be more work and not less.
-        if not text.nodes and self._unread(text) > max(length, text.SHORTEST) and text.shorten(length):
+        if text.nodes or unread <= text.SHORTEST or unread * self._costs.per_token <= seconds:
+            return
+        if text.shorten(int(seconds / self._costs.per_token)):
             self._release(text)
 
     def catch_up(self, sequences: list[Sequence]) -> None:

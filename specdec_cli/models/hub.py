@@ -19,6 +19,9 @@ from ..base.errors import SpecdecError
 from ..base.reporting import Reporter
 from .file import SHARD_NAME, shard_names
 
+# People set a huge timeout to mean none, but the client's sockets overflow at 25 days.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
+
 _PREFERRED = ("Q4_K_M", "Q8_0", "Q4_0")
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}\b|_[A-Z0-9]{1,3}(?=_))*|B?FP?16|FP?32|MXFP[48]|NVFP4|FP8)"
@@ -27,7 +30,6 @@ _WIDTH = re.compile(r"\d+")
 # What a suffix adds to the bits per weight that a quant's digit promises, roughly, with scales counted.
 _EXTRA_BITS = {"K_S": 0.6, "K": 0.85, "K_M": 0.85, "K_L": 1.1, "K_XL": 1.2, "0": 0.5, "1": 1.0}
 _EXTRA_BITS_OF_I_QUANTS = {"XXS": 0.1, "XS": 0.3, "S": 0.45, "NL": 0.5, "M": 0.7}
-_LONGEST_TIMEOUT = 24 * 3600  # seconds
 _SIDECAR = re.compile(r"mmproj|imatrix|(eagle3|dflash|dspark)[-.]", re.IGNORECASE)
 _HEAD = re.compile(r"(?i:^mtp-)|mtp[-.]")  # in capitals, it usually marks a whole model that keeps its head
 _FOR_CONVERSION = re.compile(
@@ -108,8 +110,6 @@ def download(remote: Remote, names: Iterable[str], reporter: Reporter) -> list[P
         def display(self, *_: Any, **__: Any) -> None:
             reporter.long_progress(f"Downloading {repo}", self.n, self.total or 0)
 
-    # People set a huge timeout to mean none, but the client's sockets overflow at 25 days.
-    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT)
     with _explained(repo):
         return [
             Path(huggingface_hub.hf_hub_download(repo, name, revision=revision, tqdm_class=Progress))

@@ -210,14 +210,14 @@ def _user(body: _Body) -> dict[str, Any]:
 
 
 def _prediction(body: _Body) -> dict[str, Any]:
-    match body.take("prediction"):
-        case None:
-            return {}
-        case {"type": "content", "content": str() | list() as content}:
-            with _blaming("prediction"):
+    """It cannot change the answer, so one of an unknown form is only named in the log."""
+    match body.left.get("prediction"):
+        case {"content": str() | list() as content}:
+            with contextlib.suppress(SpecdecError):
                 [message] = checked_messages([{"role": "user", "content": content}])
+                body.take("prediction")
                 return {"prediction": text_of(message)}
-    raise ApiError(400, 'prediction must have the type "content", and a content', "prediction")
+    return {}
 
 
 def _language(body: _Body) -> dict[str, Any]:
