@@ -152,7 +152,7 @@ class Attention:
             with code.loop(cell_count, step=SPAN) as index, code.loop(task.heads) as head:
                 first = head * task.head_queries
                 rows = keys.row(code.value(0), task.first_head + head)
-                span = (rows, keys.stride(1), cells + index * 4, team.private)
+                span = (rows, keys.stride(1), cells + index * 4, head, task.heads, team.private)
                 code.call(score, *span, inputs_of(first), task.head_queries, scores_of(index, first), pitch)
 
             # Turn the scores into weights.
@@ -173,7 +173,7 @@ class Attention:
             with code.loop(cell_count, step=SPAN) as index, code.loop(task.heads) as head:
                 first = head * task.head_queries
                 rows = values.row(code.value(0), task.first_head + head)
-                span = (rows, values.stride(1), cells + index * 4, team.private)
+                span = (rows, values.stride(1), cells + index * 4, head, task.heads, team.private)
                 weights = (scores_of(index, first), pitch, gains + first * 4)
                 code.call(blend, *span, *weights, task.head_queries, sums_of(first))
 

@@ -10,8 +10,9 @@ A word is two levels. Each product is that of a matrix of [word][column] with in
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
+from itertools import batched
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 from .cells import CellFormat
 from .code import F32, I16, I32, I64, POINTER, Code, Value, Variable, vector
@@ -21,18 +22,44 @@ from .panel import MappedPanel
 from .tile import CACHE_LINE
 from .visibility import SPAN
 
-# Keys and queries are scaled to this length, at which no level overflows, and no dot product either.
-_LENGTH = 32_700.0
-# A span's products of these two fit 32 bits.
+# A key's largest level times the sum of the sizes of a query's levels fits 32 bits.
+_LARGEST_KEY = 8191.0
+_QUERY_TOTAL = 261_000.0
+# So does a span's sum of products of these two.
 _LARGEST_VALUE = 1023.0
-_LARGEST_WEIGHT = 32_767.0
+_LARGEST_LEVEL = 32_767.0
 _ROUNDING = 1.5 * 2**23  # A float that this is added to has the nearest integer in its low bits.
 _TINY = 1e-30
+_LARGEST_CELL = (
+    1e7  # It takes the place of infinity or NaN, so that a weight of zero still hides such a cell.
+)
+
+
+class _Span(NamedTuple):
+    rows: Value  # the address of a head's first row
+    stride: Value
+    cells: Value  # the span's part of a list
+    head: Value  # its index among the heads that take turns on each span
+    heads: Value
+
+    def row(self, index: Value) -> Value:
+        return cell_row(self.rows, self.stride, self.cells, index)
+
+    def prefetch(self, index: Value, row_bytes: int) -> None:
+        """Fetch one row of the next span. Between them, the heads fetch it in the order in which it lies."""
+        piece = self.head * SPAN + index
+        cell = piece * index.like(1 << 20).ceil_div(self.heads) >> 20  # This spares a division in the loop.
+        row = self.row(cell + SPAN) + (piece - cell * self.heads - self.head) * row_bytes
+        for offset in range(0, row_bytes, CACHE_LINE):
+            index.code.prefetch(row + offset)
+
+
+_SPAN_TYPES = (POINTER, I64, POINTER, I64, I64)
 
 
 @dataclass(frozen=True)
 class Spans:
-    """Emits the two products. Each takes the address of a head's first row, the rows' stride and a list."""
+    """Emits the two products. Each takes the fields of a `_Span` first."""
 
     isa: InstructionSet
     cells: CellFormat
@@ -41,38 +68,37 @@ class Spans:
 
     @staticmethod
     def scratch_bytes(key_size: int, value_size: int, queries: int) -> int:
-        """A span's scales, its matrix, and its keys before they are transposed or its queries' weights."""
+        """A span's scales, its matrix, and its untransposed keys or its weights."""
         return SPAN * (4 + 2 * max(key_size, value_size) + 2 * max(key_size, queries))
 
     def store_query(self, source: Value, destination: Value) -> Value:
         """Store a query's floats as levels in the order that keys have, and return their scale."""
         length = 32 if self.key_size % 32 == 0 else 16
         parts = [(source + 4 * start).load(vector(F32, length)) for start in range(0, self.key_size, length)]
-        scale = _square_root(lane_totals([self._squares(parts)] * SIDE, add).lane(0)) / _LENGTH
-        _store_levels(parts, _inverse(scale), destination)
+        sizes = [part.abs() for part in parts]
+        total = lane_totals([reduce(add, sizes)] * SIDE, add).lane(0)
+        largest = reduce(Value.max, sizes).reduce("fmax")
+        scale = (total / _QUERY_TOTAL).max(largest / _LARGEST_LEVEL)
+        _store_levels([_levels(part, _inverse(scale)) for part in parts], destination)
         return scale
 
     def value_scale(self, row: Value) -> Value:
         """What one level of this row of values stands for."""
-        return self._sizes(self.cells.load(row, self.value_size)).reduce("fmax") / _LARGEST_VALUE
+        return self.cells.largest([row] * SIDE, self.value_size, self.isa.lanes).lane(0) / _LARGEST_VALUE
 
     def emit_score(self, module: Any) -> Any:
-        """`score(keys, stride, cells, scratch, inputs, queries, scores, pitch)`
+        """`score(*keys, scratch, inputs, queries, scores, pitch)`
 
         It leaves each query's own scale out of its scores.
         """
-        code = Code(module, "score", [POINTER, I64, POINTER, POINTER, POINTER, I64, POINTER, I64])
-        keys, stride, cells, scratch, inputs, queries, scores, pitch = code.arguments
+        code = Code(module, "score", [*_SPAN_TYPES, POINTER, POINTER, I64, POINTER, I64])
+        *keys, scratch, inputs, queries, scores, pitch = code.arguments
         scales, matrix, levels = self._divide(scratch)
         lanes = self.isa.lanes
         row_bytes = 2 * self.key_size
 
-        for first, rows in self._rows(keys, stride, cells, self.key_size):
-            scale = _square_root(lane_totals(map(self._squares, rows), add)) * (1 / _LENGTH)
-            (scales + first * 4).store(scale)
-            inverse = _inverse(scale)
-            for index, parts in enumerate(rows):
-                _store_levels(parts, inverse.lane(index), levels + (first + index) * row_bytes)
+        for index, parts in self._levels_of(_Span(*keys), self.key_size, _LARGEST_KEY, scales):
+            _store_levels(parts, levels + index * row_bytes)
         with code.loop(SPAN, step=lanes) as first, code.loop(row_bytes, step=16) as offset:
             pieces = [levels + (first + row) * row_bytes + offset for row in range(lanes)]
             for index, word in enumerate(MappedPanel(self.isa, pieces, 16).words(0)):
@@ -84,31 +110,26 @@ class Spans:
         return code.finish()
 
     def emit_blend(self, module: Any) -> Any:
-        """`blend(values, stride, cells, scratch, weights, pitch, gains, queries, sums)`
+        """`blend(*values, scratch, weights, pitch, gains, queries, sums)`
 
         A weight's level is its product with its cell's scale and its query's gain. Sums have 64 bits.
         """
-        code = Code(module, "blend", [POINTER, I64, POINTER, POINTER, POINTER, I64, POINTER, I64, POINTER])
-        values, stride, cells, scratch, weights, pitch, gains, queries, sums = code.arguments
+        code = Code(module, "blend", [*_SPAN_TYPES, POINTER, POINTER, I64, POINTER, I64, POINTER])
+        *values, scratch, weights, pitch, gains, queries, sums = code.arguments
         scales, matrix, weight_levels = self._divide(scratch)
         size = self.value_size
 
-        for first, rows in self._rows(values, stride, cells, size):
-            scale = (lane_totals(map(self._sizes, rows), Value.max) * (1 / _LARGEST_VALUE)).min(1e6)
-            (scales + first * 4).store(scale)
-            inverse = _inverse(scale)
-            for even in range(0, SIDE, 2):
-                words = matrix + (first + even) * (2 * size)
-                for index, (low, high) in enumerate(zip(rows[even], rows[even + 1])):
-                    pair = paired(_levels(low, inverse.lane(even)), _levels(high, inverse.lane(even + 1)))
-                    (words + 4 * index * low.lanes).store(pair)
+        rows = self._levels_of(_Span(*values), size, _LARGEST_VALUE, scales)
+        for (even, lows), (_, highs) in batched(rows, 2, strict=True):
+            for index, (low, high) in enumerate(zip(lows, highs)):
+                (matrix + even * (2 * size) + 4 * index * low.lanes).store(paired(low, high))
 
         with code.loop(queries) as query:
             own_weights = weights + query * pitch
             gain = (gains + query * 4).load(F32)
             floats = vector(F32, SPAN)
             exact = own_weights.load(floats) * scales.load(floats) * gain.splat(SPAN)
-            is_heavy = exact > _LARGEST_WEIGHT
+            is_heavy = exact > _LARGEST_LEVEL
             light = is_heavy.choose(exact.like(0.0), exact) + _ROUNDING
             (weight_levels + query * (2 * SPAN)).store(light.view(vector(I32, SPAN)).to(I16))
             # The few weights that 16 bits cannot hold are added one by one.
@@ -124,19 +145,26 @@ class Spans:
         matrix = scratch + 4 * SPAN
         return scratch, matrix, matrix + 2 * SPAN * max(self.key_size, self.value_size)
 
-    def _rows(
-        self, rows: Value, stride: Value, cells: Value, size: int
-    ) -> Iterator[tuple[Value, list[list[Value]]]]:
-        """Yield the floats of a span's cells, `SIDE` at a time, after the index of the first."""
-        code = rows.code
+    def _levels_of(
+        self, span: _Span, size: int, largest_level: float, scales: Value
+    ) -> Iterator[tuple[Value, list[Value]]]:
+        """Yield each cell's index and levels, and store what a level of it stands for."""
+        code = scales.code
+
+        def largest_of(first: Value) -> Value:
+            rows = [span.row(first + row) for row in range(SIDE)]
+            return self.cells.largest(rows, size, self.isa.lanes).min(_LARGEST_CELL)
+
+        # The sizes are found a turn ahead, so that the rest need not wait for them.
+        upcoming = Variable(largest_of(code.value(0)))
         with code.loop(SPAN, step=SIDE) as first:
-            # Cells lie too far apart for the CPU to fetch the next ones unasked.
-            for index in range(SIDE):
-                upcoming = cell_row(rows, stride, cells, first + index + SPAN)
-                for offset in range(0, self.cells.format.row_bytes(size), CACHE_LINE):
-                    code.prefetch(upcoming + offset)
-            addresses = [cell_row(rows, stride, cells, first + index) for index in range(SIDE)]
-            yield first, [self.cells.load(address, size) for address in addresses]
+            (scales + first * 4).store(upcoming.get() * (1 / largest_level))
+            inverses = _inverse(upcoming.get()) * largest_level
+            upcoming.set(largest_of((first + SIDE).min(SPAN - SIDE)))
+            for row in range(SIDE):
+                span.prefetch(first + row, self.cells.format.row_bytes(size))
+                parts = self.cells.load(span.row(first + row), size)
+                yield first + row, [_levels(part, inverses.lane(row)) for part in parts]
 
     def _products(
         self, matrix: Value, columns: int, inputs: Value, words: int, queries: Value
@@ -167,20 +195,6 @@ class Spans:
             words = (matrix + ((cell >> 1) * self.value_size + column) * 4).load(vector(I32, lanes))
             _add_to(sums + column * 8, (words << shift >> 16).to(I64) * weight.splat(lanes))
 
-    def _squares(self, parts: list[Value]) -> Value:
-        """A vector whose lanes add up to the sum of the squares."""
-        first, *others = self._vectors(parts)
-        return reduce(lambda total, other: other.fma(other, total), others, first * first)
-
-    def _sizes(self, parts: list[Value]) -> Value:
-        """A vector that has the greatest absolute value in one of its lanes."""
-        return reduce(Value.max, map(Value.abs, self._vectors(parts)))
-
-    def _vectors(self, parts: list[Value]) -> list[Value]:
-        lanes = self.isa.lanes
-        starts = range(0, parts[0].lanes, lanes)
-        return [part.shuffle(range(start, start + lanes)) for part in parts for start in starts]
-
 
 def cell_row(rows: Value, stride: Value, cells: Value, index: Value) -> Value:
     """The address of the row of the cell at this index of a list."""
@@ -192,21 +206,16 @@ def _levels(floats: Value, inverse: Value) -> Value:
     return floats.fma(inverse.splat(floats.lanes), _ROUNDING).view(vector(I32, floats.lanes))
 
 
-def _store_levels(parts: list[Value], inverse: Value, destination: Value) -> None:
+def _store_levels(parts: list[Value], destination: Value) -> None:
     """A word pairs a level from the first half of a part with one from the second, which needs no shuffle."""
     for index, part in enumerate(parts):
-        levels = _levels(part, inverse)
         half = part.lanes // 2
-        words = paired(levels.shuffle(range(half)), levels.shuffle(range(half, part.lanes)))
+        words = paired(part.shuffle(range(half)), part.shuffle(range(half, part.lanes)))
         (destination + 2 * index * part.lanes).store(words)
 
 
 def _inverse(scale: Value) -> Value:
     return (scale > _TINY).choose(scale.like(1.0) / scale, 0.0)
-
-
-def _square_root(value: Value) -> Value:
-    return value.code.intrinsic("sqrt", value.type, value)
 
 
 def _add_to(address: Value, amount: Value) -> None:
