@@ -83,7 +83,7 @@ def server(
 
 
 def specdec(options: argparse.Namespace, name: str) -> Contender:
-    command = [*SPECDEC, "run", "--json", "--seed", "1", "--temp", str(options.temp)]
+    command = [*SPECDEC, "run", "--json", "--quiet", "--seed", "1", "--temp", str(options.temp)]
     command += ["-m", options.target, "-n", str(options.max_tokens), *OURS[name].split()]
     if name == "specdec" and options.draft:
         command += ["--draft", options.draft]
@@ -156,7 +156,10 @@ def main() -> None:
         prompts = [session.encode(Request(case.prompt)).tokens for case in cases]
         warm_up = session.encode(Request(WARM_UP)).tokens
         has_head = session.target.file.has_head
-        heading = f"{describe_machine(session.target)}, {session.target.file.path.name}"
+        machine = describe_machine(session.target)
+        heading = (
+            f"{machine.cpu}, {machine.threads} threads, {machine.kernels}, {session.target.file.path.name}"
+        )
 
     with contextlib.ExitStack() as stack:
         contenders = {}

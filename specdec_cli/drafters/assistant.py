@@ -37,8 +37,8 @@ class AssistantDrafter:
     def catch_up_seconds(self, sequence: Sequence) -> float:
         return 0.0
 
-    def limit_catch_up(self, sequence: Sequence, seconds: float) -> None:
-        pass
+    def limit_catch_up(self, sequence: Sequence, seconds: float) -> bool:
+        return False
 
     def catch_up(self, sequences: list[Sequence]) -> None:
         pass

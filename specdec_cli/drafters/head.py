@@ -81,8 +81,8 @@ class BlockDrafter:
     def catch_up_seconds(self, sequence: Sequence) -> float:
         return (len(sequence.tokens) - 1 - self._cache.length(sequence.slot)) * self._costs.per_token
 
-    def limit_catch_up(self, sequence: Sequence, seconds: float) -> None:
-        pass
+    def limit_catch_up(self, sequence: Sequence, seconds: float) -> bool:
+        return False
 
     def catch_up(self, sequences: list[Sequence]) -> None:
         self._read(sequences)

@@ -18,6 +18,8 @@ from .shortlist_keeper import ShortlistKeeper
 from .stepping import paying_questions, proposal_from
 from .translation import SameVocabulary
 
+_WORTH_SHORTENING = 0.6  # the most of its unread tokens that a shortened text may have
+
 
 class ModelDrafter:
     """`CostlyDrafter` says what each public method promises."""
@@ -53,14 +55,16 @@ class ModelDrafter:
             return math.inf
         return self._unread(text) * self._costs.per_token
 
-    def limit_catch_up(self, sequence: Sequence, seconds: float) -> None:
+    def limit_catch_up(self, sequence: Sequence, seconds: float) -> bool:
         text = self._text(sequence)
-        unread = self._unread(text)
-        # A shortened text has to be read from its start, so that may be more work and not less.
-        if text.nodes or unread <= text.SHORTEST or unread * self._costs.per_token <= seconds:
-            return
-        if text.shorten(int(seconds / self._costs.per_token)):
-            self._release(text)
+        # A shortened text has to be read from its start, so that must be much less work.
+        worthwhile = _WORTH_SHORTENING * self._unread(text)
+        if text.nodes or worthwhile <= text.SHORTEST or worthwhile * self._costs.per_token <= seconds:
+            return False
+        if not text.shorten(int(seconds / self._costs.per_token)):
+            return False
+        self._release(text)
+        return True
 
     def catch_up(self, sequences: list[Sequence]) -> None:
         if sequences and not self._is_in_round():

@@ -10,6 +10,7 @@ from .tree import Node, Probabilities
 from .tuning import TUNING
 
 _BANDS = 4  # Small and large probabilities are corrected separately, in this many bands.
+_TOP_BAND = _BANDS - 1
 _RECOVERY = 0.002  # the share of its loss that an acceptance rate wins back in each round
 _FIRST_SAMPLES = 10  # The first estimate of an acceptance rate counts as this many tokens.
 _MOST_SAMPLES = 25  # An acceptance rate is an average over about this many recent tokens.
@@ -25,11 +26,20 @@ class _History:
         self._hits = [0.0] * _BANDS
         self._expected = [0.0] * _BANDS
         self._factors = [1.0] * _BANDS
+        # The same two totals for the misses of the top band.
+        self._misses = 0.0
+        self._expected_misses = 0.0
 
     def calibrated(self, proposal: Probabilities) -> Probabilities:
-        scaled = {
-            token: probability * self._factors[_band(probability)] for token, probability in proposal.items()
-        }
+        # A factor alone would soon call a likely token certain, and a chain of them multiplies that error.
+        prior = TUNING.prior_misses
+        doubt = min((self._misses + prior) / (self._expected_misses + prior), 1.0)
+        scaled = {}
+        for token, probability in proposal.items():
+            band = _band(probability)
+            scaled[token] = probability * self._factors[band]
+            if band == _TOP_BAND:
+                scaled[token] = min(scaled[token], 1 - (1 - probability) * doubt)
         total = sum(scaled.values())
         most = 1 - TUNING.least_doubt
         if total <= most:
@@ -47,9 +57,14 @@ class _History:
         kept = 1 - TUNING.calibration_forgetting
         self._hits = [hits * kept for hits in self._hits]
         self._expected = [expected * kept for expected in self._expected]
+        self._misses *= kept
+        self._expected_misses *= kept
         for token, probability in proposal.items():
             band = _band(probability)
             self._expected[band] += probability
+            if band == _TOP_BAND:
+                self._expected_misses += 1 - probability
+                self._misses += 0 if token == picked else 1
             if token == picked:
                 self._hits[band] += 1
         # A band with few samples leans on the factor of all bands together.
@@ -73,6 +88,11 @@ class Calibration:
     def acceptance_rate(self, source: str) -> float:
         """How often the drafter's first choice has lately been right."""
         return self._histories[source].acceptance_rate
+
+    def lower(self, source: str, factor: float) -> None:
+        """Expect less of a drafter from now on."""
+        self._first_rates[source] *= factor
+        self._histories[source].acceptance_rate *= factor
 
     def recover(self, source: str) -> None:
         """Let the rate drift back up to its first estimate, so that a dropped drafter gets another try."""
@@ -103,7 +123,7 @@ def softmax(tokens: list[int], scores: list[float], temperature: float, total: f
 
 
 def _band(probability: float) -> int:
-    return min(int(probability * _BANDS), _BANDS - 1)
+    return min(int(probability * _BANDS), _TOP_BAND)
 
 
 def _combined(new: Probabilities, old: Probabilities) -> Probabilities:

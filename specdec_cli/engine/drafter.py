@@ -61,8 +61,8 @@ class CostlyDrafter(Protocol):
     def catch_up_seconds(self, sequence: Sequence) -> float:
         """The cost of reading those tokens of the sequence that it has not read yet."""
 
-    def limit_catch_up(self, sequence: Sequence, seconds: float) -> None:
-        """If it can do without the sequence's older tokens, leave out what takes longer than this to read."""
+    def limit_catch_up(self, sequence: Sequence, seconds: float) -> bool:
+        """Leave out older tokens, if it can, until the rest take this long. Return whether any went."""
 
     def catch_up(self, sequences: list[Sequence]) -> None:
         """Read them now. Otherwise `propose` does."""

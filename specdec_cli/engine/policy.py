@@ -60,6 +60,10 @@ class Policy:
                 guesser.choose_drafters(row_price(prices, 0))
             ranked = self._ranked_guesses(roots, prices)
             guesses = ranked[: self._best_count(ranked, prices, rows)]
+            # In a copy, a guess that is left out is not lost, since the next round goes on at the same pace.
+            if (own_rate := self._rate_with(guesses, rows)) > rate:
+                prices = [price * own_rate / rate for price in prices]
+                guesses = ranked[: self._best_count(guesses, prices, rows)]
         self._width = rows + len(guesses)
         for plan in plans:
             own = [guess.node for guess in guesses if guess.guesser.sequence is plan.sequence]
@@ -111,6 +115,11 @@ class Policy:
     def _rate(self) -> float:
         """Tokens a second. It is kept as a gain over plain decoding, to follow as sequences come and go."""
         return self._plain_seconds / self._actual_seconds / self._plain_token_seconds
+
+    def _rate_with(self, guesses: list[Guess], rows: int) -> float:
+        """The tokens a second that this step is expected to give."""
+        tokens = self._decoding + sum(guess.node.path_probability for guess in guesses)
+        return tokens / (self._costs.seconds(rows + len(guesses)) + self._drafting_seconds)
 
     def _may_guess(self, sequence: Sequence) -> bool:
         room = self._target.guess_room(sequence.slot)
@@ -182,26 +191,29 @@ class Policy:
 
     def _worth_catching_up(self, draft: CostlyDrafter, sequence: Sequence) -> bool:
         """Whether the rest of the reply should earn back the draft's reading of the text, or of its end."""
-        costs = self._costs
-        among = self._decoding
-        catch_up_seconds = draft.catch_up_seconds(sequence)
         # A draft that has been idle has not seen what a busy machine now adds to a pass.
-        has_been_idle = catch_up_seconds > draft.step_seconds(MAX_WIDTH)
-        slowdown = max(costs.slowdown, 1.0) if has_been_idle else 1.0
-        wider_pass = costs.seconds(2 * among) - costs.seconds(among)
-        cost_a_round = (slowdown * draft.step_seconds(among) + wider_pass) / among
-        saved_a_round = self._expected_tokens(draft, self._guesser(sequence)) / self._rate - cost_a_round
+        has_been_idle = draft.catch_up_seconds(sequence) > draft.step_seconds(MAX_WIDTH)
+        slowdown = max(self._costs.slowdown, 1.0) if has_been_idle else 1.0
+        saved = self._seconds_saved(draft, sequence, slowdown)
+        affordable = TUNING.catch_up_share * saved / slowdown
+        if has_been_idle and saved > 0 and draft.limit_catch_up(sequence, affordable):
+            self._guesser(sequence).calibration.lower(draft.source, TUNING.shortened_acceptance)
+            saved = self._seconds_saved(draft, sequence, slowdown)
+        return saved > 0 and saved > TUNING.catch_up_margin * slowdown * draft.catch_up_seconds(sequence)
+
+    def _seconds_saved(self, draft: CostlyDrafter, sequence: Sequence, slowdown: float) -> float:
+        """What the draft should save over the rest of the reply, once it has caught up."""
+        among = self._decoding
+        guesser = self._guesser(sequence)
+        tokens = self._expected_tokens(draft, guesser)
+        wider_pass = self._costs.seconds(2 * among) - self._costs.seconds(among)
+        # Each guess beyond the first takes a row too.
+        guesses = max(tokens / max(guesser.calibration.acceptance_rate(draft.source), 0.01), 1.0)
+        cost_a_round = (slowdown * draft.step_seconds(among) + guesses * wider_pass) / among
         # A reply that is already long is likely to go on for as long again.
         horizon = max(TUNING.horizon, len(sequence.tokens) - sequence.rule.prompt_tokens)
         rounds = (min(sequence.wanted, horizon) - 1) / 2  # at about two tokens a round
-        saved = saved_a_round * rounds
-        if saved <= 0:
-            return False
-        affordable = TUNING.catch_up_share * saved / slowdown
-        if has_been_idle and catch_up_seconds > affordable:
-            draft.limit_catch_up(sequence, affordable)
-            catch_up_seconds = draft.catch_up_seconds(sequence)
-        return saved > TUNING.catch_up_margin * slowdown * catch_up_seconds
+        return (tokens / self._rate - cost_a_round) * rounds
 
     @staticmethod
     def _expected_tokens(draft: CostlyDrafter, guesser: Guesser) -> float:

@@ -16,12 +16,14 @@ class Tuning:
     horizon: float = 128  # A draft must earn back the cost of catching up within this many tokens.
     catch_up_margin: float = 1.5  # It must earn that this many times over, since a reply may end early.
     catch_up_share: float = 0.4  # It leaves out older text rather than spend more of its earnings than this.
+    shortened_acceptance: float = 0.85  # the share of its right guesses that a draft then still makes
     draft_follow_on: float = 0.75  # the worth of the further steps that a right guess opens
     draft_most_yield: float = 1.0  # tokens that asking about one node can be expected to gain
     sureness_power: float = 4.0  # The higher this is, the surer a free guess must be to spare a draft step.
 
     # Calibration
     prior_hits: float = 6.0  # A drafter's own probabilities are trusted as much as this many hits.
+    prior_misses: float = 2.0  # Its doubt about its likeliest tokens is trusted as much as this many misses.
     calibration_forgetting: float = 0.02  # the share of a drafter's history that each token takes away
     agreement_power: float = 0.2  # These two say how much a second drafter's support raises a token's odds.
     agreement_scale: float = 4.0
