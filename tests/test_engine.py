@@ -150,7 +150,7 @@ def test_a_draft_reads_as_much_of_a_prompt_as_the_answer_can_pay_for(answer, lea
 
 def test_an_awaited_reply_passes_a_long_prompt_in_narrow_passes():
     target = FakeModel(1, slots=3)
-    engine = Engine(target, Policy(target, Costs(FLAT)))
+    engine = Engine(target, Policy(target, Costs({1: 1.0, 4: 1.0, 32: 8.0})))
     long, same_start, short = (
         sequence(GREEDY, tokens=5, prompt=prompt) for prompt in ([1] * 3000, [1] * 2999 + [2], [3] * 20)
     )
@@ -160,7 +160,7 @@ def test_an_awaited_reply_passes_a_long_prompt_in_narrow_passes():
         engine.step()
     while not short.finished:
         engine.step()
-    assert target.widths == [100, 100, 52, 33, 33, 33, 33]
+    assert target.widths == [96, 96, 27, 8, 8, 8, 8]
     while not same_start.finished:
         engine.step()
     assert long.finished and same_start.reused == 2999

@@ -4,6 +4,7 @@ Everything is valued in tokens, and a second is worth the current rate of decodi
 the likeliest guesses of all sequences. No guess at all is a normal outcome.
 """
 
+from bisect import bisect
 from collections.abc import Callable, Mapping
 
 from .costs import Costs
@@ -11,10 +12,13 @@ from .drafter import CostlyDrafter, Drafter, Question
 from .guessing import Guess, Guesser, likeliest_guesses, row_price
 from .protocols import MAX_WIDTH, Cache, Logits
 from .rounds import Round
-from .scheduler import Plan
+from .scheduler import Plan, PromptRows
 from .sequence import Sequence
 from .tree import Node, depth_first
 from .tuning import TUNING
+
+_QUICK_PASS_SECONDS = 0.5
+_EFFICIENT_ROWS = 96  # With fewer in a pass, a dense model reads a prompt more slowly.
 
 
 class Policy:
@@ -38,6 +42,17 @@ class Policy:
         self._decoding = 1  # sequences past their prompts
         self._width = 1
         self._drafting_seconds = 0.0
+
+    def prompt_rows(self) -> PromptRows:
+        """Beside replies, long prompts may double the time of a pass. Alone, they keep it short."""
+        costs = self._costs
+        doubled = 2 * costs.seconds(self._decoding)
+        most = self._target.batch_rows
+        beside = bisect(range(1, most), doubled, key=lambda rows: costs.seconds(self._decoding + rows))
+        quick = bisect(range(1, most + 1), _QUICK_PASS_SECONDS, key=costs.seconds)
+        # Experts are cheap only in wide passes, where many rows share each.
+        alone = most if self._target.expert_bytes else max(quick, _EFFICIENT_ROWS)
+        return PromptRows(max(beside, 1), alone)
 
     def add_guesses(self, plans: list[Plan]) -> None:
         """The pass that ends a prompt gets none, so its shape is the same with and without speculation."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .prefill import common_length
 from .protocols import Cache, Feed
@@ -9,8 +10,13 @@ from .sequence import Sequence
 from .tree import Node
 
 _WORTH_SHARING = 8  # A sequence waits for another to compute a common prefix, if it saves this many tokens.
-# While someone awaits a reply's tokens, long prompts get only this many rows of a pass, which stays quick.
-_ROWS_BESIDE_AWAITED = 32
+
+
+class PromptRows(NamedTuple):
+    """The most rows that long prompts get in a pass, where replies are awaited."""
+
+    beside_replies: int
+    alone: int  # A request that arrives has to wait for the end of that pass.
 
 
 @dataclass
@@ -46,7 +52,7 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def schedule(self) -> list[Plan]:
+    def schedule(self, prompt_rows: PromptRows) -> list[Plan]:
         """Start the waiting sequences that can run now, and plan the next batch."""
         self.outgrown = []
         admitted = self._admit()
@@ -55,9 +61,9 @@ class Scheduler:
             if sequence in self.running and not sequence.has_run:
                 sequence.has_run = True
                 sequence.reused = self._cache.length(sequence.slot) - sequence.prefilled
-        return self._fill_batch()
+        return self._fill_batch(prompt_rows)
 
-    def _fill_batch(self) -> list[Plan]:
+    def _fill_batch(self, prompt_rows: PromptRows) -> list[Plan]:
         """Sequences that are decoding get their rows first, and then prompts that fit a batch.
 
         Longer prompts fill the rest. They share it evenly if they are awaited, and otherwise go in order.
@@ -68,7 +74,9 @@ class Scheduler:
         short = [sequence for sequence in self.running if sequence not in long]
         share = free_rows
         if any(sequence.is_awaited for sequence in short):
-            share = _ROWS_BESIDE_AWAITED
+            share = prompt_rows.beside_replies
+        elif cache.slots > 1 and any(sequence.is_awaited for sequence in long):
+            share = min(prompt_rows.alone, free_rows)
         if any(sequence.is_awaited for sequence in long):
             share = max(share // len(long), 1)
         plans = []
