@@ -123,7 +123,7 @@ def test_without_a_preferred_quant_the_nearest_to_q4_k_m_is_chosen(names, tmp_pa
 
 
 def test_the_default_pair_is_announced_and_on_a_terminal_asked_for(hub):
-    terminal = pexpect.spawn(COMMAND[0], [*COMMAND[1:], "run", "Go"], timeout=60)
+    terminal = pexpect.spawn(COMMAND[0], [*COMMAND[1:], "run", "Go"], timeout=60, dimensions=(24, 200))
     terminal.expect(r"1\.7B-Instruct \(0\.4 MB\).*135M.*\[Y/n\]")
     terminal.sendline("n")
     terminal.expect("nothing was downloaded")

@@ -61,8 +61,10 @@ def test_our_kernels_are_as_close_to_f16_as_llama_cpps(real):
     def divergence(quant, kernels):
         return (np.exp(exact) * (exact - log_distributions(real(quant), kernels))).sum()
 
+    # Without a byte dot product, the inputs to 8-bit weights are rounded a little more coarsely.
+    most = 1.2 if compiler.host_instruction_set().saturates else 1.1
     for quant in ("Q8_0", "Q4_K_M"):
-        assert 0 < divergence(quant, "auto") <= 1.1 * divergence(quant, "stock")
+        assert 0 < divergence(quant, "auto") <= most * divergence(quant, "stock")
 
 
 def test_a_wrong_kernel_fails_the_first_use_check(real, monkeypatch, tmp_path):
