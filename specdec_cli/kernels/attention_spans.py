@@ -101,8 +101,8 @@ class Spans:
             _store_levels(parts, levels + index * row_bytes)
         with code.loop(SPAN, step=lanes) as first, code.loop(row_bytes, step=16) as offset:
             pieces = [levels + (first + row) * row_bytes + offset for row in range(lanes)]
-            for index, word in enumerate(MappedPanel(self.isa, pieces, 16).words(0)):
-                (matrix + (offset + 4 * index) * SPAN + first * 4).store(word)
+            for place, word in enumerate(MappedPanel(self.isa, pieces, 16).words(0)):
+                (matrix + (offset + 4 * place) * SPAN + first * 4).store(word)
 
         for query, column, total in self._products(matrix, SPAN, inputs, self.key_size // 2, queries):
             scale = (scales + column * 4).load(vector(F32, lanes))
