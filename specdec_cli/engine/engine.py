@@ -33,7 +33,7 @@ class Engine:
         After an exception, remove every sequence; the caches are then sound again.
         """
         try:
-            plans = self._scheduler.schedule(self._policy.prompt_rows())
+            plans = self._scheduler.schedule(self._policy.prompt_rows)
         except OutOfMemory as error:
             return self._end_for_lack_of_memory(self._scheduler.running, str(error))
         if self._scheduler.outgrown:

@@ -206,15 +206,17 @@ class Policy:
 
     def _worth_catching_up(self, draft: CostlyDrafter, sequence: Sequence) -> bool:
         """Whether the rest of the reply should earn back the draft's reading of the text, or of its end."""
+        catch_up_seconds = draft.catch_up_seconds(sequence)
         # A draft that has been idle has not seen what a busy machine now adds to a pass.
-        has_been_idle = draft.catch_up_seconds(sequence) > draft.step_seconds(MAX_WIDTH)
+        has_been_idle = catch_up_seconds > draft.step_seconds(MAX_WIDTH)
         slowdown = max(self._costs.slowdown, 1.0) if has_been_idle else 1.0
         saved = self._seconds_saved(draft, sequence, slowdown)
         affordable = TUNING.catch_up_share * saved / slowdown
         if has_been_idle and saved > 0 and draft.limit_catch_up(sequence, affordable):
             self._guesser(sequence).calibration.lower(draft.source, TUNING.shortened_acceptance)
             saved = self._seconds_saved(draft, sequence, slowdown)
-        return saved > 0 and saved > TUNING.catch_up_margin * slowdown * draft.catch_up_seconds(sequence)
+            catch_up_seconds = draft.catch_up_seconds(sequence)
+        return saved > 0 and saved > TUNING.catch_up_margin * slowdown * catch_up_seconds
 
     def _seconds_saved(self, draft: CostlyDrafter, sequence: Sequence, slowdown: float) -> float:
         """What the draft should save over the rest of the reply, once it has caught up."""

@@ -1,6 +1,7 @@
 """Which sequences run, and which of their uncached tokens go into the next batch."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,7 +53,7 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def schedule(self, prompt_rows: PromptRows) -> list[Plan]:
+    def schedule(self, prompt_rows: Callable[[], PromptRows]) -> list[Plan]:
         """Start the waiting sequences that can run now, and plan the next batch."""
         self.outgrown = []
         admitted = self._admit()
@@ -63,7 +64,7 @@ class Scheduler:
                 sequence.reused = self._cache.length(sequence.slot) - sequence.prefilled
         return self._fill_batch(prompt_rows)
 
-    def _fill_batch(self, prompt_rows: PromptRows) -> list[Plan]:
+    def _fill_batch(self, prompt_rows: Callable[[], PromptRows]) -> list[Plan]:
         """Sequences that are decoding get their rows first, and then prompts that fit a batch.
 
         Longer prompts fill the rest. They share it evenly if they are awaited, and otherwise go in order.
@@ -72,13 +73,7 @@ class Scheduler:
         free_rows = cache.batch_rows
         long = [sequence for sequence in self.running if self._uncached(sequence) > cache.batch_rows]
         short = [sequence for sequence in self.running if sequence not in long]
-        share = free_rows
-        if any(sequence.is_awaited for sequence in short):
-            share = prompt_rows.beside_replies
-        elif cache.slots > 1 and any(sequence.is_awaited for sequence in long):
-            share = min(prompt_rows.alone, free_rows)
-        if any(sequence.is_awaited for sequence in long):
-            share = max(share // len(long), 1)
+        share = self._share_of_each(long, short, prompt_rows()) if long else 0
         plans = []
         for sequence in sorted(short, key=self._uncached) + long:
             tokens = sequence.tokens
@@ -92,6 +87,16 @@ class Scheduler:
                 plans.append(Plan(sequence, tokens[start : start + count], []))
             free_rows -= count
         return plans
+
+    def _share_of_each(self, long: list[Sequence], short: list[Sequence], prompt_rows: PromptRows) -> int:
+        """The most rows that each long prompt gets in this pass."""
+        is_awaited = any(sequence.is_awaited for sequence in long)
+        rows = self._cache.batch_rows
+        if any(sequence.is_awaited for sequence in short):
+            rows = prompt_rows.beside_replies
+        elif is_awaited and self._cache.slots > 1:
+            rows = min(prompt_rows.alone, rows)
+        return max(rows // len(long), 1) if is_awaited else rows
 
     def _admit(self) -> list[Sequence]:
         admitted = []

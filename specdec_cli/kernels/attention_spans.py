@@ -14,9 +14,9 @@ from itertools import batched
 from operator import add
 from typing import Any, NamedTuple
 
-from .cells import CellFormat
+from .cells import CellFormat, part_length
 from .code import F32, I16, I32, I64, POINTER, Code, Value, Variable, vector
-from .float_tile import SIDE, lane_totals
+from .float_tile import SIDE, Grid, lane_totals
 from .isa import InstructionSet, paired
 from .panel import MappedPanel
 from .tile import CACHE_LINE
@@ -30,9 +30,8 @@ _LARGEST_VALUE = 1023.0
 _LARGEST_LEVEL = 32_767.0
 _ROUNDING = 1.5 * 2**23  # A float that this is added to has the nearest integer in its low bits.
 _TINY = 1e-30
-_LARGEST_CELL = (
-    1e7  # It takes the place of infinity or NaN, so that a weight of zero still hides such a cell.
-)
+# This takes the place of infinity or NaN, so that a weight of zero still hides such a cell.
+_LARGEST_CELL = 1e7
 
 
 class _Span(NamedTuple):
@@ -73,7 +72,7 @@ class Spans:
 
     def store_query(self, source: Value, destination: Value) -> Value:
         """Store a query's floats as levels in the order that keys have, and return their scale."""
-        length = 32 if self.key_size % 32 == 0 else 16
+        length = part_length(self.key_size)
         parts = [(source + 4 * start).load(vector(F32, length)) for start in range(0, self.key_size, length)]
         sizes = [part.abs() for part in parts]
         total = lane_totals([reduce(add, sizes)] * SIDE, add).lane(0)
@@ -177,16 +176,17 @@ class Spans:
         for bundle in code.bundles(queries, (isa.registers - 2) // (SIDE + 1)):
             with code.loop(columns, step=side * isa.lanes) as first:
                 own_columns = [first + index * isa.lanes for index in range(side)]
-                totals = [[Variable(code.zeros(I32, isa.lanes)) for _ in own_columns] for _ in bundle]
+                grid = Grid(
+                    [[code.zeros(I32, isa.lanes)] * side for _ in bundle],
+                    multiply_add=lambda entry, factor, total: total + isa.pair_dot(entry, factor),
+                )
                 with code.loop(words) as word:
                     factors = [isa.spread(inputs + (query * words + word) * 4, 1)[0] for query in bundle]
-                    for index, column in enumerate(own_columns):
-                        entry = (matrix + (word * columns + column) * 4).load(vector(I32, isa.lanes))
-                        for row, factor in zip(totals, factors):
-                            row[index].set(row[index].get() + isa.pair_dot(entry, factor))
-                for query, row in zip(bundle, totals):
+                    places = (matrix + (word * columns + column) * 4 for column in own_columns)
+                    grid.add_products(factors, (place.load(vector(I32, isa.lanes)) for place in places))
+                for query, row in zip(bundle, grid.get()):
                     for column, total in zip(own_columns, row):
-                        yield query, column, total.get()
+                        yield query, column, total
 
     def _add_heavy(self, sums: Value, matrix: Value, cell: Value, weight: Value) -> None:
         lanes = self.isa.lanes

@@ -18,7 +18,7 @@ class CellFormat(ABC):
 
     def load(self, row: Value, size: int) -> list[Value]:
         """A row of `size` numbers, as vectors of floats that all have one length."""
-        length = 32 if size % 32 == 0 else self.run
+        length = part_length(size)
         return [self._load(row + self.format.row_bytes(start), length) for start in range(0, size, length)]
 
     @abstractmethod
@@ -77,6 +77,11 @@ class _ScaledBytes(CellFormat):
     def _load(self, address: Value, length: int) -> Value:
         levels = (address + 2).load(vector(I8, length)).to(I32).to(F32)
         return levels * address.load(F16).to(F32).splat(length)
+
+
+def part_length(size: int) -> int:
+    """How many numbers of a row are taken at a time. Queries must be cut up as keys are."""
+    return 32 if size % 32 == 0 else 16
 
 
 def _larger_halves(first: Value, second: Value) -> Value:

@@ -77,7 +77,10 @@ def dot_products(
 class Grid:
     """Sums that stay in registers: up to `SIDE` vectors for each of a few tokens."""
 
-    def __init__(self, initial: list[list[Value]]) -> None:
+    def __init__(
+        self, initial: list[list[Value]], multiply_add: Callable[[Value, Value, Value], Value] = Value.fma
+    ) -> None:
+        self._multiply_add = multiply_add
         self._sums = [[Variable(value) for value in row] for row in initial]
 
     @staticmethod
@@ -89,7 +92,7 @@ class Grid:
         """Add each input times each weight. Weights from a generator are loaded only as they are used."""
         for column, weight in enumerate(weights):
             for row, value in zip(self._sums, inputs):
-                row[column].set(weight.fma(value, row[column].get()))
+                row[column].set(self._multiply_add(weight, value, row[column].get()))
 
     def get(self) -> list[list[Value]]:
         return [[total.get() for total in row] for row in self._sums]

@@ -6,7 +6,7 @@ from .errors import ApiError
 
 # These label a request, or concern a provider's records, caches and speed. None can change the answer.
 _HARMLESS = {
-    *("model", "metadata", "client_metadata", "store", "service_tier"),
+    *("model", "client_metadata", "store", "service_tier"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"),
     *("keep_alive", "id_slot", "timings_per_token", "return_progress"),
     # These only tune a sampler that must itself be off.
