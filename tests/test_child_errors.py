@@ -28,9 +28,9 @@ answer_parent(measure)
 
 @pytest.fixture
 def ask_failing_child(tmp_path, monkeypatch):
-    def ask(kind, announce):
+    def ask(kind, announce, first=""):
         (tmp_path / "children").mkdir()
-        (tmp_path / "children" / "failing.py").write_text(CHILD.replace("KIND", kind.__name__))
+        (tmp_path / "children" / "failing.py").write_text(first + CHILD.replace("KIND", kind.__name__))
         folders = (tmp_path, Path(specdec_cli.__file__).parent.parent)
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, folders)))
         monkeypatch.setattr(parent, "__package__", "children")
@@ -48,6 +48,12 @@ def test_options_and_remedies_arrive(ask_failing_child):
     in_capitals = error.worded(lambda option: option.name.upper())
     assert in_capitals == "12,345 cells exceed CTX; set GPU_LAYERS, or close programs"
     assert error.worded(lambda option: None) == "12,345 cells exceed ctx; close programs"
+
+
+def test_a_crash_with_no_message_names_its_signal(ask_failing_child):
+    report = ask_failing_child(SpecdecError, print, first="import os; os.kill(os.getpid(), 11)")
+    assert report.crashed
+    assert "crashed on model.gguf: Segmentation fault" in str(report.failure())
 
 
 def test_a_lost_server_is_raised_with_its_remedies(ask_failing_child):

@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from processes import start
@@ -17,7 +18,9 @@ from specdec_cli.llama.binding import rpc, symbols
 from specdec_cli.llama.binding.context import Context
 from specdec_cli.llama.binding.devices import Offload
 from specdec_cli.llama.binding.library import api
-from specdec_cli.llama.first_use.child import Probe
+from specdec_cli.llama.binding.model import Placement
+from specdec_cli.llama.first_use import profile, timing
+from specdec_cli.llama.first_use.child import MODEL_STAGE, Probe, Report
 from specdec_cli.llama.first_use.footprint import Footprint
 from specdec_cli.llama.first_use.parent import ask_child
 
@@ -187,6 +190,45 @@ def test_after_a_failure_less_is_offloaded(specdec, tiny):
     with rpc_server(largest_buffer=1000) as (endpoint, _):
         result = specdec("run", "-m", tiny(says=b"OK"), "--rpc", endpoint, "Go")
     assert result.out == "OK\n" and "Trying less" in result.err
+
+
+@needs_rpc
+def test_a_placement_that_keeps_crashing_is_not_tried_by_every_command(specdec, tiny, monkeypatch):
+    crashes = []
+
+    def crash_if_wholly_offloaded(module, probe, announce):
+        if probe.placement.gpu_layers < 3:
+            return ask_child(module, probe, announce)
+        crashes.append(probe)
+        return Report(MODEL_STAGE, error="llama.cpp crashed", crashed=True)
+
+    monkeypatch.setattr(profile, "ask_child", crash_if_wholly_offloaded)
+    model = tiny(seed=25)
+    with rpc_server() as (endpoint, _):
+        for crashes_so_far in (1, 2, 2):
+            assert placed(specdec, model, endpoint)["device_memory"][0]["layers"] == 2
+            assert len(crashes) == crashes_so_far
+        whole = specdec("run", "-m", model, "--rpc", endpoint, "-ngl", 99, "Go")
+        assert whole.fails_with("crashed", "driver", "--remeasure")
+        monkeypatch.setattr(profile, "ask_child", ask_child)
+        assert placed(specdec, model, endpoint, "--remeasure")["device_memory"][0]["layers"] == 3
+
+
+def test_a_devices_first_pass_at_each_width_is_not_timed(monkeypatch):
+    """A GPU compiles its programs then, and a slow first round is also the last for wide passes."""
+    passes = []
+
+    def slow_at_first(_, tokens):
+        passes.append(5.0 if len(tokens) not in seen else 0.01)
+        seen.add(len(tokens))
+        return passes[-1]
+
+    seen = set()
+    monkeypatch.setattr(timing, "time_pass", slow_at_first)
+    monkeypatch.setattr(timing, "perf_counter", lambda: sum(passes))
+    model = SimpleNamespace(placement=Placement(1, Offload(layers=(3,))))
+    costs = timing.time_widths(SimpleNamespace(model=model, expert_bytes=0), [0] * 32)
+    assert set(costs.seconds.values()) == {0.01}
 
 
 @needs_rpc

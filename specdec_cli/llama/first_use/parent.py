@@ -1,6 +1,7 @@
 """Starting a child process of the first-use check, and reading its answer. `child.py` is the other side."""
 
 import json
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
@@ -40,10 +41,16 @@ def ask_child(module: str, probe: Probe, announce: Announce) -> Report:
     if report.server_lost:
         raise report.failure()
     if not report.result and not report.error:
-        cause = gist(last_log_line) or f"status {child.returncode}"
+        cause = gist(last_log_line) or _ending(child.returncode)
         report.error = f"llama.cpp crashed on {probe.shards[0]}: {cause}"
         report.crashed = True
     return report
+
+
+def _ending(status: int) -> str:
+    """A negative status is the signal that ended the process."""
+    signal_name = signal.strsignal(-status) if status < 0 else None
+    return signal_name or f"status {status}"
 
 
 def _read_report(lines: Iterable[bytes], announce: Announce) -> tuple[Report, str]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ...base import cores, storage
+from ...base.errors import SpecdecError
+from ...base.wording import Option
 from ...engine.costs import Costs
 from ...engine.expert_costs import ExpertCosts
 from ...kernels.ggml import KernelsUnavailable
@@ -125,6 +127,8 @@ def load_profile(
             failed_twice = fields["failed"].keys() == failed_last_time.keys()
             fields["expires"] = time.time() + (_FAILURE_SECONDS if failed_twice else 0)
         storage.write_entry("profiles", key, json.dumps(fields).encode())
+    if crash := fields["failed"].get(MODEL_STAGE):
+        raise SpecdecError(crash, t"update the GPU's driver, and then use {Option('remeasure', True)}")
 
     fields["rollback"] = ROLLBACKS[fields["rollback"]["name"]]
     fields["schedule"] = Schedule(*fields["schedule"])
@@ -164,6 +168,9 @@ def _measure(probe: Probe, announce: Announce) -> dict[str, Any]:
         stage = report.stage
         if stage == MODEL_STAGE and report.crashed and probe.placement.kernels != STOCK:
             stage = KERNELS_STAGE
+        if stage == MODEL_STAGE and report.crashed and probe.placement.gpu_layers:
+            # This is stored like a profile, or a faulty driver would delay every command.
+            return {"failed": {MODEL_STAGE: str(report.failure())}, "disturbed": False}
         if stage == MODEL_STAGE or stage in probe.failed:
             raise report.failure()
         reason = str(report.failure())

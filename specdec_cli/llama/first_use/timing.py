@@ -61,6 +61,10 @@ def time_widths(cache: ModelCache, tokens: list[int]) -> PassCosts:
     widths = _OUR_WIDTHS if has_our_kernels else _STOCK_WIDTHS
     best = dict.fromkeys(widths, math.inf)
     expert_bytes: dict[int, float] = {}
+    if cache.model.placement.gpu_layers:
+        # A GPU compiles or loads the programs of each width at its first use, which can take seconds.
+        for width in widths:
+            time_pass(cache, tokens[:width])
     deadline = perf_counter() + _TIMING_SECONDS
     for repeat in range(8):
         is_late = repeat > 0 and perf_counter() > deadline
