@@ -9,15 +9,16 @@ import pytest
 from hypothesis import settings
 from tiny_models import CYCLE, write_model
 
-from specdec_cli.base.reporting import SILENT
-from specdec_cli.cli.status import run_command
-from specdec_cli.drafters.assistant import AssistantDrafter
-from specdec_cli.drafters.head import BlockDrafter
-from specdec_cli.drafters.model import ModelDrafter
-from specdec_cli.engine.costs import Costs
-from specdec_cli.kernels.compiler import runnable_instruction_sets
-from specdec_cli.llama.first_use.profile import Profile
-from specdec_cli.models.reference import resolve
+# These are lazy, since llama.cpp looks for GPUs as it loads, and `pytest_configure` must come before that.
+lazy from specdec_cli.base.reporting import SILENT
+lazy from specdec_cli.cli.status import run_command
+lazy from specdec_cli.drafters.assistant import AssistantDrafter
+lazy from specdec_cli.drafters.head import BlockDrafter
+lazy from specdec_cli.drafters.model import ModelDrafter
+lazy from specdec_cli.engine.costs import Costs
+lazy from specdec_cli.kernels.compiler import runnable_instruction_sets
+lazy from specdec_cli.llama.first_use.profile import Profile
+lazy from specdec_cli.models.reference import resolve
 
 # A shell ignores Ctrl-C in background jobs, and the processes that we test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -25,6 +26,23 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 
 SMALL_REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "GGML_METAL_DEVICES": "0", "GGML_VK_VISIBLE_DEVICES": ""}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Run only test_devices.py, on this machine's GPU.")
+
+
+def pytest_configure(config):
+    """specdec offloads whatever it can, while most tests are about its own kernels."""
+    if not config.getoption("gpu"):
+        os.environ.update(NO_GPUS)
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("gpu") and collection_path.match("test_*.py"):
+        return collection_path.name != "test_devices.py"
+    return None
 
 
 @pytest.fixture(scope="session", autouse=True)

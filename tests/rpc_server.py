@@ -12,7 +12,9 @@ from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_size_t, c_void_p, cast
 lazy from processes import wait_for
 
 from specdec_cli.llama.binding import symbols
-from specdec_cli.llama.binding.library import bind
+from specdec_cli.llama.binding.library import api, bind
+
+HAS_RPC = api.llama_supports_rpc()
 
 
 @contextlib.contextmanager
@@ -32,6 +34,13 @@ def rpc_server(free_bytes=1 << 32, largest_buffer=1 << 40):
             yield f"127.0.0.1:{port}", process
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def two_servers():
+    """Yield their endpoints as `--rpc` takes them."""
+    with rpc_server() as (first, _), rpc_server() as (second, _):
+        yield f"{first},{second}"
 
 
 def serve(port, free_bytes, largest_buffer):

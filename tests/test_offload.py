@@ -1,134 +1,34 @@
-"""Offloading for real, to llama.cpp's RPC servers on loopback."""
+"""Fitting models to devices, and devices that fail. llama.cpp's RPC servers on loopback are the devices."""
 
 import json
 import socket
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
 from processes import start
-from rpc_server import rpc_server
-from tiny_heads import eagle, mirrored
-from tiny_models import CYCLE
+from rpc_server import HAS_RPC, rpc_server, two_servers
 
 from specdec_cli import open_session
-from specdec_cli.drafters.reply_memory import ReplyMemory
 from specdec_cli.llama.binding import rpc, symbols
-from specdec_cli.llama.binding.context import Context
 from specdec_cli.llama.binding.devices import Offload
-from specdec_cli.llama.binding.library import api
 from specdec_cli.llama.binding.model import Placement
 from specdec_cli.llama.first_use import profile, timing
 from specdec_cli.llama.first_use.child import MODEL_STAGE, Probe, Report
 from specdec_cli.llama.first_use.footprint import Footprint
 from specdec_cli.llama.first_use.parent import ask_child
 
-needs_rpc = pytest.mark.skipif(not api.llama_supports_rpc(), reason="llama.cpp was built without RPC")
+needs_rpc = pytest.mark.skipif(not HAS_RPC, reason="llama.cpp was built without RPC")
 MIB = 1 << 20
 
 
 @pytest.fixture(scope="module")
 def two():
-    with rpc_server() as (first, _), rpc_server() as (second, _):
-        yield f"{first},{second}"
+    with two_servers() as endpoints:
+        yield endpoints
 
 
 def placed(specdec, model, endpoints, *options):
     return specdec("inspect", "-m", model, "-md", "none", "--rpc", endpoints, "--json", *options).json
-
-
-@needs_rpc
-@pytest.mark.parametrize(
-    ("kind", "layers"), [("llama", None), ("llama", 2), ("gemma2", None), ("qwen35", None)]
-)
-def test_trees_growth_and_batches_keep_the_text(tiny, two, eager, kind, layers):
-    setup = {"rpc": two, "gpu_layers": layers, "ctx": 900}
-    with open_session(tiny(kind), plain=True, **setup) as plain:
-        expected = plain.generate("Go", seed=1).wait().token_ids
-    with open_session(tiny(kind), tiny(kind, blur=0.1), **setup) as session:
-        assert session.target.model.placement.offload.layers == ((1, 1) if layers else (2, 1))
-        assert (session.draft.model.placement.gpu_layers, session.target.profile.kernels) == (0, "stock")
-        reply = session.generate("Go", seed=1).wait()
-        assert session.engines.cache.takes_trees == (kind != "qwen35") and reply.statistics.accepted > 200
-        assert (len(reply.token_ids), reply.finish_reason) == (len(expected), "context")
-        assert reply.token_ids[:40] == expected[:40]
-        assert reply.token_ids == expected or not session.target.profile.width_invariant
-        replies = session.batch(["Go"] * 2, seed=1, max_tokens=20, parallel=1)
-        assert [reply.token_ids for reply in replies] == [expected[:20]] * 2
-
-
-@needs_rpc
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen35", "mamba"])
-def test_eight_prompts_share_passes_and_the_user_is_told(specdec, tiny, two, eager, monkeypatch, kind):
-    sequences_by_pass = []
-    decode = Context.decode
-
-    def decode_and_count(context, rows, *arguments):
-        sequences_by_pass.append(len({row.sequences[0] for row in rows} & set(range(8))))
-        return decode(context, rows, *arguments)
-
-    monkeypatch.setattr(Context, "decode", decode_and_count)
-    prompts = "\n".join(f"The same start, and then {'ab' * number}." for number in range(12)).encode()
-    arguments = ("batch", "-m", tiny(kind), "-md", "none", "--rpc", two, "--temp", 0, "-n", 8)
-
-    def answers(parallel):
-        sequences_by_pass.clear()
-        result = specdec(*arguments, "--parallel", parallel, stdin=prompts)
-        assert ("--parallel 1 runs one at a time" in result.err) == (parallel > 1)
-        return [json.loads(line)["token_ids"] for line in result.out.split("\n") if line]
-
-    together = answers(8)
-    assert max(sequences_by_pass) == 8
-    alone = answers(1)
-    # Rounding may turn a near-tie, while a sequence that saw another's tokens would go wrong at once.
-    assert sum(first == second for first, second in zip(together, alone, strict=True)) >= 10
-
-
-@needs_rpc
-def test_heads_draft_beside_other_replies(tiny, two, eager, monkeypatch):
-    monkeypatch.setattr(ReplyMemory, "remember", lambda *_: None)  # Lookup would know the last answer.
-    with open_session(tiny("qwen35", says=CYCLE, head="with"), rpc=two) as session:
-        prompts = ["Go", "Go on", "Go on then"]
-        replies = list(session.batch(prompts, temp=0, parallel=2))
-    assert [reply.text for reply in replies] == [CYCLE.decode()] * 3
-    assert replies[-1].statistics.accepted_by_source["head"] > 45
-
-
-@needs_rpc
-def test_a_session_that_is_left_open_is_closed_before_python_ends(tiny, two):
-    program = f"""
-import atexit
-from specdec_cli import open_session
-atexit.register(lambda: print("held" if session.target.model.handle else "freed"))
-left_open = open_session({tiny()!r}, "none", rpc={two!r})
-session = left_open.__enter__()
-session.generate("Go", max_tokens=2).wait()
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "freed\n", "")
-
-
-@needs_rpc
-def test_a_head_goes_with_its_target(tiny, two, eager):
-    with open_session(
-        tiny(says=CYCLE, reshape=mirrored), tiny(says=CYCLE, reshape=eagle), rpc=two
-    ) as session:
-        reply = session.generate("Go", temp=0).wait()
-    assert reply.text == CYCLE.decode() and reply.statistics.accepted_by_source["head"] > 45
-
-
-@needs_rpc
-def test_verify_and_bench(specdec, tiny, two, tmp_path):
-    prompts = tmp_path / "prompts.txt"
-    prompts.write_text("Go\nAgain\n")
-    arguments = ("-m", tiny(), "-md", tiny(blur=0.1), "--rpc", two, "--prompts", prompts, "-n", 16, "--json")
-    report = specdec("verify", *arguments).json
-    assert report["promise_kept"]
-    assert report["accepted"]
-    assert two.partition(",")[2] in report["machine"]["backend"]
-    ranking = specdec("bench", *arguments).json["ranking"]
-    assert {entry["name"].endswith("on the CPU") for entry in ranking} == {True, False}
 
 
 @needs_rpc
