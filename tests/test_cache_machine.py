@@ -56,9 +56,10 @@ class Machine(RuleBasedStateMachine):
         text = text[: len(text) - random.choice([0, 1, 5, 40, 9999])] + random.integers(0, 250, new).tolist()
         promised, slot = self.cache.reusable(text), self.cache.open(text)
         assert slot not in self.texts and self.cache.length(slot) <= len(text) - 1
-        assert (
-            self.cache.length(slot) == promised or not self.cache.rollback.truncates or self.cache.recurrent
-        )
+        if self.cache.rollback is SNAPSHOTS:  # A snapshot may keep more than was promised.
+            assert self.cache.length(slot) >= promised
+        elif self.cache.rollback is not REPLAY:
+            assert self.cache.length(slot) == promised
         self.texts[slot] = text
 
     @precondition(lambda self: self.texts)

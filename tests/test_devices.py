@@ -4,9 +4,11 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from rpc_server import HAS_RPC, two_servers
 from tiny_heads import eagle, mirrored
+from tiny_hybrids import HYBRIDS
 from tiny_models import CYCLE
 
 from specdec_cli import open_session
@@ -79,6 +81,25 @@ def test_eight_prompts_share_passes_and_the_user_is_told(specdec, tiny, on_devic
     alone = answers(1)
     # Rounding may turn a near-tie, while a sequence that saw another's tokens would go wrong at once.
     assert sum(first == second for first, second in zip(together, alone, strict=True)) >= 10
+
+
+@pytest.mark.parametrize("name", ["mamba", "qwen35", "qwen3next", "qwen4", "lfm2"])
+def test_recurrent_models_share_a_common_start(tiny, rpc, name):
+    """The second prompt shows where the prompts part, and leaves a checkpoint there for the others."""
+    kind, reshape = HYBRIDS.get(name, (name, None))
+    start = "".join(np.random.default_rng(0).choice([*"abc de"], 300))
+    prompts = [f"{start}{number} is the number of this prompt, and of no other." for number in range(10)]
+    with open_session(tiny(kind, reshape=reshape), "none", rpc=rpc) as session:
+        together = list(session.batch(prompts, temp=0, max_tokens=6, parallel=4))
+        assert session.engines.cache.slots == 4
+        # With sparse attention or a sliding window, each slot has to read it for itself.
+        readings = sum(reply.cached_tokens < 300 for reply in together)
+        assert readings == (5 if name in ("qwen4", "lfm2") else 2)
+        same = 0
+        for prompt, reply in zip(prompts, together):
+            session.engines.empty_caches()
+            same += session.generate(prompt, temp=0, max_tokens=6).wait().token_ids == reply.token_ids
+    assert same >= 8  # Rounding may turn a near-tie.
 
 
 def test_heads_draft_beside_other_replies(tiny, rpc, eager, monkeypatch):

@@ -106,6 +106,18 @@ def test_a_target_with_a_head_verifies_trees_and_keeps_its_text(random_pair, eag
     )
 
 
+def test_a_batch_with_a_common_start_keeps_its_heads_and_its_text(random_pair, eager):
+    prompts = [f"{'A common start. ' * 15}{number} is the number of this prompt." for number in range(6)]
+    options = {"seed": 1, "temp": 5, "max_tokens": 12}
+    with open_session(*random_pair) as session:
+        replies = list(session.batch(prompts, parallel=3, **options))
+    with open_session(random_pair[0], plain=True) as plain:
+        expected = [plain.generate(prompt, **options).wait().token_ids for prompt in prompts]
+    assert [reply.token_ids for reply in replies] == expected
+    assert all(reply.statistics.drafted_by_source["head"] for reply in replies)
+    assert all(reply.cached_tokens > 200 for reply in replies[2:])
+
+
 def test_a_head_goes_on_after_a_prompt_cache(headed, tmp_path):
     for ending in "ab":
         statistics = counted(headed, "é" * 300 + "\n\n" + ending, prompt_cache=tmp_path / "state")

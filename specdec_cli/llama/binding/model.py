@@ -111,6 +111,11 @@ class Model:
     def architecture(self) -> str:
         return self.metadata("general.architecture")
 
+    @property
+    def can_share_a_start(self) -> bool:
+        """In a hybrid with sparse attention, llama.cpp aborts if asked to share part of a sequence."""
+        return not (self.recurrent and self.setting("attention.indexer.head_count"))
+
     def setting(self, name: str) -> Any:
         """Return one of the architecture's own keys as the file has it, or None if it is absent."""
         return self.header.metadata.get(f"{self.architecture}.{name}")

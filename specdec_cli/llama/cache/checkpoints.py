@@ -11,8 +11,18 @@ _ANSWER_HEADER_TOKENS = 32  # the most that a template writes after the last mes
 _QUESTION_TOKENS = 256  # In a long last message, this much of the end is the most likely to be rewritten.
 
 
-def checkpoint_lengths(tokens: list[int], cached: int, ends_turn: Callable[[int], bool]) -> set[int]:
-    """These serve the next turn, a new end of a long last message, and a last message that is replaced."""
+def checkpoint_lengths(
+    tokens: list[int],
+    cached: int,
+    ends_turn: Callable[[int], bool],
+    parting: int,
+    least_shared: int = _WORTH_A_CHECKPOINT,
+) -> set[int]:
+    """These serve the next turn, a new end of a long last message, and a last message that is replaced.
+
+    Where this prompt parts from an earlier one, the next is likely to part too. So that length gets one as
+    well, if it saves `least_shared` tokens.
+    """
     near_end = len(tokens) - 1 - PROMPT_MARGIN
     lengths = {near_end}
     before_last_end = reversed(range(cached, len(tokens) - _ANSWER_HEADER_TOKENS))
@@ -21,4 +31,6 @@ def checkpoint_lengths(tokens: list[int], cached: int, ends_turn: Callable[[int]
         lengths.add(turn_start)
     if near_end - _QUESTION_TOKENS >= turn_start + 4 * _WORTH_A_CHECKPOINT:
         lengths.add(near_end - _QUESTION_TOKENS)
+    if cached + least_shared <= parting < near_end:
+        lengths.add(parting)
     return lengths

@@ -35,6 +35,8 @@ class LlamaSlot(Slot[CopyableMemory]):
         self._window = model.window
         self._rollback = rollback
         self._recurrent = recurrent
+        # Restoring a checkpoint would copy a sliding window's cells, and no room is planned for copies.
+        self._can_share = model.can_share_a_start and not (recurrent and model.window)
         self._pauses: list[int] = []  # lengths at which a chunk of the prompt must end
         self._ends_turn = model.tokenizer.ends_reply
         self._wanted_checkpoints: set[int] = set()
@@ -43,14 +45,16 @@ class LlamaSlot(Slot[CopyableMemory]):
         self._longest_without_checkpoint = 0 if recurrent else longest_full_window(model) / 2
 
     def reusable(self, tokens: list[int]) -> int:
-        length = self.shareable(tokens)
-        if length or self.reserved:
-            return length
-        common = common_length(self.tokens, tokens)
-        return max((kept.length for kept in self._checkpoints.values() if kept.length <= common), default=0)
+        if self.reserved:
+            return self.shareable(tokens)
+        length = common_length(self.tokens, tokens)
+        can_resume = length == len(self.tokens) if self._recurrent else self._window_reaches(length)
+        return length if can_resume else self._latest_checkpoint_within(length)
 
     def shareable(self, tokens: list[int]) -> int:
-        length = common_length(self.tokens, tokens)
+        length = common_length(self.tokens, tokens) if self._can_share else 0
+        if self._recurrent:
+            return self._latest_checkpoint_within(length)
         return length if self._window_reaches(length) else 0
 
     def chunk(self, tokens: list[int]) -> int:
@@ -58,15 +62,19 @@ class LlamaSlot(Slot[CopyableMemory]):
         return min([len(tokens), *pauses]) - len(self.tokens)
 
     def share(self, source: Slot[CopyableMemory], length: int) -> None:
-        """llama.cpp would hand over a recurrent state as it is now, whatever length was asked for."""
-        super().share(source, 0 if self._recurrent else length)
+        super().share(source, length)
+        if length and self._recurrent:
+            # llama.cpp has handed over the recurrent state as it is now, whatever length was asked for.
+            assert isinstance(source, LlamaSlot)
+            self._checkpoints = source._checkpoints_within(length)
+            self._cut(self._restore_checkpoint())
 
-    def turn_to(self, tokens: list[int]) -> None:
+    def turn_to(self, tokens: list[int], parting: int) -> None:
         known = common_length(self.tokens + self._uncached, tokens[:-1])
         self.rewind(known)
         self._wanted_checkpoints = set()
         if len(tokens) > self._longest_without_checkpoint:
-            self._wanted_checkpoints = checkpoint_lengths(tokens, len(self.tokens), self._ends_turn)
+            self._wanted_checkpoints = checkpoint_lengths(tokens, len(self.tokens), self._ends_turn, parting)
         # With the end of the last reply in a chunk of its own, the other chunks are those of plain decoding.
         self._pauses = [known, *self._wanted_checkpoints]
         self.reserved = len(tokens)
@@ -97,12 +105,18 @@ class LlamaSlot(Slot[CopyableMemory]):
         self._checkpoints.pop("round", None)
 
     def _truncate_memory(self, length: int, interrupted: bool) -> int:
-        self._checkpoints = {name: kept for name, kept in self._checkpoints.items() if kept.length <= length}
+        self._checkpoints = self._checkpoints_within(length)
         is_sound = not (interrupted and self._recurrent)
         worth_trying = length and is_sound and self._rollback.truncates and self._window_reaches(length)
         if worth_trying and self.memory.truncate(self.id, length):
             return length
         return self._restore_checkpoint()
+
+    def _checkpoints_within(self, length: int) -> dict[str | int, _Checkpoint]:
+        return {name: kept for name, kept in self._checkpoints.items() if kept.length <= length}
+
+    def _latest_checkpoint_within(self, length: int) -> int:
+        return max((kept.length for kept in self._checkpoints_within(length).values()), default=0)
 
     def _save_checkpoint(self, name: str | int) -> None:
         if self.tokens:

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
+from ...engine.prefill import common_length
 from ...engine.protocols import Feed, Logits
 from ..binding.context import Context, Row, batch_rows
 from ..binding.memory import StateFiles
@@ -106,9 +107,11 @@ class ModelCache(ABC):
 
     def open_from(self, slot: int, source: int, tokens: list[int]) -> None:
         """Open this very slot, with as many of the tokens as the slot `source` has."""
+        kindred = (other for other in self._slots if other.owner == self._slots[slot].owner)
+        parting = max(common_length(other.tokens, tokens[:-1]) for other in kindred)
         if slot != source:
             self._slots[slot].share(self._slots[source], self._slots[source].shareable(tokens[:-1]))
-        self._slots[slot].turn_to(tokens)
+        self._slots[slot].turn_to(tokens, parting)
 
     def reserve(self, lengths: Mapping[int, int], spare: int) -> bool:
         self._follower.between_rounds([slot.tokens for slot in self._slots], opening=False)

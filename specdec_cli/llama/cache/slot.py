@@ -37,8 +37,11 @@ class Slot[M: Memory](ABC):
         return self.reusable(tokens)
 
     @abstractmethod
-    def turn_to(self, tokens: list[int]) -> None:
-        """Open the slot for these tokens. It keeps what it can of all but the last."""
+    def turn_to(self, tokens: list[int], parting: int) -> None:
+        """Open the slot for these tokens. It keeps what it can of all but the last.
+
+        `parting` is the length at which they part from the most similar text in any slot.
+        """
 
     def chunk(self, tokens: list[int]) -> int:
         return len(tokens) - len(self.tokens)

@@ -23,8 +23,9 @@ _WORTH_A_CHECKPOINT = 8  # tokens that it would save the next prompt
 
 
 class HybridSlot(Slot[HybridMemory]):
-    def __init__(self, sequence_id: int, spare_ids: SpareIds, holders: Counter[int]) -> None:
+    def __init__(self, sequence_id: int, spare_ids: SpareIds, holders: Counter[int], model: Model) -> None:
         super().__init__(sequence_id, Branches(sequence_id, spare_ids, windowed=False), holders)
+        self._ends_turn = model.tokenizer.ends_reply
 
     def reusable(self, tokens: list[int]) -> int:
         length = common_length(self.tokens, tokens)
@@ -34,8 +35,10 @@ class HybridSlot(Slot[HybridMemory]):
             return self.memory.shareable(self.id, length)
         return self.memory.resumable(self.id, length)
 
-    def turn_to(self, tokens: list[int]) -> None:
+    def turn_to(self, tokens: list[int], parting: int) -> None:
         self.rewind(common_length(self.tokens, tokens[:-1]))
+        lengths = checkpoint_lengths(tokens, len(self.tokens), self._ends_turn, parting, _WORTH_A_CHECKPOINT)
+        self.memory.want_checkpoints(self.id, lengths)
         self.reserved = len(tokens)
 
     def share(self, source: Slot[HybridMemory], length: int) -> None:
@@ -56,7 +59,9 @@ class HybridCache(ModelCache):
         super().__init__(model, REPLAY, sizing, cell_invariant=True, follower=follower)
         self._hybrid = HybridContext(model, self.slots, self.batch_nodes)
         self._follower.context_made(self.context)
-        self._slots = [HybridSlot(number, self._spare_ids, self._holders) for number in range(self.slots)]
+        self._slots = [
+            HybridSlot(number, self._spare_ids, self._holders, model) for number in range(self.slots)
+        ]
         for slot in self._slots:
             slot.memory = self._hybrid.memory
 
@@ -67,16 +72,6 @@ class HybridCache(ModelCache):
     @property
     def most_slots(self) -> float:
         return max(self._sizing.comfortable_cells // self._hybrid.memory.slot_cells, 1)
-
-    def open_from(self, slot: int, source: int, tokens: list[int]) -> None:
-        kindred = (other for other in self._slots if other.owner == self._slots[slot].owner)
-        parting = max(common_length(other.tokens, tokens[:-1]) for other in kindred)
-        super().open_from(slot, source, tokens)
-        lengths = checkpoint_lengths(tokens, self.length(slot), self.model.tokenizer.ends_reply)
-        # Where this prompt parts from an earlier one, the next is likely to part too.
-        if self.length(slot) + _WORTH_A_CHECKPOINT <= parting < max(lengths):
-            lengths.add(parting)
-        self._hybrid.memory.want_checkpoints(slot, lengths)
 
     def close(self) -> None:
         self._hybrid.close()
