@@ -9,6 +9,7 @@ from processes import start
 from rpc_server import HAS_RPC, rpc_server, two_servers
 
 from specdec_cli import open_session
+from specdec_cli.engine.costs import Costs
 from specdec_cli.llama.binding import rpc, symbols
 from specdec_cli.llama.binding.devices import Offload
 from specdec_cli.llama.binding.model import Placement
@@ -129,6 +130,14 @@ def test_a_devices_first_pass_at_each_width_is_not_timed(monkeypatch):
     model = SimpleNamespace(placement=Placement(1, Offload(layers=(3,))))
     costs = timing.time_widths(SimpleNamespace(model=model, expert_bytes=0), [0] * 32)
     assert set(costs.seconds.values()) == {0.01}
+
+
+@pytest.mark.parametrize(("layers", "least", "most"), [((), 0.0, 0.0), ((3,), 0.1, 0.5)])
+def test_a_row_is_never_free_on_a_device_since_python_reads_its_logits(layers, least, most):
+    placement = Placement(1, Offload(layers=layers))
+    model = SimpleNamespace(placement=placement, tokenizer=SimpleNamespace(size=150_000))
+    costs = Costs(dict(timing.with_host_work({1: 0.002, 32: 0.002}, model)))
+    assert least <= 1000 * (costs.seconds(2) - costs.seconds(1)) <= most
 
 
 @needs_rpc

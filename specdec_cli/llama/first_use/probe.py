@@ -94,7 +94,7 @@ def measure(probe: Probe) -> Profile:
         cell_invariant=cell_invariant,
         shares_passes=shares_passes,
         rounding=rounding,
-        seconds=list(seconds.items()),
+        seconds=timing.with_host_work(seconds, model),
         expert_bytes=list(expert_bytes.items()),
         expert_byte_seconds=expert_byte_seconds,
         checkpoint_seconds=checkpoint_seconds,
@@ -123,7 +123,7 @@ def _try_head(model: Model, probe: Probe, rollback: Rollback, tokens: list[int])
     head_model = model
     if probe.head_shards != probe.shards:
         head_model = Model([Path(shard) for shard in probe.head_shards], model.placement, with_head=True)
-    return list(timing.time_head(model, head_model, rollback, tokens).items())
+    return timing.with_host_work(timing.time_head(model, head_model, rollback, tokens), model)
 
 
 def _predictions(model: Model, tokens: list[int], logits: Logits) -> dict[str, str]:

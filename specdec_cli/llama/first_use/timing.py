@@ -27,6 +27,10 @@ _WORTH_MORE_THREADS = 0.9  # Slow cores join only if a pass then takes less than
 _NARROW_WIDTHS = (1, 2, 3, 4)
 _OUR_WIDTHS = (*_NARROW_WIDTHS, 6, 8, 16)
 _STOCK_WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)  # llama.cpp's curves have steps, so they get more points.
+# Python's work around a pass, in seconds: once, for each row, and for each logit that it scans in a row.
+_HOST_PASS_SECONDS = 400e-6
+_HOST_ROW_SECONDS = 60e-6
+_HOST_LOGIT_SECONDS = 0.8e-9
 
 
 class PassCosts(NamedTuple):
@@ -85,6 +89,14 @@ def time_widths(cache: ModelCache, tokens: list[int]) -> PassCosts:
     for curve in (best, expert_bytes):
         curve[MAX_WIDTH] = curve[16] + 2 * max(curve[16] - curve[8], 0.0)  # From width 8 on, it is a line.
     return PassCosts(best, expert_bytes, byte_seconds)
+
+
+def with_host_work(seconds: dict[int, float], model: Model) -> list[tuple[int, float]]:
+    """Add Python's work to a device's times. On a fast GPU, it can cost more than a guess is worth."""
+    if not model.placement.gpu_layers:
+        return list(seconds.items())
+    row_seconds = _HOST_ROW_SECONDS + _HOST_LOGIT_SECONDS * model.tokenizer.size
+    return [(width, alone + _HOST_PASS_SECONDS + width * row_seconds) for width, alone in seconds.items()]
 
 
 def _lower_hull(curve: dict[int, float]) -> dict[int, float]:
