@@ -4,6 +4,7 @@ import json
 import socket
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from processes import start
 from rpc_server import HAS_RPC, rpc_server, two_servers
@@ -13,7 +14,7 @@ from specdec_cli.engine.costs import Costs
 from specdec_cli.llama.binding import rpc, symbols
 from specdec_cli.llama.binding.devices import Offload
 from specdec_cli.llama.binding.model import Placement
-from specdec_cli.llama.first_use import profile, timing
+from specdec_cli.llama.first_use import checks, profile, timing
 from specdec_cli.llama.first_use.child import MODEL_STAGE, Probe, Report
 from specdec_cli.llama.first_use.footprint import Footprint
 from specdec_cli.llama.first_use.parent import ask_child
@@ -138,6 +139,27 @@ def test_a_row_is_never_free_on_a_device_since_python_reads_its_logits(layers, l
     model = SimpleNamespace(placement=placement, tokenizer=SimpleNamespace(size=150_000))
     costs = Costs(dict(timing.with_host_work({1: 0.002, 32: 0.002}, model)))
     assert least <= 1000 * (costs.seconds(2) - costs.seconds(1)) <= most
+
+
+@pytest.mark.parametrize(
+    ("has_experts", "rounding", "far_rows", "how_far", "passes"),
+    [
+        (True, 0.05, 2, 0.2, True),
+        (True, 0.05, 3, 0.2, False),
+        (True, 0.05, 1, 3.0, False),
+        (True, 0.0, 1, 0.2, False),
+        (False, 0.05, 1, 0.2, False),
+        (False, 0.05, 0, 0.0, True),
+    ],
+)
+def test_a_token_that_rounding_sends_to_another_expert_does_not_fail_a_rollback(
+    has_experts, rounding, far_rows, how_far, passes
+):
+    random = np.random.default_rng(0)
+    plain = random.normal(size=(9, 500))
+    logits = plain + random.uniform(-rounding, rounding, plain.shape)
+    logits[:far_rows] += random.normal(0, how_far, (far_rows, 500))
+    assert checks.is_within_rounding(logits, plain, rounding, has_experts) == passes
 
 
 @needs_rpc

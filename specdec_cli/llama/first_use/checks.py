@@ -17,6 +17,7 @@ from .child import SHARING_STAGE, enter
 from .trials import PROMPT_TOKENS, SMALL, chain_logits, small_cache
 
 COMPARED_TOKENS = 9  # in three rounds of guesses
+_MOST_REROUTED_ROWS = 2  # A faulty rollback spoils at least a round, which is three rows.
 _MOST_ROUNDING = 0.3  # as a share of the logits' spread
 
 
@@ -48,9 +49,8 @@ def find_rollback(
             if rollback.snapshots and not cache.context.snapshots:
                 continue
             [logits] = _decode(cache, [tokens], guessing=True)
-        difference = distance(logits, plain)
-        if difference <= 3 * rounding:
-            return rollback, difference == 0
+        if is_within_rounding(logits, plain, rounding, has_experts=bool(model.setting("expert_count"))):
+            return rollback, distance(logits, plain) == 0
         if rollback is REPLAY:  # The plain logits were from our memory too, so the check must start again.
             raise KernelsUnavailable("their recurrent layers give other logits after guesses")
     return NO_ROLLBACK, True
@@ -64,6 +64,15 @@ def logits_beside_another(model: Model, rollback: Rollback, tokens: list[int], k
     with contextlib.closing(new_cache(model, rollback, sizing, cell_invariant=keep_branches)) as cache:
         _, logits = _decode(cache, [neighbour, tokens], guessing=True)
     return logits
+
+
+def is_within_rounding(logits: Logits, plain: Logits, rounding: float, has_experts: bool) -> bool:
+    """Whether the logits moved about as little as `rounding`, which is how far a wider batch moves them."""
+    distances = sorted(map(distance, logits, plain, strict=True))
+    if has_experts and rounding and is_only_rounding(logits, plain):
+        # Rounding can send a token to another expert, which moves that row much further than the rest.
+        del distances[-_MOST_REROUTED_ROWS:]
+    return all(moved <= 3 * rounding for moved in distances)
 
 
 def is_only_rounding(first: Logits, second: Logits) -> bool:
