@@ -5,7 +5,7 @@ from collections.abc import Callable
 # A template may spell a prompt's last few tokens differently once the reply is history, so the checkpoint
 # that the next turn goes back to is made this far before the end.
 PROMPT_MARGIN = 8
-MOST_PER_PROMPT = 3
+MOST_PER_PROMPT = 4  # `checkpoint_lengths` gives no more than this many.
 _WORTH_A_CHECKPOINT = 128  # tokens that it would save. A state can take as much memory as a thousand tokens.
 _ANSWER_HEADER_TOKENS = 32  # the most that a template writes after the last message
 _QUESTION_TOKENS = 256  # In a long last message, this much of the end is the most likely to be rewritten.

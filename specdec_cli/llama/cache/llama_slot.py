@@ -97,7 +97,7 @@ class LlamaSlot(Slot[CopyableMemory]):
         super().evaluated(text, nodes)
         if len(self.tokens) in self._wanted_checkpoints and not nodes:
             self._save_checkpoint(len(self.tokens))
-            if len(self._checkpoints) > MOST_PER_PROMPT + 1:  # The further one is where prompts part.
+            if len(self._checkpoints) > MOST_PER_PROMPT:
                 del self._checkpoints[next(iter(self._checkpoints))]
 
     def commit(self, accepted: list[int], keep_branch: bool) -> None:

@@ -107,10 +107,11 @@ class ModelCache(ABC):
 
     def open_from(self, slot: int, source: int, tokens: list[int]) -> None:
         """Open this very slot, with as many of the tokens as the slot `source` has."""
+        start = tokens[:-1]
         kindred = (other for other in self._slots if other.owner == self._slots[slot].owner)
-        parting = max(common_length(other.tokens, tokens[:-1]) for other in kindred)
+        parting = max(common_length(other.tokens, start) for other in kindred)
         if slot != source:
-            self._slots[slot].share(self._slots[source], self._slots[source].shareable(tokens[:-1]))
+            self._slots[slot].share(self._slots[source], self._slots[source].shareable(start))
         self._slots[slot].turn_to(tokens, parting)
 
     def reserve(self, lengths: Mapping[int, int], spare: int) -> bool:

@@ -200,8 +200,8 @@ class HybridMemory:
             cells = self._sequences[slot]
             if start := self._states.replay_start(cells, len(cells)):
                 needed.add(cells[start - 1])
-        # This keeps all the checkpoints of the latest prompt, one where prompts part, and one for each other.
-        self._states.drop_oldest(needed, most_others=MOST_PER_PROMPT + self._slots)
+        # This keeps all the checkpoints of the latest prompt, and one for each other slot.
+        self._states.drop_oldest(needed, most_others=MOST_PER_PROMPT + self._slots - 1)
 
 
 def _indices(cells: array[int]) -> NDArray[np.int32]:
